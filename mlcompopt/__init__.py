@@ -1,0 +1,1 @@
+"""Train LLVM's ML inliner for smaller binaries, with a stock clang."""

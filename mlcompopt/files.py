@@ -1,0 +1,75 @@
+"""Reading small text files as people write them, and replacing files atomically."""
+
+import codecs
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from mlcompopt.errors import UserError
+
+MAX_TEXT_BYTES = 256 << 20
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """Returns a file's text with plain newlines, whatever its byte-order mark.
+
+    Bytes that aren't UTF-8 survive as surrogates, as they do in file names.
+    """
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise UserError(f"{path} is not a regular file. Give the path of a file.")
+        if status.st_size > limit:
+            raise UserError(
+                f"{path} has {status.st_size:,} bytes, past the limit of {limit:,}. "
+                "Check that it is the right file, or split it."
+            )
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding, "surrogateescape")
+    except UnicodeError as error:
+        raise UserError(f"{path} is not valid {encoding} text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
+    """Parses a JSON file, or raises a `UserError` that says where it is broken."""
+    try:
+        return json.loads(read_text(path, limit))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Mend or regenerate it.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply. Check that it is the right file.") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replaces `path`, so that a kill or a full disk leaves the old content or the new."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    """Replaces `path` atomically with `value` as JSON."""
+    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
