@@ -1,0 +1,3 @@
+from mlcompopt.cli.main import main
+
+main()

@@ -1,0 +1,36 @@
+"""The size of a set of objects once linked."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlcompopt.llvm.elf import object_size
+from mlcompopt.llvm.process import Spawner, run_tool, spawn
+from mlcompopt.llvm.toolchain import Toolchain
+
+# A final link, since only that merges template copies and strings as a real program's link does.
+# A corpus need not be a whole program, so missing and repeated symbols are let through.
+_FLAGS = (
+    *("-e", "0"),
+    "--noinhibit-exec",
+    "--unresolved-symbols=ignore-all",
+    "--allow-multiple-definition",
+    "--no-dependent-libraries",
+    "--strip-debug",
+    "--threads=1",
+)
+
+
+def linked_size(
+    toolchain: Toolchain, objects: Sequence[Path], folder: Path, spawner: Spawner = spawn
+) -> int:
+    """Links `objects` in the scratch `folder`. Their order can move the size by a few bytes."""
+    if not objects:
+        return 0
+    # Numbered links spare the response file from quoting users' paths.
+    names = [f"{number}.o" for number in range(len(objects))]
+    for name, path in zip(names, objects, strict=True):
+        os.symlink(path.absolute(), folder / name)
+    (folder / "objects").write_text("\n".join(names))
+    run_tool([*toolchain.linker, *_FLAGS, "@objects", "-o", "linked"], folder, spawner)
+    return object_size((folder / "linked").read_bytes())

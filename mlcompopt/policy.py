@@ -1,0 +1,149 @@
+"""An inlining policy: a small network run in numpy, and the file that stores it."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcompopt.errors import UserError
+from mlcompopt.files import read_json, write_atomically
+
+FORMAT_VERSION = 1
+FILE_NAME = "policy.json"
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Inlines where the network's output, the logit, is above zero.
+
+    The input is `arcsinh` of each named feature. Each layer computes `x @ weights + biases`, and
+    all but the last are followed by ReLU. Standardisation is folded into the first layer.
+    """
+
+    features: tuple[str, ...]
+    layers: tuple[tuple[Floats, Floats], ...]
+    """The weights, shaped (inputs, outputs), and the biases. The last layer has one output."""
+    compiler: str = ""
+    """The version of the compiler that it was trained with."""
+    step: int = 0
+
+    def columns(self, offered: Iterable[str]) -> list[int]:
+        """Where each of this policy's features stands among those that a compiler offers."""
+        places = {name: place for place, name in enumerate(offered)}
+        if missing := [name for name in self.features if name not in places]:
+            raise UserError(
+                f"The policy needs features that this compiler lacks: {', '.join(missing)}. "
+                f"Use the compiler that it was trained with ({self.compiler or 'not recorded'}), "
+                "or train a policy with this one."
+            )
+        return [places[name] for name in self.features]
+
+    def logits(self, observations: NDArray[np.int64], names: Sequence[str]) -> Floats:
+        """The logit for each row of `observations`, whose columns are the features `names`."""
+        values: Floats = np.arcsinh(observations[:, self.columns(names)])
+        for weights, biases in self.layers[:-1]:
+            values = np.maximum(values @ weights + biases, 0.0)
+        weights, biases = self.layers[-1]
+        return (values @ weights + biases)[:, 0]
+
+    def bind(self, offsets: dict[str, int]) -> Callable[[bytes], float]:
+        """Returns a quick function from a raw observation to its logit, for one thread.
+
+        `offsets` gives the first byte of each int64 feature in an observation.
+        """
+        places = list(offsets.values())
+        starts = np.array([places[column] for column in self.columns(offsets)])
+        picks = (starts[:, None] + np.arange(8)).ravel()
+
+        # The compiler waits for each answer, and numpy's cost is per call. So each layer is one
+        # product into a kept buffer, whose last element stays 1 to bring in the next biases.
+        matrices = [np.vstack(layer) for layer in self.layers]
+        buffers = [np.ones(len(matrix)) for matrix in matrices]
+        hidden = [
+            (source, matrix, target[:-1], np.zeros(len(target) - 1))
+            for source, matrix, target in zip(buffers, matrices, buffers[1:], strict=False)
+        ]
+        inputs, last, last_weights = buffers[0][:-1], buffers[-1], matrices[-1][:, 0].copy()
+        picked = np.empty(len(picks), np.uint8)
+        values = picked.view(np.int64)
+
+        def logit(raw: bytes) -> float:
+            np.frombuffer(raw, np.uint8).take(picks, None, picked, "clip")
+            np.arcsinh(values, inputs)
+            for source, matrix, target, zeros in hidden:
+                source.dot(matrix, target)
+                np.maximum(target, zeros, out=target)
+            return float(last.dot(last_weights))
+
+        return logit
+
+    def to_bytes(self) -> bytes:
+        """The content of the policy's file."""
+        layers = [{"weights": w.tolist(), "biases": b.tolist()} for w, b in self.layers]
+        stored = {
+            "version": FORMAT_VERSION,
+            "compiler": self.compiler,
+            "step": self.step,
+            "features": self.features,
+            "layers": layers,
+        }
+        return json.dumps(stored).encode() + b"\n"
+
+    def save(self, folder: Path) -> None:
+        """Stores the policy in `folder`, which at no moment exists without a whole policy."""
+        if folder.is_dir():
+            write_atomically(folder / FILE_NAME, self.to_bytes())
+            return
+        partial = folder.with_name(f".{folder.name}.partial")
+        partial.mkdir(parents=True, exist_ok=True)
+        write_atomically(partial / FILE_NAME, self.to_bytes())
+        partial.rename(folder)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a policy from its folder or its file."""
+        file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)
+        if not os.path.exists(file):
+            raise UserError(
+                f"There is no policy at {path}. Give the best_policy folder of a training run."
+            )
+        stored = read_json(file)
+        try:
+            if stored["version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{file} has format version {stored['version']}, and this mlcompopt reads up "
+                    f"to {FORMAT_VERSION}. Upgrade mlcompopt."
+                )
+            return cls._parse(stored)
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise UserError(
+                f"{file} is not a whole policy: {cause}. Copy it again from the training run."
+            ) from error
+
+    @classmethod
+    def _parse(cls, stored: Any) -> Self:
+        features = stored["features"]
+        if not isinstance(features, list) or not all(isinstance(name, str) for name in features):
+            raise ValueError("its features are not a list of names")
+        if not features or len(set(features)) < len(features):
+            raise ValueError("its features are missing or repeated")
+        layers, width = [], len(features)
+        for layer in stored["layers"]:
+            weights, biases = (np.array(layer[key], np.float64) for key in ("weights", "biases"))
+            if biases.ndim != 1 or weights.shape != (width, len(biases)):
+                raise ValueError("its layers don't fit each other")
+            if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
+                raise ValueError("some weights are not finite")
+            layers.append((weights, biases))
+            width = len(biases)
+        if not layers or width != 1:
+            raise ValueError("its last layer must have one output")
+        return cls(tuple(features), tuple(layers), str(stored["compiler"]), int(stored["step"]))
