@@ -20,11 +20,8 @@ _MARKS = (
 )
 
 
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Returns a file's text with plain newlines, whatever its byte-order mark.
-
-    Bytes that aren't UTF-8 survive as surrogates, as they do in file names.
-    """
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """Returns a regular file's content. A pipe or an oversized file is refused unread."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -34,9 +31,17 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
                 f"{path} has {status.st_size:,} bytes, past the limit of {limit:,}. "
                 "Check that it is the right file, or split it."
             )
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """Returns a file's text with plain newlines, whatever its byte-order mark.
+
+    Bytes that aren't UTF-8 survive as surrogates, as they do in file names.
+    """
+    data = read_bytes(path, limit)
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding, "surrogateescape")

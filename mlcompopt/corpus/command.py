@@ -1,0 +1,180 @@
+"""A module's command line: the user's edits to it, and keeping its compile to one output."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlcompopt.errors import UserError
+
+MODULE_PLACEHOLDER = "{context.module_full_path}"
+INDEX_PLACEHOLDER = "{context.thinlto_full_path}"
+
+# These hand their argument to another parser, so what they wrap is the option that people mean.
+_WRAPPERS = frozenset({"-mllvm", "-Xclang"})
+# Values that may look like options. Any other value is known by its lack of a dash.
+_DASHED_VALUE = frozenset(
+    {"-target-feature", "-dwarf-debug-flags", "-record-command-line", "-main-file-name", "-o"}
+    | {"-MT", "-MQ", "-Xassembler", "-Xlinker", "-Xpreprocessor"}
+)
+
+# fmt: off
+_INPUT_AND_ACTION = frozenset({
+    "-x", "-o", "-c", "-S", "-emit-obj", "-emit-llvm", "-emit-llvm-bc", "-emit-llvm-uselists",
+    "-flto", "-flto-unit", "-ffat-lto-objects", "-fthinlto-index", "-working-directory",
+    "-thinlto-assume-merged", "-Werror",
+})
+SIDE_OUTPUTS = frozenset({
+    "-MD", "-MMD", "-MF", "-MG", "-MJ", "-MP", "-MQ", "-MT", "-MV", "-dependency-file",
+    "-dependency-dot", "-module-dependency-dir", "-module-file-deps", "-sys-header-deps",
+    "-header-include-file", "-fembed-bitcode", "-fembed-bitcode-marker", "-gsplit-dwarf",
+    "-split-dwarf-file", "-split-dwarf-output", "-fthin-link-bitcode", "-save-temps",
+    "--save-temps", "-save-stats", "-stats-file", "-ftime-trace", "-fproc-stat-report",
+    "-fsave-optimization-record", "-foptimization-record-file", "-foptimization-record-passes",
+    "-opt-record-file", "-opt-record-format", "-opt-record-passes", "-fstack-usage",
+    "-stack-usage-file", "-ftest-coverage", "-coverage-notes-file", "-serialize-diagnostics",
+    "--serialize-diagnostics", "-serialize-diagnostic-file", "-diagnostic-log-file",
+    "-fmodule-output", "-gen-cdb-fragment-path", "-fcrash-diagnostics-dir", "-info-output-file",
+})
+# A project that already ships a policy must still have the plain heuristic as its baseline.
+_ADVISOR = frozenset({
+    "-enable-ml-inliner", "-inliner-interactive-channel-base", "-training-log",
+    "-inliner-interactive-include-default", "-ml-inliner-model-under-training",
+    "-ml-inliner-model-selector",
+})
+# fmt: on
+_OURS_TO_SET = _INPUT_AND_ACTION | SIDE_OUTPUTS | _ADVISOR
+
+
+@dataclass(frozen=True)
+class FlagEdits:
+    """Changes to every command of a corpus, made in the order delete, replace, add.
+
+    `delete` takes a flag's name (`-fprofile-list`) or its whole text (`-O2`). `replace` maps a
+    name to a new value, in the commands that have that flag.
+    """
+
+    add: Sequence[str] = ()
+    delete: Sequence[str] = ()
+    replace: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name in ("add", "delete"):
+            flags = getattr(self, name)
+            if not isinstance(flags, list | tuple) or not _all_text(flags):
+                raise UserError(f"The flags to {name} must be a list of strings, not {flags!r}.")
+            object.__setattr__(self, name, tuple(flags))
+        if not isinstance(self.replace, Mapping) or not _all_text(
+            [*self.replace, *self.replace.values()]
+        ):
+            raise UserError(
+                f"The flags to replace must be a dict of strings, not {self.replace!r}."
+            )
+        object.__setattr__(
+            self, "replace", {name.rstrip("="): value for name, value in self.replace.items()}
+        )
+
+
+@dataclass(frozen=True)
+class Option:
+    """One flag with its values, as in `-triple arm` or `-mllvm -inline-threshold=5`."""
+
+    words: tuple[str, ...]
+
+    @property
+    def flag(self) -> str:
+        """The flag as written, without any wrapper."""
+        return next((word for word in self.words if word not in _WRAPPERS), self.words[0])
+
+    @property
+    def name(self) -> str:
+        return self.flag.partition("=")[0]
+
+    def is_any_of(self, names: Iterable[str]) -> bool:
+        spellings = {self.flag, self.name, f"{self.name}=", self.words[0], " ".join(self.words)}
+        return not spellings.isdisjoint(names)
+
+    def with_value(self, value: str) -> "Option":
+        joined = self.words[-1] == self.flag
+        return Option((*self.words[:-1], f"{self.name}={value}" if joined else value))
+
+
+def options(arguments: Iterable[str]) -> Iterator[Option]:
+    """Groups a command line that names no input file, so every bare word is some flag's value."""
+    words: list[str] = []
+    pending = list(arguments)
+    for position, word in enumerate(pending):
+        if word == "-Xclang" and words and words[0] == "-Xclang" and position + 1 < len(pending):
+            begins = _begins_option(pending[position + 1], words[-1])
+        else:
+            begins = bool(words) and _begins_option(word, words[-1])
+        if begins:
+            yield Option(tuple(words))
+            words = []
+        words.append(word)
+    if words:
+        yield Option(tuple(words))
+
+
+def _begins_option(word: str, previous: str) -> bool:
+    takes_anything = previous in _WRAPPERS or previous in _DASHED_VALUE
+    return word.startswith(("-", "@")) and not takes_anything
+
+
+def _all_text(values: Iterable[object]) -> bool:
+    return all(isinstance(value, str) and "\0" not in value for value in values)
+
+
+@dataclass(frozen=True)
+class Command:
+    """How to compile a module, less its input and output, so it can go to another machine."""
+
+    arguments: tuple[str, ...]
+    is_cc1: bool
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str], edits: FlagEdits) -> "Command":
+        """Takes a stored command line, in `-cc1` or driver syntax."""
+        is_cc1 = bool(arguments) and arguments[0] == "-cc1"
+        stored = options(word for word in arguments[is_cc1:] if word != MODULE_PLACEHOLDER)
+        edited = [
+            option.with_value(edits.replace[option.name])
+            if option.name in edits.replace
+            else option
+            for option in stored
+            if not option.is_any_of(edits.delete)
+        ]
+        kept = (
+            option
+            for option in (*edited, *options(edits.add))
+            if option.name not in _OURS_TO_SET and not option.flag.startswith(("-Wp,-M", "-MF"))
+        )
+        return cls(tuple(word for option in kept for word in option.words), is_cc1)
+
+    @property
+    def optimization_level(self) -> str:
+        """The `-O` flag that takes effect."""
+        return optimization_level(self.arguments)
+
+    def argv(self, bitcode: Path, thinlto_index: Path | None, output: Path) -> list[str]:
+        """The compiler's arguments for a compile that writes `output` and nothing else."""
+        module = os.path.abspath(bitcode)
+        index = os.path.abspath(thinlto_index) if thinlto_index else ""
+        argv = ["-cc1", "-emit-obj"] if self.is_cc1 else ["-c"]
+        argv += (
+            word.replace(MODULE_PLACEHOLDER, module).replace(INDEX_PLACEHOLDER, index)
+            for word in self.arguments
+        )
+        if index:
+            argv += [f"-fthinlto-index={index}", "-mllvm", "-thinlto-assume-merged"]
+        return [*argv, "-x", "ir", module, "-o", str(output)]
+
+
+def optimization_level(arguments: Iterable[str]) -> str:
+    """The last `-O` flag of a command line, which is the one that counts."""
+    levels = [
+        option.flag
+        for option in options(arguments)
+        if option.flag.startswith("-O") and not option.flag.startswith("-Obj")
+    ]
+    return levels[-1] if levels else "-O0"

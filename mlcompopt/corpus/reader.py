@@ -1,0 +1,203 @@
+"""Opens a corpus. Only its description is read at once; a module's files are read on demand."""
+
+import hashlib
+import os
+import posixpath
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlcompopt.corpus.command import Command, FlagEdits
+from mlcompopt.errors import UserError
+from mlcompopt.files import read_bytes, read_json
+
+DESCRIPTION = "corpus_description.json"
+MAX_MODULES = 2_000_000
+MAX_NAME_LENGTH = 4096
+MAX_COMMAND_BYTES = 4 << 20
+
+_NO_EDITS = FlagEdits()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all modules of a corpus share."""
+
+    path: Path
+    has_thinlto: bool = False
+    override: tuple[str, ...] | None = None
+    edits: FlagEdits = _NO_EDITS
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """One translation unit. It holds names only, so a corpus of any size fits in memory."""
+
+    name: str
+    layout: Layout = field(repr=False)
+
+    @property
+    def bitcode(self) -> Path:
+        return self.layout.path / f"{self.name}.bc"
+
+    @property
+    def thinlto_index(self) -> Path | None:
+        return self.layout.path / f"{self.name}.thinlto.bc" if self.layout.has_thinlto else None
+
+    @property
+    def command_file(self) -> Path | None:
+        """Where the command is stored, unless the corpus overrides all commands."""
+        return self.layout.path / f"{self.name}.cmd" if self.layout.override is None else None
+
+    def command(self) -> Command:
+        """Reads the module's command line and applies the user's edits."""
+        path = self.command_file
+        arguments = _read_command(path) if path else self.layout.override or ()
+        return Command.parse(arguments, self.layout.edits)
+
+    def digest(self) -> str:
+        """A hash of the bitcode and its index, whatever their names."""
+        digest = hashlib.sha256()
+        for path in filter(None, (self.bitcode, self.thinlto_index)):
+            _regular_size(path)
+            try:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise _unreadable(path, error.strerror) from error
+        return digest.hexdigest()
+
+    def byte_size(self) -> int:
+        """The size of the bitcode, which is a fair guess at the cost of compiling it."""
+        return _regular_size(self.bitcode)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A folder of modules. `ignored` has the listed names that are repeats or ThinLTO indexes."""
+
+    layout: Layout
+    modules: Sequence[Module] = field(repr=False, hash=False)
+    ignored: Sequence[str] = field(default=(), repr=False, hash=False)
+
+    @property
+    def path(self) -> Path:
+        return self.layout.path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+
+def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
+    """Opens the corpus in the folder `path`, or raises a `UserError` that says what is wrong."""
+    root = Path(os.path.abspath(path))
+    if root.name == DESCRIPTION:
+        root = root.parent
+    source = root / DESCRIPTION
+    if not os.path.lexists(source):
+        fault = f"has no {DESCRIPTION}" if os.path.isdir(root) else "is not a folder"
+        raise UserError(
+            f"{root} {fault}. Give the folder of a corpus, or make one with `mlcompopt extract`."
+        )
+    description = read_json(source)
+    listed = description.get("modules") if isinstance(description, dict) else None
+    if not isinstance(listed, list) or not listed:
+        raise UserError(f'{source} lists no modules. It needs "modules": a list of their names.')
+    if len(listed) > MAX_MODULES:
+        raise UserError(
+            f"{source} lists {len(listed):,} modules, past the limit of {MAX_MODULES:,}. "
+            "Make several corpora of it."
+        )
+    has_thinlto = description.get("has_thinlto", False)
+    if has_thinlto not in (True, False):
+        raise UserError(
+            f'{source}: "has_thinlto" is {reprlib.repr(has_thinlto)}. Write true or false.'
+        )
+    layout = Layout(root, bool(has_thinlto), _override(description, source), edits)
+
+    names = [_inside_name(name, source) for name in listed]
+    known = set(names)
+    modules: dict[str, Module] = {}
+    ignored = []
+    for name in names:
+        if name in modules or (name.endswith(".thinlto") and name[: -len(".thinlto")] in known):
+            ignored.append(name)
+        else:
+            modules[name] = Module(name, layout)
+    return Corpus(layout, tuple(modules.values()), tuple(ignored))
+
+
+def _override(description: dict[str, object], source: Path) -> tuple[str, ...] | None:
+    override = description.get("global_command_override")
+    if override is None:
+        return None
+    if not isinstance(override, list) or not all(map(_is_argument, override)):
+        fault = "is not a list of strings"
+    elif "<UNSPECIFIED>" in override:
+        fault = "is still a placeholder"
+    elif sum(map(len, override)) > MAX_COMMAND_BYTES:
+        fault = f"is past the limit of {MAX_COMMAND_BYTES:,} bytes"
+    elif override and not override[0].startswith(("-", "@", "{")):
+        fault = f"starts with {reprlib.repr(override[0])}, which is no flag"
+    else:
+        return tuple(override)
+    raise UserError(
+        f'{source}: "global_command_override" {fault}. '
+        'Set it to the flags that compile these modules, such as ["-Oz", "-fPIC"].'
+    )
+
+
+def _is_argument(value: object) -> bool:
+    """Whether the operating system can take `value` as an argument or a file name."""
+    try:
+        return isinstance(value, str) and b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False
+
+
+def _inside_name(name: object, source: Path) -> str:
+    """The plain relative form of a listed name."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not _is_argument(name):
+        raise UserError(
+            f"{source} lists {reprlib.repr(name)}, which is no module name. "
+            f"A name is a relative path of 1 to {MAX_NAME_LENGTH:,} characters."
+        )
+    plain = posixpath.normpath(name)
+    if plain.startswith("/"):
+        plain = plain.removeprefix(f"{source.parent}/")
+    if plain.startswith(("/", "../")) or plain in (".", ".."):
+        raise UserError(
+            f"{source} lists {name!r}, which leads outside the corpus. "
+            "Move the module's files inside, and list it by its relative path."
+        )
+    return plain
+
+
+def _read_command(path: Path) -> list[str]:
+    data = read_bytes(path, MAX_COMMAND_BYTES).rstrip(b"\0")
+    if not data.strip():
+        fault = "is empty"
+    elif b"\0" not in data and len(data.split()) > 1:
+        fault = "doesn't separate its arguments with NUL bytes"
+    else:
+        return os.fsdecode(data).split("\0")
+    raise UserError(
+        f"{path} {fault}. Extract the corpus again, or give all modules one command "
+        f'with "global_command_override" in {DESCRIPTION}.'
+    )
+
+
+def _regular_size(path: Path) -> int:
+    try:
+        size = path.stat().st_size
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from error
+    if not path.is_file():
+        raise _unreadable(path, "not a regular file")
+    return size
+
+
+def _unreadable(path: Path, reason: str | None) -> UserError:
+    return UserError(f"Can't read {path}: {reason}. `mlcompopt check` lists all such files.")
