@@ -1,0 +1,59 @@
+"""Which of a policy's answers a training compile overrules."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# Features that describe the callee and hardly depend on the call site. The names in a group are
+# added up: an instruction counts under one or the other, depending on the arguments.
+_SHAPE = (
+    ("callee_basic_block_count",),
+    ("callee_conditionally_executed_blocks",),
+    ("call_penalty",),
+    ("lowered_call_arg_setup",),
+    ("callsite_cost",),
+    ("unsimplified_common_instructions", "sroa_savings"),
+)
+_TWO_DRAWS = struct.Struct("<II")
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """Samples the answers for a share of the callees, and takes the greedy ones for the rest.
+
+    Most of inlining's gain comes when a callee's last call goes and its body with it, which
+    independent draws seldom reach. So all calls to callees of one shape share one draw.
+    """
+
+    seed: int = 0
+    share: float = 0.0
+    floor: float = 0.0
+    """The least chance that a sampled answer differs from the greedy one."""
+
+    def bind(self, offsets: dict[str, int]) -> Callable[[bytes, float], bool]:
+        """Returns a function from a raw observation and its logit to the answer."""
+        if not self.share:
+            return lambda _, logit: logit > 0
+        groups = [[offsets[name] // 8 for name in group if name in offsets] for group in _SHAPE]
+        draws: dict[tuple[int, ...], float] = {}
+
+        def answer(raw: bytes, logit: float) -> bool:
+            values = memoryview(raw).cast("q")
+            shape = tuple([sum([values[column] for column in group]) for group in groups])
+            if shape not in draws:
+                draws[shape] = self._cutoff(shape)
+            return logit > draws[shape]
+
+        return answer
+
+    def _cutoff(self, shape: tuple[int, ...]) -> float:
+        """The logit above which callees of this shape are inlined."""
+        digest = hashlib.blake2b(repr((self.seed, shape)).encode(), digest_size=8).digest()
+        chosen, draw = ((number + 0.5) / 2**32 for number in _TWO_DRAWS.unpack(digest))
+        if chosen >= self.share:
+            return 0.0
+        if min(draw, 1 - draw) < self.floor:
+            return math.copysign(math.inf, draw - 0.5)
+        return math.log(draw / (1 - draw))
