@@ -24,7 +24,7 @@ _INPUT_AND_ACTION = frozenset({
     "-flto", "-flto-unit", "-ffat-lto-objects", "-fthinlto-index", "-working-directory",
     "-thinlto-assume-merged", "-Werror",
 })
-SIDE_OUTPUTS = frozenset({
+_SIDE_OUTPUTS = frozenset({
     "-MD", "-MMD", "-MF", "-MG", "-MJ", "-MP", "-MQ", "-MT", "-MV", "-dependency-file",
     "-dependency-dot", "-module-dependency-dir", "-module-file-deps", "-sys-header-deps",
     "-header-include-file", "-fembed-bitcode", "-fembed-bitcode-marker", "-gsplit-dwarf",
@@ -43,7 +43,7 @@ _ADVISOR = frozenset({
     "-ml-inliner-model-selector",
 })
 # fmt: on
-_OURS_TO_SET = _INPUT_AND_ACTION | SIDE_OUTPUTS | _ADVISOR
+OURS_TO_SET = _INPUT_AND_ACTION | _SIDE_OUTPUTS | _ADVISOR
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Command:
         kept = (
             option
             for option in (*edited, *options(edits.add))
-            if option.name not in _OURS_TO_SET and not option.flag.startswith(("-Wp,-M", "-MF"))
+            if option.name not in OURS_TO_SET and not option.flag.startswith(("-Wp,-M", "-MF"))
         )
         return cls(tuple(word for option in kept for word in option.words), is_cc1)
 

@@ -133,7 +133,7 @@ def _override(description: dict[str, object], source: Path) -> tuple[str, ...] |
     override = description.get("global_command_override")
     if override is None:
         return None
-    if not isinstance(override, list) or not all(map(_is_argument, override)):
+    if not isinstance(override, list) or not all(map(is_argument, override)):
         fault = "is not a list of strings"
     elif "<UNSPECIFIED>" in override:
         fault = "is still a placeholder"
@@ -149,7 +149,7 @@ def _override(description: dict[str, object], source: Path) -> tuple[str, ...] |
     )
 
 
-def _is_argument(value: object) -> bool:
+def is_argument(value: object) -> bool:
     """Whether the operating system can take `value` as an argument or a file name."""
     try:
         return isinstance(value, str) and b"\0" not in os.fsencode(value)
@@ -159,7 +159,7 @@ def _is_argument(value: object) -> bool:
 
 def _inside_name(name: object, source: Path) -> str:
     """The plain relative form of a listed name."""
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not _is_argument(name):
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not is_argument(name):
         raise UserError(
             f"{source} lists {reprlib.repr(name)}, which is no module name. "
             f"A name is a relative path of 1 to {MAX_NAME_LENGTH:,} characters."
