@@ -1,0 +1,125 @@
+"""A pool of worker processes on this machine.
+
+    submit() ──▶ Scheduler ──▶ private socket ──▶ worker ──▶ its children
+                  │    ▲                            │ ▲
+    Call ◀────────┘    └── Supervisor ◀── reply ────┘ └─ pause, pin, kill (ProcessTree)
+                            thread  ◀── exit code ── keeper, the worker's parent
+
+The submitting thread writes to a free worker itself, and pausing signals the processes directly.
+Neither waits for the supervisor's thread, so both work from a done-callback.
+"""
+
+import atexit
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from mlcompopt.errors import UserError
+from mlcompopt.pool import job_control, pickling
+from mlcompopt.pool.call import Call
+from mlcompopt.pool.protocols import Worker
+from mlcompopt.pool.stats import PoolStats
+from mlcompopt.pool.supervisor import Supervisor
+from mlcompopt.pool.topology import check_cpus, cpu_order, usable_cpu_count
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def check_settings(factory: object, count: int | None, timeout: float | None) -> None:
+    if sys.platform != "linux":
+        raise UserError("The worker pool needs Linux. Elsewhere, use a container, a VM or WSL 2.")
+    if not callable(factory):
+        raise TypeError("factory must be callable without arguments, such as the worker's class")
+    if count is not None and count < 1:
+        raise ValueError(f"count must be at least 1, not {count}")
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be positive or None, not {timeout}")
+
+
+class LocalWorkerPool:
+    """Runs `count` objects that `factory` makes, each in a process of its own. See WorkerPool.
+
+    `count` defaults to the number of usable CPUs. `timeout` limits each call's running seconds.
+    The constructor returns when every worker is ready, or raises WorkerStartError.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[[], object],
+        count: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        check_settings(factory, count, timeout)
+        homes = list(itertools.islice(itertools.cycle(cpu_order()), count or usable_cpu_count()))
+        parts = pickling.dump(factory, "the factory for a worker").parts
+        self._owner = os.getpid()
+        self._supervisor = Supervisor([bytes(part) for part in parts], homes, timeout)
+        self._scheduler = self._supervisor.scheduler
+        self._supervisor.thread.start()
+        try:
+            atexit.register(self.close)
+            job_control.join(self._supervisor)
+            self._supervisor.started.wait()
+            if self._supervisor.start_failure is not None:
+                raise self._supervisor.start_failure
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def workers(self) -> Sequence[Worker]:
+        return self._supervisor.workers
+
+    def submit(
+        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[T]:
+        return self._scheduler.submit(None, method, args, kwargs)
+
+    def pause(self) -> None:
+        with self._scheduler:
+            for worker in self._supervisor.workers:
+                worker.set_paused(True)
+        for worker in self._supervisor.workers:
+            worker.wait_until_stopped()
+
+    def resume(self) -> None:
+        with self._scheduler:
+            for worker in self._supervisor.workers:
+                worker.set_paused(False)
+
+    def set_affinity(self, cpus: Iterable[int]) -> None:
+        chosen = check_cpus(cpus, self._supervisor.allowed_cpus)
+        for worker in self.workers:
+            worker.set_affinity(chosen)
+
+    def cancel_all(self) -> None:
+        self._scheduler.cancel_all()
+
+    def stats(self) -> PoolStats:
+        return self._scheduler.stats()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # A forked copy of the program is exiting.
+        try:
+            self._scheduler.cancel_all(close=True)
+        finally:
+            self._supervisor.wake()
+        if threading.current_thread() is not self._supervisor.thread:
+            self._supervisor.thread.join()
+        job_control.leave(self._supervisor)
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._scheduler.closed else f"of {len(self.workers)}"
+        return f"<LocalWorkerPool {state}>"

@@ -1,0 +1,240 @@
+"""One worker of a local pool: its settings, its clock, and the life of its current process."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from mlcompopt.pool import job_control, messages
+from mlcompopt.pool.errors import (
+    CallTimeoutError,
+    RemoteTraceback,
+    WorkerCrashError,
+    WorkerStartError,
+)
+from mlcompopt.pool.job import Ending, Job
+from mlcompopt.pool.job_control import now
+from mlcompopt.pool.messages import Reply
+from mlcompopt.pool.pickling import Part, describe
+from mlcompopt.pool.process import WorkerProcess
+from mlcompopt.pool.scheduler import Slot
+from mlcompopt.pool.topology import check_cpus
+from mlcompopt.pool.tree import ProcessTree
+
+if TYPE_CHECKING:
+    from mlcompopt.pool.supervisor import Supervisor
+
+UNWIND_SECONDS = 3.0
+START_SECONDS = 600.0
+_REMINDER_SECONDS = 0.05
+# A worker is given up after this many deaths in a row with no call to blame, soon after starting.
+_MAX_IDLE_DEATHS = 10
+_MAX_FACTORY_FAILURES = 3
+_STABLE_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
+
+
+class LocalWorker(Slot):
+    """Meets the Worker protocol. The other methods are the supervisor's, under the lock."""
+
+    def __init__(self, supervisor: "Supervisor", node: str, home_cpu: int) -> None:
+        super().__init__(supervisor.scheduler)
+        self.node, self.home_cpu, self.pid = node, home_cpu, 0
+        self.process: WorkerProcess | None = None
+        self.tree: ProcessTree | None = None
+        self.ready = False
+        self._supervisor = supervisor
+        self._cpus = supervisor.allowed_cpus
+        self._nice: int | None = None
+        self._paused_at = self._paused_seconds = 0.0
+        self._began = 0.0  # These two are readings of _clock().
+        self._deadline = math.inf
+        self._latest = Reply("result")
+        self._start_failure: WorkerStartError | None = None
+        self._idle_deaths = self._factory_failures = 0
+
+    def __repr__(self) -> str:
+        state = "paused" if self.paused else "busy" if self.job else "idle"
+        return f"<LocalWorker pid={self.pid} {state if self.process else 'ended'}>"
+
+    def pause(self) -> None:
+        with self.scheduler:
+            self.set_paused(True)
+        self.wait_until_stopped()
+
+    def resume(self) -> None:
+        with self.scheduler:
+            self.set_paused(False)
+
+    def set_affinity(self, cpus: Iterable[int]) -> None:
+        chosen = check_cpus(cpus, self._supervisor.allowed_cpus)
+        with self.scheduler:
+            self._cpus, tree = chosen, self.tree
+        if tree is not None:
+            with tree.lock:  # Of two threads, the later one applies the later value.
+                tree.set_affinity(self._cpus)
+
+    def set_nice(self, nice: int) -> None:
+        if not -20 <= nice <= 19:
+            raise ValueError(f"nice must be between -20 and 19, not {nice}")
+        with self.scheduler:
+            if self.tree is not None:
+                self.tree.set_nice(nice)
+            self._nice = nice
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            if paused:
+                self._paused_at = now()
+            else:
+                self._paused_seconds += now() - self._paused_at
+            self.paused = paused
+            self.apply_pause()
+            self.scheduler.feed(self)
+
+    def apply_pause(self) -> None:
+        if self.tree is not None:
+            if self.paused or job_control.suspended():
+                self.tree.stop()
+            else:
+                self.tree.resume()
+
+    def wait_until_stopped(self) -> None:
+        if (tree := self.tree) is not None:
+            tree.wait_until_stopped()
+
+    def _clock(self) -> float:
+        """Stands still while the worker is paused."""
+        return (self._paused_at if self.paused else now()) - self._paused_seconds
+
+    def is_up(self) -> bool:
+        return self.ready
+
+    def start(self, job: Job) -> None:
+        self._began = self._clock()
+        self._deadline = self._began + self._supervisor.timeout
+        header = (messages.CALL, job.method, job.copies)
+        if not self._supervisor.send(self, header, job.request.parts) and job.attempts == 1:
+            self.job = None  # It was dead already, so this call is not to blame.
+            self.scheduler.requeue(job, self)
+
+    def abort(self, job: Job) -> None:
+        assert self.tree is not None
+        self._account(job, self.tree.cpu_seconds())
+        self._deadline = self._clock() + UNWIND_SECONDS
+        self._supervisor.send(self, (messages.CANCEL,))
+        # The signal goes first, or the call could take its child's death for a result.
+        self.tree.signal_worker(messages.CANCEL_SIGNAL)
+        self.tree.kill_offspring(spare=self._latest.survivors)
+        self._supervisor.wake()
+
+    def _account(self, job: Job, cpu_seconds_so_far: float) -> None:
+        assert job.started_at is not None
+        job.running_seconds = self._clock() - self._began
+        job.paused_seconds = max(0.0, self._began - self._clock() + now() - job.started_at)
+        job.cpu_seconds = max(0.0, cpu_seconds_so_far - self._latest.cpu_seconds_so_far)
+
+    def check_deadline(self, overslept: float) -> float:
+        """Acts if it has passed. Returns the seconds until the next look is due."""
+        self._deadline += overslept
+        remaining, job = self._deadline - self._clock(), self.job
+        if self.paused:
+            return max(remaining, _REMINDER_SECONDS)
+        if job is not None and job.ending is None and remaining <= 0:
+            self.abort(job)
+            message = f"{job.method}() timed out after {self._supervisor.timeout:g} s"
+            self.scheduler.end(job, Ending("timeout", CallTimeoutError(message)))
+        elif remaining <= 0:
+            self.kill()
+        elif job is not None and job.ending is not None and self.tree is not None:
+            # Python misses a signal that comes just before it enters a blocking system call.
+            self.tree.signal_worker(messages.CANCEL_SIGNAL)
+        else:
+            return remaining
+        return _REMINDER_SECONDS
+
+    def kill(self) -> None:
+        self.ready, self._deadline = False, math.inf
+        if self.process is not None:
+            self.process.kill()
+
+    def expect_exit(self) -> None:
+        """The channel has ended. A process that is exiting gets the time to leave its own code."""
+        self.ready = False
+        self._deadline = self._clock() + UNWIND_SECONDS
+
+    def spawn(self) -> None:
+        self._start_failure, self._began = None, self._clock()
+        self._deadline = self._began + START_SECONDS
+        try:
+            self.process = WorkerProcess()
+        except OSError as error:
+            self._give_up(WorkerStartError(f"can't start a worker: {describe(error)}"))
+        else:
+            self._supervisor.watch(self)
+
+    def on_pid(self, tree: ProcessTree) -> None:
+        self.tree = tree
+        try:
+            # Even if never set: the thread that spawned it may have been pinned since.
+            tree.set_affinity(self._cpus)
+            if self._nice is not None:
+                tree.set_nice(self._nice)
+        except (OSError, ValueError) as error:
+            _log.warning("A new worker can't take its CPUs or priority: %s", error)
+        self.apply_pause()
+        self.wait_until_stopped()
+        self.pid = tree.pid
+        self._supervisor.send(self, (messages.START,), self._supervisor.factory)
+
+    def on_reply(self, reply: Reply, parts: list[Part]) -> None:
+        """Takes the lock itself, after unpickling."""
+        job = self.job
+        ending = job.unpack(reply, parts) if job is not None and job.ending is None else None
+        with self.scheduler:
+            if job is None and reply.kind != "result":
+                self._start_failure = WorkerStartError(f"the factory raised {reply.detail}")
+                self._start_failure.__cause__ = RemoteTraceback(f"\n{reply.traceback.rstrip()}")
+                self.kill()
+                return
+            if job is None:
+                self.ready, self._factory_failures = True, 0
+                self._supervisor.on_ready(self)
+            else:
+                self._idle_deaths = 0
+                if ending is not None:
+                    self._account(job, reply.cpu_seconds_so_far)
+                    self.scheduler.end(job, ending)
+            self.job, self._latest, self._deadline = None, reply, math.inf
+            self.scheduler.feed(self)
+
+    def on_exit(self) -> None:
+        assert self.process is not None
+        process, job = self.process, self.job
+        self.process, self.tree, self.job, self.ready = None, None, None, False
+        self._deadline = math.inf
+        fate = process.release()
+        if job is not None:
+            self._account(job, process.final_cpu_seconds)
+            error = WorkerCrashError(f"worker {self.pid} {fate} during {job.method}()")
+            self.scheduler.end(job, Ending("crash", error))
+        if self.scheduler.closed:
+            return
+        blameless = job is None and self._clock() - self._began < _STABLE_SECONDS
+        self._idle_deaths = self._idle_deaths + 1 if blameless else 0
+        self._factory_failures += self._start_failure is not None
+        if not self._supervisor.started.is_set():
+            self._give_up(self._start_failure or WorkerStartError(f"a new worker {fate}"))
+        elif self._start_failure and self._factory_failures >= _MAX_FACTORY_FAILURES:
+            self._give_up(self._start_failure)
+        elif self._idle_deaths >= _MAX_IDLE_DEATHS:
+            self._give_up(WorkerStartError(f"workers keep dying; the last one {fate}"))
+        else:
+            self.scheduler.replaced_workers += 1
+            self.spawn()
+
+    def _give_up(self, failure: WorkerStartError) -> None:
+        self._deadline = math.inf
+        self.scheduler.retire(self, failure)
+        self._supervisor.on_retired(failure)

@@ -1,0 +1,78 @@
+"""What every back end offers. All of it may be called from any thread, and from a done-callback."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+
+from mlcompopt.pool.call import Call
+from mlcompopt.pool.stats import PoolStats
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Worker(Protocol):
+    """One place in a pool. It outlives its process: a replacement inherits all its settings."""
+
+    @property
+    def pid(self) -> int:
+        """The id of the current process, on the worker's own machine."""
+
+    @property
+    def node(self) -> str:
+        """A name that the workers of one machine share."""
+
+    @property
+    def home_cpu(self) -> int:
+        """The CPU that suits this worker. Nothing is pinned until `set_affinity` is called."""
+
+    def submit(
+        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[T]:
+        """Queues a call for this worker alone, ahead of those for the whole pool."""
+
+    def pause(self) -> None:
+        """Returns once the worker and its descendants have stopped. Its timeout stands still."""
+
+    def resume(self) -> None:
+        """Undoes any number of pauses."""
+
+    def set_affinity(self, cpus: Iterable[int]) -> None:
+        """Pins every thread of the worker and its descendants. ValueError for a forbidden CPU."""
+
+    def set_nice(self, nice: int) -> None:
+        """Sets the priority of those threads. Only a privileged user can lower the value."""
+
+
+class WorkerPool(Protocol):
+    """Stateful workers in processes of their own, each running one call at a time."""
+
+    @property
+    def workers(self) -> Sequence[Worker]:
+        """The workers as of now. On a cluster they come and go with their nodes."""
+
+    def submit(
+        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[T]:
+        """Has the next free worker run its method of that name."""
+
+    def pause(self) -> None:
+        """Pauses every worker."""
+
+    def resume(self) -> None:
+        """Resumes every worker."""
+
+    def set_affinity(self, cpus: Iterable[int]) -> None:
+        """Lets every worker run on these CPUs only."""
+
+    def cancel_all(self) -> None:
+        """Cancels the queued and running calls. The pool stays usable."""
+
+    def stats(self) -> PoolStats:
+        """A snapshot of the counters."""
+
+    def close(self) -> None:
+        """Cancels what is unfinished, ends every process and removes their temporary files."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exc_info: object) -> None: ...

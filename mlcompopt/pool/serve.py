@@ -1,0 +1,159 @@
+"""The main loop of a worker process."""
+
+import contextlib
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from mlcompopt.pool import messages, pickling, procfs, shared_file, tree
+from mlcompopt.pool.cancellation import CallInterrupted, CancellationManager
+from mlcompopt.pool.channel import Channel
+from mlcompopt.pool.errors import SerializationError
+from mlcompopt.pool.messages import Reply
+from mlcompopt.pool.pickling import Part
+
+_Answer = tuple[Reply, Sequence[Part]]
+
+
+def serve(descriptor: int) -> None:
+    """Builds the worker's object, then answers calls until the pool hangs up."""
+    os.set_inheritable(descriptor, False)
+    connection = socket.socket(fileno=descriptor)
+    connection.setblocking(True)
+    with connection, contextlib.suppress(EOFError, ConnectionError):
+        _Server(Channel(connection)).run()
+
+
+def _failure(error: BaseException) -> tuple[str, str]:
+    return pickling.describe(error), "".join(traceback.format_exception(error))
+
+
+class _Server:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._manager = CancellationManager.current()
+        self._pid, self._keeper = os.getpid(), os.getppid()
+        self._signalled = False
+        self._survivors: tuple[int, ...] = ()
+        self._target: object = None
+        self._siblings = None
+        if procfs.lists_children():
+            self._siblings = os.open(f"/proc/{self._keeper}/task/{self._keeper}/children", 0)
+
+    def run(self) -> None:
+        signal.signal(messages.CANCEL_SIGNAL, self._on_signal)
+        while True:
+            self._answer_one()
+
+    def _answer_one(self) -> None:
+        while (message := self._channel.receive()) is None:
+            pass
+        (kind, *details), parts = message
+        if kind == messages.CANCEL:
+            return  # Its call has been answered already.
+        if kind == messages.START:
+            reply, result = self._start(parts)
+        else:
+            method, copies = details
+            shared_file.local_copies = copies
+            reply, result = self._call_interruptibly(method, parts)
+        if os.getpid() != self._pid:
+            os._exit(0)  # The call forked, and this is the copy.
+        self._survivors = self._offspring()
+        header = (*reply[:-2], self._cpu_seconds(), self._survivors)
+        sent = self._channel.send(header, result)
+        while not sent:
+            sent = self._channel.flush()
+
+    def _start(self, parts: Sequence[Part]) -> _Answer:
+        try:
+            self._target = pickling.load(parts)()
+        except BaseException as error:
+            return Reply("exception", *_failure(error)), ()
+        return Reply("result"), ()
+
+    def _on_signal(self, *_: object) -> None:
+        # A signal can be late, and meant for the call before. CANCEL on the channel can't.
+        self._signalled = True
+        if self._manager._armed and self._channel.has_input():
+            self._manager._interrupt()
+
+    def _call_interruptibly(self, method: str, parts: Sequence[Part]) -> _Answer:
+        manager = self._manager
+        answer: _Answer = Reply("interrupted"), ()
+        try:
+            try:
+                manager._begin_call()
+                if self._signalled:  # It can be early, too.
+                    self._on_signal()
+                    self._signalled = False
+                answer = self._call(method, parts)
+            finally:
+                manager._armed = False
+        except CallInterrupted:
+            pass
+        if manager.cancelled:
+            self._clear_up()
+        return answer
+
+    def _call(self, method: str, parts: Sequence[Part]) -> _Answer:
+        started = time.perf_counter()
+        try:
+            args, kwargs = pickling.load(parts)
+        except Exception as error:
+            return Reply("unreadable", *_failure(error)), ()
+        unpickle_seconds = time.perf_counter() - started
+        kind: Any = "result"
+        trace = ""
+        try:
+            value = getattr(self._target, method)(*args, **kwargs)
+        except (CallInterrupted, SystemExit):
+            raise
+        except BaseException as error:
+            kind, value, trace = "exception", error, _failure(error)[1]
+        name = pickling.type_name(type(value))
+        try:
+            pickled = pickling.dump(value, f"the {kind} ({name}) of {method}() from the worker")
+        except SerializationError as error:
+            return Reply("unpicklable", str(error), trace or _failure(error)[1]), ()
+        finally:
+            del value  # An exception's traceback refers to this frame, and so to the arguments.
+        return Reply(kind, name, trace, unpickle_seconds, pickled.seconds), pickled.parts
+
+    def _offspring(self) -> tuple[int, ...]:
+        """Two system calls tell that there is none, which is the usual case."""
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            if self._siblings is None or len(os.pread(self._siblings, 64, 0).split()) < 2:
+                return ()
+        return tuple(tree.offspring(self._pid, self._keeper))
+
+    def _clear_up(self) -> None:
+        """Kills what the call started since the pool last looked, and reaps it all."""
+        while doomed := set(self._offspring()).difference(self._survivors):
+            tree.kill_families(doomed)
+            for pid in doomed:
+                try:
+                    os.waitpid(pid, 0)
+                except ChildProcessError:
+                    time.sleep(0.001)  # An orphan, which the keeper reaps.
+
+    def _cpu_seconds(self) -> float:
+        reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+        total = time.process_time() + reaped.ru_utime + reaped.ru_stime
+        if self._survivors:
+            total += procfs.cpu_seconds(procfs.family(self._survivors))
+        return total
+
+
+def unbuffer_output() -> None:
+    """A worker may end by SIGKILL, which would lose what it had printed."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(line_buffering=True)
