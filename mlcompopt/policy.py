@@ -114,7 +114,11 @@ class Policy:
             raise UserError(
                 f"There is no policy at {path}. Give the best_policy folder of a training run."
             )
-        stored = read_json(file)
+        return cls.from_stored(read_json(file), file)
+
+    @classmethod
+    def from_stored(cls, stored: Any, file: Path) -> Self:
+        """Checks and takes the parsed content of `file`."""
         try:
             if stored["version"] > FORMAT_VERSION:
                 raise UserError(

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import importlib.util
 import os
-import platform
 import shutil
 import signal
 import subprocess
@@ -19,6 +17,7 @@ from typing import Any
 from mlcompopt.errors import UserError
 from mlcompopt.llvm.channel import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Header, advised_compile
 from mlcompopt.llvm.process import Process, ToolError, run_tool
+from mlcompopt.llvm.wheel import wheel_dir, wheel_driver
 
 _PROBE_SECONDS = 60
 # One call, which any heuristic inlines.
@@ -52,14 +51,6 @@ class Toolchain:
         return f"{self.version} from {place}"
 
 
-def wheel_dir() -> Path:
-    """The folder of the ziglang package, which holds clang, lld, headers and sources."""
-    spec = importlib.util.find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        raise UserError("The ziglang package is missing. Reinstall mlcompopt with pip.")
-    return Path(spec.origin).parent
-
-
 def find_toolchain(clang_path: str | None = None) -> Toolchain:
     """Returns the clang at `clang_path`, which may be a name on PATH or `wheel`.
 
@@ -70,10 +61,8 @@ def find_toolchain(clang_path: str | None = None) -> Toolchain:
             return find_toolchain("clang")
         clang_path = "wheel"
     if clang_path == "wheel":
-        folder = wheel_dir()
-        clang = (str(folder / "zig"), "clang")
-        host = ("-target", f"{platform.machine()}-linux-gnu", "-resource-dir", str(folder / "lib"))
-        return _probe(clang_path, clang, (*clang, *host))
+        driver = wheel_driver()
+        return _probe(clang_path, driver[:2], driver)
     found = shutil.which(os.path.expanduser(clang_path))
     if found is None:
         raise UserError(f"There is no program {clang_path!r} to compile with. {_WHAT_WORKS}")

@@ -1,0 +1,43 @@
+"""Writing a policy in one of the forms that a compiler can load or embed."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from mlcompopt.errors import UserError
+from mlcompopt.files import write_atomically
+from mlcompopt.policy import Policy
+
+__all__ = ["FORMATS", "export"]
+
+FORMATS = ("plugin", "saved_model", "tflite")
+
+
+def export(policy: Policy, form: str, folder: Path) -> None:
+    """Writes `policy` to `folder`, replacing an earlier export's files and touching no others."""
+    if form not in FORMATS:
+        raise UserError(f"There is no format {form!r}. Choose one of {', '.join(FORMATS)}.")
+    # These names become C++ and tensor names, and TensorFlow would silently respell an odd one.
+    if odd := [name for name in policy.features if not re.fullmatch(r"[a-z][a-z0-9_]*", name)]:
+        raise UserError(
+            f"The policy reads {odd[0]!r}, which is no name of an LLVM feature. "
+            "Copy the policy again from the training run."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
+        # Made elsewhere first: a failure leaves nothing, and TensorFlow never sees an odd path.
+        if form == "plugin":
+            from mlcompopt.deploy.plugin import write_plugin as write
+        elif form == "saved_model":
+            from mlcompopt.deploy.tensorflow_models import write_saved_model as write
+        else:
+            from mlcompopt.deploy.tensorflow_models import write_tflite as write
+        write(policy, Path(scratch))
+        for path in sorted(Path(scratch).rglob("*")):
+            target = folder / path.relative_to(scratch)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
+                write_atomically(target, path.read_bytes())
+                shutil.copymode(path, target)

@@ -1,0 +1,40 @@
+"""A policy as C++: a model class, a pass plugin around it, and the script that builds them."""
+
+import textwrap
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from mlcompopt.policy import Policy
+
+
+def write_plugin(policy: Policy, folder: Path) -> None:
+    """Writes `InlinerSizeModel.h`, `plugin.cpp` and `build.sh`."""
+    templates = resources.files("mlcompopt.deploy") / "templates"
+    engine = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    engine.filters.update(string=_string, numbers=_numbers)
+    model = engine.from_string((templates / "InlinerSizeModel.h.jinja").read_text())
+    (folder / "InlinerSizeModel.h").write_text(model.render(policy=policy))
+    for name in ("plugin.cpp", "build.sh"):
+        (folder / name).write_bytes((templates / name).read_bytes())
+    (folder / "build.sh").chmod(0o755)
+
+
+def _string(text: str) -> str:
+    """A C++ literal. Octal escapes end after three digits, whatever follows them."""
+    plain = frozenset(range(32, 127)) - frozenset(b'"\\?')
+    data = text.encode(errors="replace")
+    return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data) + '"'
+
+
+def _numbers(values: Iterable[float]) -> str:
+    """Literals that read back as the very same doubles."""
+    words = ", ".join(repr(float(value)) for value in values)
+    indent = " " * 6
+    return textwrap.fill(
+        words, 100, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )

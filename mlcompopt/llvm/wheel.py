@@ -1,0 +1,22 @@
+"""The clang in the ziglang wheel."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from mlcompopt.errors import UserError
+
+
+def wheel_dir() -> Path:
+    """The folder of the ziglang package, which holds clang, lld, headers and sources."""
+    spec = importlib.util.find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise UserError("The ziglang package is missing. Reinstall mlcompopt with pip.")
+    return Path(spec.origin).parent
+
+
+def wheel_driver() -> tuple[str, ...]:
+    """The start of a driver command line that compiles for this machine unless told otherwise."""
+    folder = wheel_dir()
+    host = ("-target", f"{os.uname().machine}-linux-gnu", "-resource-dir", str(folder / "lib"))
+    return (str(folder / "zig"), "clang", *host)

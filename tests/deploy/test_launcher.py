@@ -1,0 +1,183 @@
+import json
+import os
+import shlex
+import sys
+
+import pytest
+
+from mlcompopt.deploy import answers, command_line
+from mlcompopt.errors import UserError
+from mlcompopt.llvm.channel import Header
+from mlcompopt.policy import Policy
+from tests import programs, support
+from tests.deploy.helpers import LAUNCHER, compiler_of, needing, reference, run
+
+COMPILE = ("-Oz", "-c", "unit.cpp")
+
+
+def test_gives_the_object_that_validation_does(toolchain, policy, policy_path, work):
+    expected, _ = reference(toolchain, policy, work, *COMPILE)
+    run(*toolchain.driver, *COMPILE, "-o", "plain.o", cwd=work)
+    assert expected != (work / "plain.o").read_bytes()
+    (work / "args").write_text("-Oz '-c' @more")
+    (work / "more").write_text("unit.cpp -Werror")
+    for arguments in (COMPILE, ("@args",), ("-fno-integrated-cc1", "-Oz", "-c", "--", "unit.cpp")):
+        done = run(LAUNCHER, compiler_of(toolchain), *arguments, cwd=work, policy=policy_path)
+        assert (done.stdout, done.stderr) == ("", "")
+        assert (work / "unit.o").read_bytes() == expected
+        (work / "unit.o").unlink()
+    run(LAUNCHER, compiler_of(toolchain), *COMPILE, cwd=work, policy="none")
+    assert (work / "unit.o").read_bytes() == (work / "plain.o").read_bytes()
+
+
+def test_takes_several_sources_and_assembly_at_once(toolchain, policy, policy_path, work):
+    (work / "other.cpp").write_text(programs.source(2))
+    (work / "empty.s").write_text("")
+    arguments = ["-Werror", "-Oz", "-c", "unit.cpp", "empty.s", "other.cpp"]
+    run(LAUNCHER, compiler_of(toolchain), *arguments, cwd=work, policy=policy_path)
+    for name in ("unit", "other"):
+        expected, _ = reference(toolchain, policy, work, "-Oz", "-c", f"{name}.cpp")
+        assert (work / f"{name}.o").read_bytes() == expected
+
+
+@pytest.mark.parametrize("extra", [["-O0"], ["-Oz", "-fembed-bitcode"], ["-Oz", "-flto=thin"]])
+def test_compiles_in_other_modes(toolchain, policy_path, work, extra):
+    argv = [LAUNCHER, compiler_of(toolchain), "-Werror", "-c", "unit.cpp", *extra]
+    assert run(*argv, cwd=work, policy=policy_path).stderr == ""
+    assert (work / "unit.o").stat().st_size
+
+
+def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work):
+    piped = ["-Oz", "-S", "-x", "c", "-", "-o", "-"]
+    for source, status in (("int f(void) { 1; return 2; }", 0), ("int f( {", 1)):
+        plain = run(*wheel.driver, *piped, cwd=work, input=source, check=False)
+        ours = run(
+            LAUNCHER, "wheel", *piped, cwd=work, policy=policy_path, input=source, check=False
+        )
+        assert (ours.returncode, ours.stdout, ours.stderr) == (status, plain.stdout, plain.stderr)
+        assert ours.stderr
+    with (work / "unit.cpp").open() as file:
+        argv = [LAUNCHER, "wheel", "-Oz", "-c", "-xc++", f"/dev/fd/{file.fileno()}", "-o", "fd.o"]
+        run(*argv, cwd=work, policy=policy_path, pass_fds=[file.fileno()])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("-c a.c", True),
+        ("-O2 a.CPP b.o -o app", True),
+        ("-MD -MF a.d -S -x c++ a.inc", True),
+        ("-c -Xclang -E -Xlinker -M a.c", True),
+        ("-c a.o -fthinlto-index=a.thinlto.bc", True),
+        ("@unreadable", True),
+        ("a.o b.a -o app.c", False),
+        ("-flto=thin a.o -Wl,--gc-sections", False),
+        ("-E a.c", False),
+        ("a.c -MM", False),
+        ("-fsyntax-only a.c", False),
+        ("-### -c a.c", False),
+        ("-c a.S", False),
+        ("-x assembler-with-cpp -c a.c", False),
+        ("--version", False),
+        ("-print-search-dirs", False),
+        ("", False),
+    ],
+)
+def test_knows_a_compile(arguments, expected):
+    assert command_line.compiles(shlex.split(arguments)) == expected
+
+
+def test_reads_response_files_that_name_themselves(tmp_path):
+    loop = tmp_path / "loop"
+    loop.write_text(f"@{loop} " * 10)
+    assert command_line.compiles([f"@{loop}"])
+
+
+def test_leaves_links_and_preprocessing_alone(work):
+    (work / "objects").write_text("a.o 'b c.o'")
+    for arguments in (["@objects", "-o", "app"], ["-E", "a.c"]):
+        done = run(LAUNCHER, "echo", "cc", *arguments, cwd=work)
+        assert done.stdout == f"cc {' '.join(arguments)}\n"
+
+
+def test_imports_nothing_heavy_for_a_small_file(policy_path, work):
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = run(LAUNCHER, "wheel", *COMPILE, cwd=work, policy=policy_path, env=env)
+    modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "mlcompopt.llvm.channel" in modules
+    assert not modules & {"tensorflow", "gin", "absl", "numpy", "psutil", "dataclasses"}
+
+
+def test_answers_as_numpy_before_and_after_handing_over(wheel, policy, policy_path, recorded):
+    header = Header({name: 8 * at for at, name in enumerate(wheel.features)}, 8 * len(recorded.T))
+    decide = answers.load_advisor(policy_path / "policy.json")(header)
+    expected = (policy.logits(recorded, wheel.features) > 0).tolist()
+    assert 0.3 < sum(expected) / len(expected) < 0.7
+    for _ in range(answers.PLAIN_QUESTIONS // len(recorded) + 2):
+        assert [decide(row.tobytes()) for row in recorded] == expected
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"version": 99},
+        {"features": ["a", "a"]},
+        {"features": "a"},
+        {"features": [["a"]]},
+        {"step": None},
+        {"layers": []},
+        {"layers": [{"weights": [[1.0, 2.0]], "biases": [0.0, 0.0]}]},
+        {"layers": [{"weights": [[1.0], [2.0]], "biases": [0.0]}]},
+        {"layers": [{"weights": [[float("nan")]], "biases": [0.0]}]},
+        {"layers": [{"weights": [["x"]], "biases": [0.0]}]},
+        {"layers": [{"weights": [[10**400]], "biases": [0.0]}]},
+    ],
+)
+def test_refuses_the_files_that_policy_does(tmp_path, damage):
+    file = tmp_path / "policy.json"
+    file.write_text(json.dumps({**json.loads(programs.cost_policy(9).to_bytes()), **damage}))
+    with pytest.raises(UserError) as theirs:
+        Policy.load(file)
+    with pytest.raises(UserError) as ours:
+        answers.load_advisor(file)
+    assert str(ours.value) == str(theirs.value)
+
+
+def test_names_a_missing_feature_and_leaves_nothing(toolchain, work):
+    needing("future_feature").save(work / "policy")
+    (work / "tmp").mkdir()
+    argv = [LAUNCHER, compiler_of(toolchain), *COMPILE]
+    done = run(*argv, cwd=work, policy="policy", check=False, env={"TMPDIR": work / "tmp"})
+    assert done.returncode == 1
+    assert "lacks: future_feature" in done.stderr
+    assert "clang version 99" in done.stderr
+    assert sorted(path.name for path in work.iterdir()) == ["policy", "tmp", "unit.cpp"]
+    assert not os.listdir(work / "tmp")
+
+
+@pytest.mark.parametrize(
+    ("argv", "setting", "status", "message"),
+    [
+        ([], None, 2, "Usage:"),
+        (["wheel", *COMPILE], None, 1, "MLCOMPOPT_POLICY is not set"),
+        (["wheel", *COMPILE], "nowhere", 1, "absolute path"),
+        (["wheel", *COMPILE], "unit.cpp", 1, "not valid JSON"),
+        (["no-such-clang", *COMPILE], "good", 127, "no program 'no-such-clang'"),
+        (["no-such-clang", "a.o"], "good", 127, "no program 'no-such-clang'"),
+        (["./unit.cpp", *COMPILE], "good", 126, "Permission denied"),
+        (["./sccache", "clang", *COMPILE], "good", 1, "Use ccache"),
+    ],
+)
+def test_says_what_is_wrong(work, argv, setting, status, message):
+    programs.cost_policy(30).save(work / "good")
+    (work / "sccache").write_text(f"#!{sys.executable}\n")
+    (work / "sccache").chmod(0o755)
+    done = run(LAUNCHER, *argv, cwd=work, policy=setting, check=False)
+    assert done.returncode == status
+    assert message in done.stderr
+    assert not (work / "unit.o").exists()
+
+
+def test_refuses_gcc(policy_path, work):
+    argv = [LAUNCHER, support.require("g++"), *COMPILE]
+    assert "is GCC" in run(*argv, cwd=work, policy=policy_path, check=False).stderr
