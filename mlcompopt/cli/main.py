@@ -94,6 +94,8 @@ def _parse(name: str, argv: list[str], own: list[str]) -> list[str]:
 
 
 def _run(command: ModuleType) -> None:
+    from mlcompopt.pool import PoolError
+
     logging.root.removeHandler(absl_logging.get_absl_handler())
     logging.root.addHandler(_PlainLines())
     logging.root.setLevel(logging.WARNING)
@@ -111,8 +113,13 @@ def _run(command: ModuleType) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, interrupt)
     try:
-        command.run()
-    except UserError as error:
+        try:
+            command.run()
+        except Exception:
+            if received:  # Native code, TensorFlow's import for one, wraps what interrupts it.
+                raise KeyboardInterrupt from None
+            raise
+    except (UserError, PoolError) as error:
         _fail(str(error))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,7 @@
 """Which of a policy's answers a training compile overrules."""
 
 import hashlib
+import itertools
 import math
 import struct
 from collections.abc import Callable
@@ -16,6 +17,7 @@ _SHAPE = (
     ("callsite_cost",),
     ("unsimplified_common_instructions", "sroa_savings"),
 )
+_FEW_USERS = 5
 _TWO_DRAWS = struct.Struct("<II")
 
 
@@ -24,7 +26,9 @@ class Exploration:
     """Samples the answers for a share of the callees, and takes the greedy ones for the rest.
 
     Most of inlining's gain comes when a callee's last call goes and its body with it, which
-    independent draws seldom reach. So all calls to callees of one shape share one draw.
+    independent draws seldom reach. So all calls to callees of one shape share one draw. A callee
+    with many users is the exception: its body matters little, and overruling all of its calls would
+    change so many functions that nothing else could be told apart. It gets a draw for each call.
     """
 
     seed: int = 0
@@ -37,23 +41,28 @@ class Exploration:
         if not self.share:
             return lambda _, logit: logit > 0
         groups = [[offsets[name] // 8 for name in group if name in offsets] for group in _SHAPE]
-        draws: dict[tuple[int, ...], float] = {}
+        users_at = offsets["callee_users"] // 8
+        cutoffs: dict[tuple[int, ...], float] = {}
+        positions = itertools.count()
 
         def answer(raw: bytes, logit: float) -> bool:
             values = memoryview(raw).cast("q")
+            if (users := values[users_at]) > _FEW_USERS:
+                return logit > self._cutoff((next(positions),), self.share * _FEW_USERS / users / 2)
             shape = tuple([sum([values[column] for column in group]) for group in groups])
-            if shape not in draws:
-                draws[shape] = self._cutoff(shape)
-            return logit > draws[shape]
+            if shape not in cutoffs:
+                cutoffs[shape] = self._cutoff(shape, self.share)
+            return logit > cutoffs[shape]
 
         return answer
 
-    def _cutoff(self, shape: tuple[int, ...]) -> float:
-        """The logit above which callees of this shape are inlined."""
-        digest = hashlib.blake2b(repr((self.seed, shape)).encode(), digest_size=8).digest()
-        chosen, draw = ((number + 0.5) / 2**32 for number in _TWO_DRAWS.unpack(digest))
-        if chosen >= self.share:
+    def _cutoff(self, key: tuple[int, ...], share: float) -> float:
+        """The logit above which to inline. It is 0 for all but a `share` of the keys."""
+        digest = hashlib.blake2b(repr((self.seed, key)).encode(), digest_size=8).digest()
+        chosen, draw = _TWO_DRAWS.unpack(digest)
+        if chosen >= share * 2**32:
             return 0.0
+        draw = (draw + 0.5) / 2**32
         if min(draw, 1 - draw) < self.floor:
             return math.copysign(math.inf, draw - 0.5)
         return math.log(draw / (1 - draw))

@@ -1,0 +1,89 @@
+"""All that a run needs to go on from a round, in one file that is replaced atomically.
+
+The file is a numpy `.npz` archive without pickles. Its entry `header` is JSON, and the others are
+arrays named `PART/NAME`.
+"""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from mlcompopt.errors import UserError
+from mlcompopt.files import write_atomically
+from mlcompopt.training.replay import Arrays
+
+FORMAT_VERSION = 1
+FILE_NAME = "checkpoint.npz"
+
+
+@dataclass(frozen=True)
+class Header:
+    step: int
+    compiles: int
+    elapsed_seconds: float
+    features: list[str]
+    hidden_layers: list[int]
+    thresholds: dict[str, float]
+    """The linked reduction of each threshold that the warm start tried."""
+    origin: str
+    """Stands for the compiler and the modules that the collected examples came from."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    header: Header
+    parts: dict[str, Arrays]
+
+    def save(self, root_dir: Path) -> None:
+        arrays = {f"{p}/{name}": a for p, part in self.parts.items() for name, a in part.items()}
+        arrays["header"] = np.array(json.dumps({"version": FORMAT_VERSION, **asdict(self.header)}))
+        content = io.BytesIO()
+        np.savez(content, allow_pickle=False, **arrays)
+        write_atomically(root_dir / FILE_NAME, content.getvalue())
+
+    @classmethod
+    def load(cls, root_dir: Path) -> Self | None:
+        """The folder's checkpoint, if it has one."""
+        path = root_dir / FILE_NAME
+        if not path.exists():
+            return None
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            header = json.loads(str(arrays.pop("header")))
+            if (version := header.pop("version")) > FORMAT_VERSION:
+                raise UserError(
+                    f"{path} has format version {version}, and this mlcompopt reads up to "
+                    f"{FORMAT_VERSION}. Upgrade mlcompopt."
+                )
+            parts: dict[str, Arrays] = {}
+            for key, array in arrays.items():
+                part, name = key.split("/")
+                parts.setdefault(part, {})[name] = array
+            return cls(Header(**header), parts)
+        except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path} is damaged. Restore it from a backup, or train in a new --root_dir; "
+                "best_policy/ doesn't depend on it."
+            ) from error
+
+    def check_fits(self, features: list[str], hidden_layers: list[int]) -> None:
+        """Refuses to go on with a network other than the one that was trained."""
+        header = self.header
+        if header.hidden_layers != hidden_layers:
+            raise UserError(
+                f"The run in --root_dir has Learning.hidden_layers = {header.hidden_layers}, not "
+                f"{hidden_layers}. Bind the same value to resume it, or use a new --root_dir."
+            )
+        if header.features != features:
+            difference = ", ".join(sorted({*header.features} ^ {*features})) or "their order"
+            raise UserError(
+                f"The run in --root_dir was trained on other features (they differ in {difference})."
+                " Resume it with its own compiler and Learning.ignored_features, or use a new "
+                "--root_dir."
+            )

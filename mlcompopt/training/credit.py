@@ -1,0 +1,87 @@
+"""Works out what each overruled decision did to the size.
+
+An explored compile differs from the greedy one in a few decisions, the flips. A flip can change
+its callee, its caller, and whatever that caller is inlined into. Flips that change a common
+function are pooled, and share the net change of the functions that they reach.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mlcompopt.compilation import Episode
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Some flips, and the functions that they changed together."""
+
+    flips: list[int]
+    """Positions among the explored compile's decisions."""
+    growth: dict[int, int]
+    """Bytes gained or lost, by function."""
+
+
+def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
+    """Compares two compiles of one module. Flips that changed no size are left out."""
+    growth = {
+        function: change
+        for function in greedy.functions.keys() | explored.functions.keys()
+        if (change := explored.functions.get(function, 0) - greedy.functions.get(function, 0))
+    }
+    sites = explored.sites.tolist()
+    flips = [flip for flip in explored.flipped.nonzero()[0].tolist() if sites[flip][1]]
+
+    hosts = _callers(greedy.inlined.tolist() + explored.inlined.tolist())
+    causes: defaultdict[int, set[int]] = defaultdict(set)
+    for flip in flips:
+        caller, callee = sites[flip]
+        for function in (callee, *_reach(caller, hosts)):
+            causes[function].add(flip)
+
+    # A changed caller may take other answers later on, and so keep or lose other callees.
+    strays = [function for function in growth if function not in causes]
+    if strays:
+        callers = _callers(greedy.sites.tolist() + sites)
+        for _ in range(2):
+            causes |= {
+                function: {cause for caller in callers[function] for cause in causes[caller]}
+                for function in strays
+                if not causes[function]
+            }
+
+    leaders = {flip: flip for flip in flips}
+
+    def leader(flip: int) -> int:
+        while leaders[flip] != flip:
+            leaders[flip] = flip = leaders[leaders[flip]]
+        return flip
+
+    explained = sorted(function for function in growth if causes[function])
+    for function in explained:
+        first, *others = causes[function]
+        for other in others:
+            leaders[leader(other)] = leader(first)
+    outcomes: defaultdict[int, Outcome] = defaultdict(lambda: Outcome([], {}))
+    for flip in flips:
+        outcomes[leader(flip)].flips.append(flip)
+    for function in explained:
+        outcomes[leader(min(causes[function]))].growth[function] = growth[function]
+    return [outcome for outcome in outcomes.values() if outcome.growth]
+
+
+def _callers(sites: Iterable[list[int]]) -> defaultdict[int, set[int]]:
+    callers: defaultdict[int, set[int]] = defaultdict(set)
+    for caller, callee in sites:
+        callers[callee].add(caller)
+    return callers
+
+
+def _reach(start: int, edges: defaultdict[int, set[int]]) -> set[int]:
+    reached = {start}
+    pending = list(reached)
+    while pending:
+        new = edges[pending.pop()] - reached
+        reached |= new
+        pending += new
+    return reached

@@ -1,0 +1,113 @@
+"""Turns examples into policies: imitation first, then PPO."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcompopt.llvm import Toolchain
+from mlcompopt.policy import Policy
+from mlcompopt.training.replay import Arrays
+from mlcompopt.training.settings import Learning
+
+if TYPE_CHECKING:
+    from mlcompopt.training.network import Network
+
+_IMITATION_STEPS = 1500
+_IMITATION_RATE = 3e-3
+# Keeps a feature that is nearly constant in the warm start from swamping the rest later.
+_LEAST_SPREAD = 0.5
+
+
+class Learner:
+    """Holds the network. TensorFlow is loaded when it is first needed."""
+
+    def __init__(self, settings: Learning, toolchain: Toolchain, seed: int) -> None:
+        self._settings = settings
+        self._toolchain = toolchain
+        self._seed = seed
+        self.features = tuple(n for n in toolchain.features if n not in settings.ignored_features)
+        self._columns = [toolchain.features.index(name) for name in self.features]
+        self._centre = np.zeros(len(self.features))
+        self._spread = np.ones(len(self.features))
+
+    @functools.cached_property
+    def network(self) -> "Network":
+        from mlcompopt.training.network import Network
+
+        return Network([len(self.features), *self._settings.hidden_layers], self._seed)
+
+    def imitate(self, observations: NDArray[Any], targets: NDArray[Any]) -> dict[str, float]:
+        """Fixes the standardisation, and fits the network's logits to `targets`."""
+        raw = np.arcsinh(observations)
+        self._centre = raw[:, self._columns].mean(axis=0)
+        self._spread = np.maximum(raw[:, self._columns].std(axis=0), _LEAST_SPREAD)
+        inputs = self._standardise(raw)
+        # Each decision appears twice, once for each answer, weighted by that answer's probability.
+        chances = np.exp(-np.logaddexp(0, -targets))
+        loss = self.network.fit(
+            np.concatenate([inputs, inputs]),
+            np.concatenate([chances, chances - 1]) * 2,
+            np.zeros(2 * len(inputs)),
+            self._batches(2 * len(inputs), min(_IMITATION_STEPS, 300 + len(inputs)), step=0),
+            _IMITATION_RATE,
+            self._settings.weight_decay,
+        )
+        logits = self.network.logits(inputs)
+        accuracy = float(np.mean((logits > 0) == (targets > 0)))
+        return {"loss": loss, "entropy": _entropy(logits), "accuracy": accuracy}
+
+    def update(self, raw: NDArray[Any], savings: NDArray[Any], step: int) -> dict[str, float]:
+        """A PPO update. Each example is a decision, and the bytes that inlining there saved.
+
+        Both answers' sizes are known, so the action is the better one, and its advantage is the
+        difference. The ratio to the last policy is clipped, in log space.
+        """
+        settings = self._settings
+        if not savings.any():
+            return {}
+        advantages = np.clip(savings, -settings.max_advantage, settings.max_advantage)
+        advantages /= np.abs(advantages).mean()
+        inputs = self._standardise(raw)
+        logits = self.network.logits(inputs)
+        ceilings = np.log1p(settings.clip) - np.logaddexp(0, -logits * np.sign(advantages))
+        steps = int(np.ceil(settings.epochs * len(inputs) / settings.batch_size))
+        loss = self.network.fit(
+            inputs,
+            advantages,
+            ceilings,
+            self._batches(len(inputs), min(steps, settings.max_steps), step),
+            settings.learning_rate / (1 + step / settings.halving_rounds),
+            settings.weight_decay,
+        )
+        return {"loss": loss, "entropy": _entropy(logits)}
+
+    def policy(self, step: int) -> Policy:
+        """The network as workers run it, with the standardisation folded into its first layer."""
+        (weights, biases), *rest = self.network.layers()
+        weights = weights / self._spread[:, None]
+        first = weights, biases - self._centre @ weights
+        return Policy(self.features, (first, *rest), self._toolchain.version, step)
+
+    def state(self) -> Arrays:
+        return {"centre": self._centre, "spread": self._spread, **self.network.state()}
+
+    def restore(self, state: Arrays) -> None:
+        self._centre, self._spread = state["centre"], state["spread"]
+        self.network.restore(state)
+
+    def _standardise(self, raw: NDArray[Any]) -> NDArray[np.float32]:
+        inputs = raw[:, self._columns].astype(np.float32)
+        inputs -= self._centre.astype(np.float32)
+        inputs /= self._spread.astype(np.float32)
+        return inputs
+
+    def _batches(self, examples: int, steps: int, step: int) -> NDArray[np.int64]:
+        rng = np.random.default_rng([self._seed, step])
+        return rng.integers(examples, size=(steps, self._settings.batch_size))
+
+
+def _entropy(logits: NDArray[np.float32]) -> float:
+    margins = np.abs(logits)
+    return float(np.mean(np.logaddexp(0, -margins) + margins * np.exp(-np.logaddexp(0, margins))))

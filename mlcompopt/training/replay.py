@@ -1,0 +1,114 @@
+"""The most recent flips, and what each is worth once the program is linked."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcompopt.compilation import Episode
+from mlcompopt.training.credit import assign_credit
+
+Arrays = dict[str, NDArray[Any]]
+
+_MAX_SYMBOLS = 200_000
+
+
+@dataclass(frozen=True)
+class Flips:
+    """Flips and their outcomes, as flat arrays in the order of the outcomes."""
+
+    inputs: NDArray[np.float16]
+    """For each flip, `arcsinh` of the compiler's features."""
+    actions: NDArray[np.bool_]
+    counts: NDArray[np.int32]
+    """For each outcome, its number of flips and its number of changed functions."""
+    symbols: NDArray[np.int64]
+    """For each changed function, its key in the sharing table, or 0 if it can't be merged."""
+    growth: NDArray[np.int32]
+
+    @classmethod
+    def between(cls, greedy: Episode, explored: Episode, corpus: int) -> Self:
+        outcomes = assign_credit(greedy, explored)
+        positions = [position for outcome in outcomes for position in outcome.flips]
+        changes = [change for outcome in outcomes for change in outcome.growth.items()]
+        mergeable = greedy.mergeable | explored.mergeable
+        return cls(
+            np.arcsinh(explored.decisions.observations[positions]).astype(np.float16),
+            explored.decisions.actions[positions],
+            np.array([(len(o.flips), len(o.growth)) for o in outcomes], np.int32).reshape(-1, 2),
+            np.array([key ^ corpus if key in mergeable else 0 for key, _ in changes], np.int64),
+            np.array([size for _, size in changes], np.int32),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Flips"]) -> Self:
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+    def newest(self, limit: int) -> "Flips":
+        """The last whole outcomes that hold at most `limit` flips."""
+        kept = np.searchsorted(np.cumsum(self.counts[::-1, 0]), limit, side="right")
+        first = len(self.counts) - kept
+        flip, change = self.counts[:first].sum(axis=0)
+        return Flips(
+            self.inputs[flip:],
+            self.actions[flip:],
+            self.counts[first:],
+            self.symbols[change:],
+            self.growth[change:],
+        )
+
+
+def symbols_of(episode: Episode, corpus: int) -> NDArray[np.int64]:
+    """The sharing table's keys for all functions that a module defines, inlined away or not."""
+    defined = np.fromiter(episode.functions, np.int64)
+    return np.setdiff1d(np.concatenate([defined, episode.sites.ravel()]), [0]) ^ corpus
+
+
+class Replay:
+    """A window of flips, and a table of how many modules define each function."""
+
+    def __init__(self, width: int, capacity: int, sharing: float) -> None:
+        self._capacity = capacity
+        self._sharing = sharing
+        self._flips = Flips(
+            np.zeros((0, width), np.float16),
+            np.zeros(0, np.bool_),
+            np.zeros((0, 2), np.int32),
+            np.zeros(0, np.int64),
+            np.zeros(0, np.int32),
+        )
+        # Sorted. Key 0 stands for every function that only one module has.
+        self._keys = np.zeros(1, np.int64)
+        self._modules = np.ones(1, np.int32)
+
+    def add(self, flips: Iterable[Flips], new_modules: Sequence[NDArray[np.int64]]) -> None:
+        """Takes a round's flips, and `symbols_of` each module that it saw for the first time."""
+        self._flips = Flips.join([self._flips, *flips]).newest(self._capacity)
+        if not new_modules:
+            return
+        keys, places = np.unique(np.concatenate([self._keys, *new_modules]), return_inverse=True)
+        modules = np.bincount(places[len(self._keys) :], minlength=len(keys)).astype(np.int32)
+        modules[places[: len(self._keys)]] += self._modules
+        if len(keys) > _MAX_SYMBOLS:  # Forget the rarest, which count nearly in full anyway.
+            kept = np.sort(np.lexsort((-modules, keys != 0))[: _MAX_SYMBOLS // 2])
+            keys, modules = keys[kept], modules[kept]
+        self._keys, self._modules = keys, modules
+
+    def examples(self) -> tuple[NDArray[np.float16], NDArray[np.float64]]:
+        """Each flip's inputs, and the linked bytes that inlining there saved."""
+        flips = self._flips
+        places = np.minimum(np.searchsorted(self._keys, flips.symbols), len(self._keys) - 1)
+        modules = np.where(self._keys[places] == flips.symbols, self._modules[places], 1)
+        outcome = np.repeat(np.arange(len(flips.counts)), flips.counts[:, 1])
+        growth = np.bincount(outcome, flips.growth / modules**self._sharing, len(flips.counts))
+        share = np.repeat(growth / flips.counts[:, 0], flips.counts[:, 0])
+        return flips.inputs, np.where(flips.actions, -share, share)
+
+    def state(self) -> Arrays:
+        return {"keys": self._keys, "modules": self._modules, **vars(self._flips)}
+
+    def restore(self, state: Arrays) -> None:
+        self._keys, self._modules = state["keys"], state["modules"]
+        self._flips = Flips(*(state[field.name] for field in fields(Flips)))

@@ -1,0 +1,86 @@
+"""Training's gin settings. `gin_configs/defaults.gin` gives and explains their values."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import gin
+
+from mlcompopt.errors import UserError
+
+
+@gin.configurable
+@dataclass(frozen=True)
+class WarmStart:
+    thresholds: Sequence[int]
+    modules: int
+    max_bytes: int
+    last_call_bonus: float
+
+    def __post_init__(self) -> None:
+        _check_list(self, "thresholds", int)
+        _check_numbers(self, int, 1, math.inf, "modules", "max_bytes")
+        _check_numbers(self, float, 0, 1e6, "last_call_bonus")
+
+
+@gin.configurable
+@dataclass(frozen=True)
+class Collection:
+    rounds: int | None
+    modules_per_round: int
+    samples_per_module: int
+    explored_share: float
+    flip_floor: float
+
+    def __post_init__(self) -> None:
+        if self.rounds is not None:
+            _check_numbers(self, int, 0, math.inf, "rounds")
+        _check_numbers(self, int, 1, math.inf, "modules_per_round", "samples_per_module")
+        _check_numbers(self, float, 0, 1, "explored_share")
+        _check_numbers(self, float, 0, 0.5, "flip_floor")
+
+
+@gin.configurable
+@dataclass(frozen=True)
+class Learning:
+    hidden_layers: Sequence[int]
+    ignored_features: Sequence[str]
+    window: int
+    sharing: float
+    max_advantage: float
+    clip: float
+    learning_rate: float
+    halving_rounds: float
+    weight_decay: float
+    batch_size: int
+    epochs: float
+    max_steps: int
+
+    def __post_init__(self) -> None:
+        _check_list(self, "hidden_layers", int)
+        if not all(0 < width <= 4096 for width in self.hidden_layers):
+            raise _refusal(self, "hidden_layers", "a list of widths from 1 to 4096")
+        _check_list(self, "ignored_features", str)
+        _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
+        _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay")
+        _check_numbers(self, float, 0, 10, "sharing")
+        _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")
+
+
+def _check_numbers(settings: object, kind: type, low: float, high: float, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if type(value) not in (int, kind) or not low <= value <= high:
+            span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+            raise _refusal(settings, name, f"a {'whole ' * (kind is int)}number {span}")
+
+
+def _check_list(settings: object, name: str, kind: type) -> None:
+    value = getattr(settings, name)
+    if not isinstance(value, list | tuple) or any(type(item) is not kind for item in value):
+        raise _refusal(settings, name, f"a list of {'whole numbers' if kind is int else 'names'}")
+
+
+def _refusal(settings: object, name: str, wanted: str) -> UserError:
+    binding = f"{type(settings).__name__}.{name}"
+    return UserError(f"{binding} is {getattr(settings, name)!r}. Bind it to {wanted}.")
