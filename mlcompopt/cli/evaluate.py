@@ -1,0 +1,75 @@
+"""Scores a stored policy against clang's own inliner, with the same code as validation.
+
+It exits with an error if a module fails under the policy, after writing the figures.
+"""
+
+import os
+from pathlib import Path
+
+from absl import flags
+
+from mlcompopt.cli import options
+from mlcompopt.errors import UserError
+
+
+def define_flags() -> None:
+    flags.DEFINE_multi_string("data_path", [], "A corpus, linked on its own. Repeatable.")
+    flags.DEFINE_string("policy_path", None, "A policy, such as a run's best_policy folder.")
+    flags.DEFINE_string(
+        "output_path", None, "A .json file for the totals, or a .csv file with a row per module."
+    )
+    flags.DEFINE_integer(
+        "inline_threshold",
+        None,
+        "Also measure clang with this -inline-threshold.",
+        lower_bound=-(2**31),
+        upper_bound=2**31 - 1,
+    )
+    options.define_clang_path()
+    options.define_worker_flags()
+    options.define_gin_flags()
+
+
+def run() -> None:
+    data_paths = options.required("data_path")
+    policy_path = options.as_path(options.required("policy_path"))
+    output = None if options.FLAGS.output_path is None else _output(options.FLAGS.output_path)
+
+    import logging
+
+    from mlcompopt.cli import settings
+    from mlcompopt.llvm import find_toolchain
+    from mlcompopt.policy import Policy
+    from mlcompopt.reporting import Progress, print_report, write_scores
+    from mlcompopt.validation import evaluate
+
+    settings.load_gin()
+    corpora = settings.open_corpora(data_paths)
+    policy = Policy.load(policy_path)
+    toolchain = find_toolchain(options.FLAGS.clang_path)
+    logging.getLogger(__name__).info("Compiler: %s", toolchain)
+    policy.columns(toolchain.features)
+    threshold = options.FLAGS.inline_threshold
+    with settings.open_pool(toolchain) as pool, Progress.counter("Evaluating") as progress:
+        report = evaluate(pool, toolchain, corpora, policy, threshold=threshold, progress=progress)
+    try:
+        if output:
+            write_scores(report, output)
+    finally:
+        print_report(report, "Size in bytes")
+    if report.failed:
+        raise UserError(
+            f"{report.failed} of the compiles and links failed under this policy. If they timed "
+            "out, raise --compilation_timeout; otherwise don't use the policy on this code."
+        )
+
+
+def _output(value: str) -> Path:
+    """Refuses a bad path before the compiles, not after."""
+    path = options.as_path(value)
+    if path.suffix.lower() not in (".json", ".csv") or path.is_dir():
+        raise UserError(f"--output_path is {path}. Give a file that ends in .json or .csv.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"Can't write in {path.parent}. Give another --output_path.")
+    return path

@@ -1,0 +1,12 @@
+"""Showing a run: progress, TensorBoard scalars, the closing summary and report.html.
+
+The summary and the report are made from the run's folder alone, so they work during a run too.
+"""
+
+from mlcompopt.reporting.page import write_report
+from mlcompopt.reporting.progress import Progress
+from mlcompopt.reporting.scalars import Scalars
+from mlcompopt.reporting.scores import write_scores
+from mlcompopt.reporting.summary import print_report, print_summary
+
+__all__ = ["Progress", "Scalars", "print_report", "print_summary", "write_report", "write_scores"]

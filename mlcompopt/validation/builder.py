@@ -1,0 +1,135 @@
+"""Runs the compiles and links of validation, and keeps count of their failures and their time."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mlcompopt.compilation import Compiled, Compiler, Job
+from mlcompopt.corpus import Module
+from mlcompopt.pool import Call, SharedFile, Worker
+from mlcompopt.validation.dispatcher import Task
+from mlcompopt.validation.report import Problem, by_name
+from mlcompopt.validation.store import Stored
+
+_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+Run = Callable[[Sequence[Task[Any]]], Generator[tuple[int, Call[Any]], None, None]]
+OnProgress = Callable[[int, int], None]
+"""Takes the number of compiles done, and their total."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """A held-out module."""
+
+    corpus: str
+    module: Module
+    key: str
+    """Stands for the module's content, its command and the compiler."""
+    cost: int
+
+
+@dataclass(frozen=True)
+class Build:
+    """An object for each scored module, and the size of each corpus that could be linked."""
+
+    objects: Mapping[Entry, Stored]
+    linked: Mapping[str, int]
+
+    @functools.cached_property
+    def corpora(self) -> dict[str, tuple[Stored, ...]]:
+        return by_corpus(self.objects)
+
+    def size(self, corpus: str) -> int:
+        return sum(stored.size for stored in self.corpora[corpus])
+
+    def linked_size(self, corpus: str) -> int:
+        return self.linked[corpus] if corpus in self.linked else self.size(corpus)
+
+
+def by_corpus(objects: Mapping[Entry, Stored]) -> dict[str, tuple[Stored, ...]]:
+    groups: dict[str, list[Stored]] = {}
+    for entry, stored in objects.items():
+        groups.setdefault(entry.corpus, []).append(stored)
+    return {name: tuple(group) for name, group in groups.items()}
+
+
+class Builder:
+    """Starts the longest work first. What fails is added to the caller's `problems`."""
+
+    def __init__(self, run: Run) -> None:
+        self.progress: OnProgress | None = None
+        self.active_seconds = self.paused_seconds = self.cpu_seconds = 0.0
+        self._run = run
+        self._done = self._total = 0
+
+    def expect(self, compiles: int) -> None:
+        """Starts the progress anew."""
+        self._done, self._total = 0, compiles
+
+    def advance(self, compiles: int) -> None:
+        self._done += compiles
+        if progress := self.progress:
+            progress(self._done, self._total)
+
+    def reset_seconds(self) -> None:
+        self.active_seconds = self.paused_seconds = self.cpu_seconds = 0.0
+
+    def compile(
+        self,
+        entries: Sequence[Entry],
+        submit: Callable[[Worker, Job], Call[Compiled]],
+        problems: list[Problem],
+    ) -> Iterator[tuple[Entry, Compiled]]:
+        def start(entry: Entry, worker: Worker) -> Call[Compiled]:
+            return submit(worker, Job.of(entry.module))
+
+        order = sorted(entries, key=lambda entry: -entry.cost)
+        for index, outcome in self._outcomes([functools.partial(start, e) for e in order]):
+            entry = order[index]
+            self.advance(1)
+            if isinstance(outcome, BaseException):
+                problems.append(Problem(entry.corpus, entry.module.name, _gist(outcome)))
+            else:
+                yield entry, outcome
+
+    def link(
+        self, corpora: Mapping[str, Sequence[Stored]], problems: list[Problem]
+    ) -> dict[str, int]:
+        """Links each corpus on its own."""
+
+        def start(name: str, worker: Worker) -> Call[int]:
+            return worker.submit(Compiler.link, [SharedFile(o.path) for o in corpora[name]])
+
+        order = sorted(corpora, key=lambda name: -len(corpora[name]))
+        sizes = {}
+        for index, outcome in self._outcomes([functools.partial(start, name) for name in order]):
+            if isinstance(outcome, BaseException):
+                problems.append(Problem(order[index], None, _gist(outcome)))
+            else:
+                sizes[order[index]] = outcome
+        return sizes
+
+    def _outcomes(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | BaseException]]:
+        with contextlib.closing(self._run(tasks)) as calls:
+            for index, call in calls:
+                self.active_seconds += call.timing.running_seconds
+                self.paused_seconds += call.timing.paused_seconds
+                self.cpu_seconds += call.timing.cpu_seconds
+                yield index, call.exception() or call.result()
+
+
+def warn(problems: Sequence[Problem], consequence: str) -> None:
+    if problems:
+        first, *rest = by_name(problems)[:5]
+        others = [problem.subject for problem in rest] + ["..."] * (len(problems) > 5)
+        also = f"\nLikewise {len(problems) - 1} more: {', '.join(others)}" if rest else ""
+        _log.warning("%s %s: %s%s", first.subject, consequence, first.error, also)
+
+
+def _gist(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__)[:300]

@@ -1,0 +1,132 @@
+"""validation.jsonl and best_policy/, which must agree whenever the run is killed.
+
+A new best policy is stored first, and its line is appended after. So the folder holds either the
+policy of the last line marked `best`, or a better one that has no line yet and is scored again.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlcompopt.errors import UserError
+from mlcompopt.policy import Policy
+from mlcompopt.validation.report import FORMAT_VERSION, Report
+from mlcompopt.validation.store import digest
+
+LOG_NAME = "validation.jsonl"
+BEST_NAME = "best_policy"
+
+_log = logging.getLogger(__name__)
+
+
+def read_reports(root_dir: Path) -> Iterator[Report]:
+    """The run's reports, oldest first. A last line that is still being written is passed over."""
+    path = root_dir / LOG_NAME
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n") or not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+                if line["version"] > FORMAT_VERSION:
+                    raise UserError(
+                        f"{path} has format version {line['version']}, and this mlcompopt reads "
+                        f"up to {FORMAT_VERSION}. Upgrade mlcompopt."
+                    )
+                yield Report.from_json(line)
+            except (LookupError, TypeError, ValueError):
+                _log.warning("Line %d of %s is no report, and is ignored.", number, path)
+
+
+class History:
+    """The best report so far, and how many have come since."""
+
+    def __init__(self, root_dir: Path) -> None:
+        self.best: Report | None = None
+        self.since_best = 0
+        self._root_dir = root_dir
+        self._earlier = list(read_reports(root_dir))
+        self._known: set[tuple[str, int | None]] = set()
+        self._latest: tuple[str, int | None] | None = None
+        self._unwritten = b""
+
+    def resume(self, basis: str) -> Policy | None:
+        """Takes up the earlier reports, if they were measured on this same `basis`.
+
+        Returns the stored best policy if its score has to be measured again.
+        """
+        earlier, self._earlier = self._earlier, []
+        if not (self._root_dir / BEST_NAME).exists():
+            return None
+        try:
+            policy = Policy.load(self._root_dir / BEST_NAME)
+        except UserError as error:
+            _log.warning("The next validated policy will replace the best one: %s", error)
+            return None
+        comparable = current_reports(earlier, basis)
+        best = next((report for report in reversed(comparable) if report.best), None)
+        if best is None or best.policy_digest != digest(policy.to_bytes()):
+            if earlier and not comparable:
+                _log.info("The held-out modules or the compiler have changed. Scoring anew.")
+            return policy
+        self.best = best
+        self.since_best = next(n for n, report in enumerate(reversed(comparable)) if report.best)
+        self._known = {(r.policy_digest, r.threshold) for r in comparable if not r.failed}
+        return None
+
+    def knows(self, policy: Policy, threshold: int | None) -> bool:
+        """Whether the log already has this very snapshot, as it may after a resume."""
+        key = digest(policy.to_bytes()), threshold
+        return key == self._latest or key in self._known
+
+    def add(self, report: Report, policy: Policy) -> Report:
+        """Stores the policy if it is the best, and returns the report that `flush` will log."""
+        report = dataclasses.replace(report.abridged(), best=report.beats(self.best))
+        if report.best:
+            policy.save(self._root_dir / BEST_NAME)
+            self.best = report
+        self.since_best = 0 if report.best else self.since_best + 1
+        self._latest = None if report.failed else (report.policy_digest, report.threshold)
+        self._unwritten += json.dumps(report.to_json()).encode() + b"\n"
+        return report
+
+    def flush(self) -> None:
+        """Appends the new lines to the log. On a full disk they are kept for the next try."""
+        if not self._unwritten:
+            return
+        path = self._root_dir / LOG_NAME
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+            end = file.truncate(file.seek(_end_of_lines(file.fileno())))
+            try:
+                rest = self._unwritten
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError as error:
+                file.truncate(end)
+                raise OSError(error.errno, error.strerror, str(path)) from error
+        self._unwritten = b""
+
+
+def current_reports(reports: list[Report], basis: str | None = None) -> list[Report]:
+    """The reports since the last change of basis. Earlier figures don't compare with them."""
+    basis = basis or (reports[-1].basis if reports else None)
+    start = len(reports)
+    while start and reports[start - 1].basis == basis:
+        start -= 1
+    return reports[start:]
+
+
+def _end_of_lines(descriptor: int) -> int:
+    """The offset after the last newline."""
+    end = os.fstat(descriptor).st_size
+    while end:
+        start = max(end - 4096, 0)
+        if (found := os.pread(descriptor, end - start, start).rfind(b"\n")) >= 0:
+            return start + found + 1
+        end = start
+    return 0

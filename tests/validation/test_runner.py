@@ -1,0 +1,198 @@
+import errno
+import shutil
+import threading
+
+import pytest
+
+from mlcompopt.errors import UserError
+from mlcompopt.policy import Policy
+from mlcompopt.validation import evaluate, store
+from tests.support import wait_until
+from tests.validation.kit import (
+    corpus_of,
+    files_of,
+    lines,
+    running,
+    snapshot,
+    take_calls,
+    validate,
+)
+
+# Cost limits. Inlining everything is far worse than inlining what is cheap.
+GOOD, BAD = 10, 10**6
+
+
+def best_step(folder):
+    return Policy.load(folder / "run/best_policy").step
+
+
+def test_keeps_the_best_and_runs_out_of_patience(pool, wheel, held, tmp_path):
+    with running(pool, wheel, [held], tmp_path, patience=2) as runner:
+        runner.set_threshold(25)
+        stops = []
+        for step, limit in enumerate([BAD, GOOD, BAD, GOOD]):
+            validate(runner, snapshot(limit, step))
+            stops.append(runner.should_stop)
+        assert stops == [False, False, False, True]
+        assert runner.best.step == best_step(tmp_path) == 1
+    log = lines(tmp_path)
+    assert [line["best"] for line in log] == [True, True, False, False]
+    for line in log:
+        assert line["threshold"] == 25 and line["threshold_linked_size"] > 0
+        assert line["reduction"] == pytest.approx(1 - line["policy_size"] / line["default_size"])
+        assert line["cpu_seconds"] > 0 and line["active_seconds"] > 0
+    assert take_calls(tmp_path).count("plain") == 2 * len(held.modules)
+    assert not list((tmp_path / "run/validation_cache").glob("scratch-*"))
+
+
+def test_replayed_decisions_give_the_figures_of_a_compile(pool, wheel, held, tmp_path):
+    reused = []
+    with running(pool, wheel, [held], tmp_path) as runner:
+        for step, limit in enumerate([BAD, BAD + 1, 150, 100, 70, 60]):
+            take_calls(tmp_path)
+            report = validate(runner, snapshot(limit, step))
+            calls = take_calls(tmp_path)
+            assert calls.count("policy") == report.compiled == 4 - report.reused
+            assert ("link" in calls) == bool(report.compiled)
+            reused.append(report.reused)
+            if report.reused:
+                assert report.corpora == evaluate(pool, wheel, [held], snapshot(limit, 0)).corpora
+        scratch = list((tmp_path / "run/validation_cache").glob("scratch-*/*"))
+        assert len(scratch) == 2 * len(held.modules)
+    assert reused[:2] == [0, 4] and any(0 < count < 4 for count in reused), reused
+
+
+def test_the_newest_snapshot_wins(pool, wheel, held, tmp_path):
+    (tmp_path / "hold").touch()
+    with running(pool, wheel, [held], tmp_path) as runner:
+        runner.submit(snapshot(BAD, 1))
+        wait_until(lambda: "policy" in take_calls(tmp_path))
+        for step in (2, 3, 4):
+            runner.submit(snapshot(GOOD, step))
+        assert runner.poll() == []
+        (tmp_path / "hold").unlink()
+        runner.finish()
+        found = [(report.step, report.lag_steps, report.skipped) for report in runner.poll()]
+    assert found == [(1, 3, 0), (4, 0, 2)]
+
+
+@pytest.mark.parametrize("fault", ["fail", "crash"])
+def test_a_failing_snapshot_is_never_the_best(pool, wheel, held, tmp_path, caplog, fault):
+    (tmp_path / f"{fault}-2-unit101").touch()
+    with running(pool, wheel, [held], tmp_path) as runner:
+        first = validate(runner, snapshot(BAD, 1))
+        failed = validate(runner, snapshot(GOOD, 2))
+        assert failed.linked_reduction > first.linked_reduction
+        assert failed.sizes.default_size == first.sizes.default_size
+        assert (failed.failed, failed.failures[0].module) == (1, "unit101")
+        assert runner.best.step == best_step(tmp_path) == 1
+        assert "held/unit101 fails under the policy of step 2" in caplog.text
+        assert validate(runner, snapshot(GOOD, 3)).best
+
+
+def test_failed_links(pool, wheel, held, tmp_path, caplog):
+    with running(pool, wheel, [held], tmp_path) as runner:
+        validate(runner, snapshot(BAD, 1))
+        (tmp_path / "no-link").touch()
+        report = validate(runner, snapshot(GOOD, 2))
+        assert (report.failed, report.best, report.linked_reduction) == (1, False, 0)
+    shutil.rmtree(tmp_path / "run")
+    with running(pool, wheel, [held], tmp_path) as runner:
+        report = validate(runner, snapshot(GOOD, 2))
+    assert report.best and report.unlinked == ["held"]
+    assert report.linked_reduction == report.reduction
+    assert "object sizes stand in" in caplog.text
+
+
+def test_a_resume_compiles_no_baseline_and_repeats_no_line(pool, wheel, held, tmp_path):
+    with running(pool, wheel, [held], tmp_path) as runner:
+        runner.set_threshold(25)
+        validate(runner, snapshot(GOOD, 1))
+        validate(runner, snapshot(BAD, 2))
+    take_calls(tmp_path)
+    with running(pool, wheel, [held], tmp_path, patience=2) as runner:
+        runner.set_threshold(25)
+        runner.submit(snapshot(BAD, 2))
+        runner.finish()
+        assert (runner.best.step, runner.poll(), take_calls(tmp_path)) == (1, [], [])
+        validate(runner, snapshot(BAD, 3))
+        assert runner.should_stop
+    assert [line["step"] for line in lines(tmp_path)] == [1, 2, 3]
+
+
+def test_a_resume_mends_what_a_kill_left(pool, wheel, held, tmp_path):
+    with running(pool, wheel, [held], tmp_path) as runner:
+        validate(runner, snapshot(BAD, 1))
+        validate(runner, snapshot(GOOD, 2))
+    whole = lines(tmp_path)
+    log = tmp_path / "run/validation.jsonl"
+    log.write_bytes(log.read_bytes()[:-100])
+    cache = tmp_path / "run/validation_cache"
+    next(cache.glob("*.o")).write_bytes(b"\x7fELF")
+    next(cache.glob("*.linked")).write_bytes(b"")
+    with running(pool, wheel, [held], tmp_path) as runner:
+        runner.finish()
+        assert runner.best.step == best_step(tmp_path) == 2
+    kept = ["step", "best", "corpora", "basis"]
+    assert [[a[key] for key in kept] for a in lines(tmp_path)] == [
+        [a[key] for key in kept] for a in whole
+    ]
+
+
+@pytest.mark.parametrize("changed", ["modules", "command"])
+def test_a_resume_on_other_terms_scores_the_best_again(pool, wheel, held, tmp_path, changed):
+    with running(pool, wheel, [held], tmp_path) as runner:
+        before = validate(runner, snapshot(GOOD, 1))
+    files = files_of(held)
+    if changed == "modules":
+        other = corpus_of(tmp_path / "held", {"unit100": files["unit100"]})
+    else:
+        other = corpus_of(tmp_path / "held", files, ["-c", "-Oz", "-fno-omit-frame-pointer", "-Os"])
+    with running(pool, wheel, [other], tmp_path) as runner:
+        after = validate(runner, snapshot(BAD, 2))
+        assert runner.best.step == best_step(tmp_path) == 1
+        assert runner.best.basis == after.basis != before.basis
+
+
+def test_a_full_disk_is_told_and_outlived(pool, wheel, held, tmp_path, caplog, monkeypatch):
+    def full(path, data):
+        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+
+    with monkeypatch.context() as patch, running(pool, wheel, [held], tmp_path) as runner:
+        validate(runner, snapshot(BAD, 1))
+        patch.setattr(store, "write_atomically", full)
+        runner.set_threshold(25)
+        runner.submit(snapshot(GOOD, 2))
+        with pytest.raises(OSError, match="No space"):
+            runner.finish()
+        assert "Validation failed" in caplog.text and best_step(tmp_path) == 1
+        patch.undo()
+        runner.finish()
+        assert best_step(tmp_path) == 2
+
+
+def test_leaving_mid_report_ends_everything(pool, wheel, held, tmp_path, caplog):
+    (tmp_path / "hold").touch()
+    with running(pool, wheel, [held], tmp_path) as runner:
+        runner.submit(snapshot(GOOD, 1))
+        wait_until(lambda: "policy" in take_calls(tmp_path))
+    names = {"validation", "scheduler"}
+    wait_until(lambda: not any(thread.name in names for thread in threading.enumerate()))
+    assert not (tmp_path / "run/best_policy").exists() and not caplog.text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"cpu_share": 1},
+        {"cpu_share": -0.1},
+        {"cpu_share": "0.1"},
+        {"cpu_share": float("nan")},
+        {"max_paused": 0},
+        {"patience": 2.5},
+    ],
+)
+def test_bad_settings_are_refused(pool, wheel, held, tmp_path, setting):
+    message = f"ValidationRunner.{next(iter(setting))} is"
+    with pytest.raises(UserError, match=message), running(pool, wheel, [held], tmp_path, **setting):
+        pass
