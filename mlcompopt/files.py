@@ -3,7 +3,9 @@
 import codecs
 import json
 import os
+import re
 import stat
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,10 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# A string or comment that never ends runs to the end of the text, which keeps scans linear.
+_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*+|/\*.*?(?:\*/|\Z)", re.S)
+_TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*+,)|,(?=\s*+[\]}}])", re.S)
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -42,7 +48,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     Bytes that aren't UTF-8 survive as surrogates, as they do in file names.
     """
     data = read_bytes(path, limit)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = _encoding(data)
     try:
         text = data.decode(encoding, "surrogateescape")
     except UnicodeError as error:
@@ -50,19 +56,53 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _encoding(data: bytes) -> str:
+    for mark, name in _MARKS:
+        if data.startswith(mark):
+            return name
+    # Without a mark, UTF-16 shows in the zero bytes of its first two ASCII characters.
+    zeros = tuple(byte == 0 for byte in data[:4])
+    if zeros in ((False, True) * 2, (True, False) * 2):
+        return "utf-16-be" if zeros[0] else "utf-16-le"
+    return "utf-8-sig"
+
+
 def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
-    """Parses a JSON file, or raises a `UserError` that says where it is broken."""
+    """Parses a JSON file, or raises a `UserError` that says where it is broken.
+
+    Comments and trailing commas, which editing by hand leaves, are passed over.
+    """
+
+    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        for key, value in pairs if len(result) < len(pairs) else ():
+            if result[key] != value:
+                raise UserError(f'{path} has "{key[:80]}" twice, with two values. Keep one.')
+        return result
+
+    text = read_text(path, limit)
+    if not text or text.isspace():
+        raise UserError(f"{path} is empty. Restore or regenerate it.")
     try:
-        return json.loads(read_text(path, limit))
+        try:
+            return json.loads(text, object_pairs_hook=without_conflicts)
+        except json.JSONDecodeError:
+            text = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+            return json.loads(text, object_pairs_hook=without_conflicts)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}. Mend or regenerate it.") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply. Check that it is the right file.") from error
 
 
+def _blank(match: re.Match[str]) -> str:
+    """Keeps the first group. The rest becomes spaces, so that errors keep their line and column."""
+    return match[1] or "\n".join(" " * len(line) for line in match[0].split("\n"))
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Replaces `path`, so that a kill or a full disk leaves the old content or the new."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{threading.get_native_id()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(data)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mlcompopt.corpus.database import read_database
+from mlcompopt.corpus.database import Entry, read_database
 from mlcompopt.corpus.extract import extract
 from mlcompopt.corpus.reader import DESCRIPTION
 from mlcompopt.errors import UserError
@@ -64,26 +64,31 @@ def corpus_of(name: str, cache_dir: Path, clang_path: str | None = None) -> Path
         if (corpus / DESCRIPTION).exists() and _text(stamp) == toolchain.identity:
             return corpus
         stamp.unlink(missing_ok=True)
-        settings, targets = PROJECTS[name]
-        source, build = source_of(name, cache_dir), work / "build"
-        left_out = [(source / file).resolve() for file in _GENERATED.get(name, [])]
-        for path in left_out:  # CMake wants them to exist.
-            path.parent.mkdir(exist_ok=True)
-            path.touch()
-        defines = [f"-D{setting}" for setting in _FOR_ALL + settings]
-        _run(["cmake", "-S", str(source), "-B", str(build), *defines], work)
-        entries = [
-            entry
-            for entry in read_database(build / "compile_commands.json")
-            if any(f"CMakeFiles/{t}.dir/" in word for word in entry.words() for t in targets)
-            and Path(entry.file) not in left_out
-        ]
         # GCC, which configured the build, took -Oz only from version 12.
-        result = extract(entries, corpus, toolchain, level="-Oz")
+        result = extract(entries_of(name, cache_dir), corpus, toolchain, level="-Oz")
         if result.skipped:
             raise UserError(f"{name}: {result.skipped[0].file}: {result.skipped[0].reason}")
         stamp.write_text(toolchain.identity)
     return corpus
+
+
+def entries_of(name: str, cache_dir: Path) -> list[Entry]:
+    """Configures a project, and returns the compiles of its product code."""
+    work = cache_dir.absolute() / ".work" / name
+    settings, targets = PROJECTS[name]
+    source, build = source_of(name, cache_dir), work / "build"
+    left_out = [(source / file).resolve() for file in _GENERATED.get(name, [])]
+    for path in left_out:  # CMake wants them to exist.
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    defines = [f"-D{setting}" for setting in _FOR_ALL + settings]
+    _run(["cmake", "-S", str(source), "-B", str(build), *defines], work)
+    return [
+        entry
+        for entry in read_database(build / "compile_commands.json")
+        if any(f"CMakeFiles/{t}.dir/" in word for word in entry.words() for t in targets)
+        and Path(entry.file) not in left_out
+    ]
 
 
 def source_of(name: str, cache_dir: Path) -> Path:

@@ -1,6 +1,7 @@
 """A module's command line: the user's edits to it, and keeping its compile to one output."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from mlcompopt.errors import UserError
 
 MODULE_PLACEHOLDER = "{context.module_full_path}"
 INDEX_PLACEHOLDER = "{context.thinlto_full_path}"
+SIZE_LEVELS = ("-Oz", "-Os")
 
 # These hand their argument to another parser, so what they wrap is the option that people mean.
 _WRAPPERS = frozenset({"-mllvm", "-Xclang"})
@@ -35,6 +37,7 @@ _SIDE_OUTPUTS = frozenset({
     "-stack-usage-file", "-ftest-coverage", "-coverage-notes-file", "-serialize-diagnostics",
     "--serialize-diagnostics", "-serialize-diagnostic-file", "-diagnostic-log-file",
     "-fmodule-output", "-gen-cdb-fragment-path", "-fcrash-diagnostics-dir", "-info-output-file",
+    "-lto-embed-bitcode",
 })
 # A project that already ships a policy must still have the plain heuristic as its baseline.
 _ADVISOR = frozenset({
@@ -44,6 +47,7 @@ _ADVISOR = frozenset({
 })
 # fmt: on
 OURS_TO_SET = _INPUT_AND_ACTION | _SIDE_OUTPUTS | _ADVISOR
+_JOINED_OUTPUT = re.compile(r"-Wp,-M|-M[FJQT]|-o.*\.o$")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class FlagEdits:
             flags = getattr(self, name)
             if not isinstance(flags, list | tuple) or not _all_text(flags):
                 raise UserError(f"The flags to {name} must be a list of strings, not {flags!r}.")
+            if flags and not flags[0].startswith(("-", "@")):
+                raise UserError(f"The flags to {name} start with {flags[0]!r}. Write its dash too.")
             object.__setattr__(self, name, tuple(flags))
         if not isinstance(self.replace, Mapping) or not _all_text(
             [*self.replace, *self.replace.values()]
@@ -147,7 +153,7 @@ class Command:
         kept = (
             option
             for option in (*edited, *options(edits.add))
-            if option.name not in OURS_TO_SET and not option.flag.startswith(("-Wp,-M", "-MF"))
+            if option.name not in OURS_TO_SET and not _JOINED_OUTPUT.match(option.flag)
         )
         return cls(tuple(word for option in kept for word in option.words), is_cc1)
 

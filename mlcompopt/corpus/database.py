@@ -16,9 +16,14 @@ MAX_DATABASE_BYTES = 1 << 30
 MAX_RESPONSE_DEPTH = 16
 MAX_RESPONSE_FILES = 1000
 
-# Possessive, so that a long or unbalanced line takes linear time. shlex doesn't.
-_WORD = re.compile(r"""(?:[^ \t\n'"\\]++|\\.|'[^']*+'|"(?:[^"\\]++|\\.)*+")++|([^ \t\n])""", re.S)
-_QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:[^"\\]++|\\.)*+)\"""", re.S)
+# Each pattern matches blanks or one piece of a word. They are possessive, so that a long or
+# unbalanced line takes linear time, which it doesn't in shlex.
+_PIECE = (
+    r"""(?P<blank>[ \t\n]++)|(?P<plain>[^ \t\n'"\\]++)|\\(?P<escaped>.)"""
+    r"""|"(?P<double>(?:[^"\\]++|\\.)*+)"|{}|(?P<stray>.)"""
+)
+_SHELL_PIECE = re.compile(_PIECE.format(r"'(?P<literal>[^']*+)'"), re.S)
+_RESPONSE_PIECE = re.compile(_PIECE.format(r"'(?P<single>(?:[^'\\]++|\\.)*+)'"), re.S)
 _COMPILER = re.compile(
     r"(?:(?P<prefix>.+)-)?(?P<kind>clang\+\+|clang|gcc|g\+\+|cc|c\+\+)(?:-[\d.]+)?(?:-posix|-win32)?"
 )
@@ -103,22 +108,25 @@ def _entry(record: object, folder: str, place: str) -> Entry:
     return Entry(directory, os.path.realpath(os.path.join(directory, record["file"])), command)
 
 
-def split_words(line: str) -> list[str]:
-    """Splits as a POSIX shell would, but expands nothing."""
-    words = []
-    for match in _WORD.finditer(line):
-        if match[1]:
+def split_words(line: str, *, response_file: bool = False) -> list[str]:
+    """Splits as a POSIX shell would, but expands nothing.
+
+    In a compiler's response file, a backslash escapes any character, within quotes too.
+    """
+    pieces = _RESPONSE_PIECE if response_file else _SHELL_PIECE
+    escape = r"(?s)\\(.)" if response_file else r'\\([\\"$`])'
+    words: list[list[str]] = [[]]
+    for match in pieces.finditer(line):
+        kind = str(match.lastgroup)
+        if kind == "stray":
             raise UserError("its command has an unclosed quote")
-        if match[0] != "\\\n":
-            words.append(_QUOTED.sub(_unquote, match[0]))
-    return words
-
-
-def _unquote(match: re.Match[str]) -> str:
-    escaped, single, double = match.groups()
-    if double is not None:
-        return re.sub(r'\\([\\"$`])', r"\1", double)
-    return str(single) if escaped is None else escaped.strip("\n")
+        if kind == "blank":
+            words.append([])
+        elif kind in ("double", "single"):
+            words[-1].append(re.sub(escape, r"\1", match[kind]))
+        elif match[0] != "\\\n":
+            words[-1].append(match[kind])
+    return ["".join(word) for word in words if word]
 
 
 def invocation_of(entry: Entry) -> Invocation:
@@ -172,4 +180,4 @@ class _Expander:
                 )
             if not is_argument(text):
                 raise UserError(f"its response file {word[1:]} is not text")
-            yield from self.expand(split_words(text), depth + 1)
+            yield from self.expand(split_words(text, response_file=True), depth + 1)

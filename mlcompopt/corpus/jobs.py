@@ -1,7 +1,6 @@
 """Runs many short-lived programs side by side, and leaves none behind when interrupted."""
 
 import contextlib
-import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 
 from mlcompopt.llvm.process import Process, Spawner
+from mlcompopt.pool import usable_cpu_count
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,7 +24,7 @@ def run_all(
 ) -> list[Result]:
     """Returns the results in the order of `items`. A job starts programs with its spawner."""
     children = _Children()
-    with ThreadPoolExecutor(workers or len(os.sched_getaffinity(0))) as executor:
+    with ThreadPoolExecutor(workers or usable_cpu_count()) as executor:
         try:
             futures = [executor.submit(job, item, children.spawn) for item in items]
             for done, future in enumerate(as_completed(futures), 1):

@@ -1,5 +1,6 @@
 """Opens a corpus. Only its description is read at once; a module's files are read on demand."""
 
+import difflib
 import hashlib
 import os
 import posixpath
@@ -110,6 +111,7 @@ def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
             f"{source} lists {len(listed):,} modules, past the limit of {MAX_MODULES:,}. "
             "Make several corpora of it."
         )
+    _refuse_misspelt_keys(description, source)
     has_thinlto = description.get("has_thinlto", False)
     if has_thinlto not in (True, False):
         raise UserError(
@@ -127,6 +129,14 @@ def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
         else:
             modules[name] = Module(name, layout)
     return Corpus(layout, tuple(modules.values()), tuple(ignored))
+
+
+def _refuse_misspelt_keys(description: dict[str, object], source: Path) -> None:
+    """Other tools may add keys, but a near miss of an optional one would change every compile."""
+    absent = [key for key in ("has_thinlto", "global_command_override") if key not in description]
+    for key in description:
+        if near := difflib.get_close_matches(key[:80].lower(), absent, 1, cutoff=0.85):
+            raise UserError(f'{source} has the unknown key "{key[:80]}". Did you mean "{near[0]}"?')
 
 
 def _override(description: dict[str, object], source: Path) -> tuple[str, ...] | None:
