@@ -12,32 +12,20 @@ Neither waits for the supervisor's thread, so both work from a done-callback.
 import atexit
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from mlcompopt.errors import UserError
 from mlcompopt.pool import job_control, pickling
 from mlcompopt.pool.call import Call
+from mlcompopt.pool.checks import check_cpus, check_settings
 from mlcompopt.pool.protocols import Worker
 from mlcompopt.pool.stats import PoolStats
 from mlcompopt.pool.supervisor import Supervisor
-from mlcompopt.pool.topology import check_cpus, cpu_order, usable_cpu_count
+from mlcompopt.pool.topology import cpu_order, usable_cpu_count
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def check_settings(factory: object, count: int | None, timeout: float | None) -> None:
-    if sys.platform != "linux":
-        raise UserError("The worker pool needs Linux. Elsewhere, use a container, a VM or WSL 2.")
-    if not callable(factory):
-        raise TypeError("factory must be callable without arguments, such as the worker's class")
-    if count is not None and count < 1:
-        raise ValueError(f"count must be at least 1, not {count}")
-    if timeout is not None and not timeout > 0:
-        raise ValueError(f"timeout must be positive or None, not {timeout}")
 
 
 class LocalWorkerPool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from mlcompopt.pool import job_control, messages
+from mlcompopt.pool.checks import check_cpus, check_nice
 from mlcompopt.pool.errors import (
     CallTimeoutError,
     RemoteTraceback,
@@ -13,12 +14,10 @@ from mlcompopt.pool.errors import (
     WorkerStartError,
 )
 from mlcompopt.pool.job import Ending, Job
-from mlcompopt.pool.job_control import now
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.process import WorkerProcess
 from mlcompopt.pool.scheduler import Slot
-from mlcompopt.pool.topology import check_cpus
 from mlcompopt.pool.tree import ProcessTree
 
 if TYPE_CHECKING:
@@ -47,8 +46,7 @@ class LocalWorker(Slot):
         self._supervisor = supervisor
         self._cpus = supervisor.allowed_cpus
         self._nice: int | None = None
-        self._paused_at = self._paused_seconds = 0.0
-        self._began = 0.0  # These two are readings of _clock().
+        self._spawned_at = 0.0  # These two are readings of clock().
         self._deadline = math.inf
         self._latest = Reply("result")
         self._start_failure: WorkerStartError | None = None
@@ -76,22 +74,11 @@ class LocalWorker(Slot):
                 tree.set_affinity(self._cpus)
 
     def set_nice(self, nice: int) -> None:
-        if not -20 <= nice <= 19:
-            raise ValueError(f"nice must be between -20 and 19, not {nice}")
+        check_nice(nice)
         with self.scheduler:
             if self.tree is not None:
                 self.tree.set_nice(nice)
             self._nice = nice
-
-    def set_paused(self, paused: bool) -> None:
-        if paused != self.paused:
-            if paused:
-                self._paused_at = now()
-            else:
-                self._paused_seconds += now() - self._paused_at
-            self.paused = paused
-            self.apply_pause()
-            self.scheduler.feed(self)
 
     def apply_pause(self) -> None:
         if self.tree is not None:
@@ -104,16 +91,11 @@ class LocalWorker(Slot):
         if (tree := self.tree) is not None:
             tree.wait_until_stopped()
 
-    def _clock(self) -> float:
-        """Stands still while the worker is paused."""
-        return (self._paused_at if self.paused else now()) - self._paused_seconds
-
     def is_up(self) -> bool:
         return self.ready
 
     def start(self, job: Job) -> None:
-        self._began = self._clock()
-        self._deadline = self._began + self._supervisor.timeout
+        self._deadline = self.began + self._supervisor.timeout
         header = (messages.CALL, job.method, job.copies)
         if not self._supervisor.send(self, header, job.request.parts) and job.attempts == 1:
             self.job = None  # It was dead already, so this call is not to blame.
@@ -122,7 +104,7 @@ class LocalWorker(Slot):
     def abort(self, job: Job) -> None:
         assert self.tree is not None
         self._account(job, self.tree.cpu_seconds())
-        self._deadline = self._clock() + UNWIND_SECONDS
+        self._deadline = self.clock() + UNWIND_SECONDS
         self._supervisor.send(self, (messages.CANCEL,))
         # The signal goes first, or the call could take its child's death for a result.
         self.tree.signal_worker(messages.CANCEL_SIGNAL)
@@ -130,15 +112,13 @@ class LocalWorker(Slot):
         self._supervisor.wake()
 
     def _account(self, job: Job, cpu_seconds_so_far: float) -> None:
-        assert job.started_at is not None
-        job.running_seconds = self._clock() - self._began
-        job.paused_seconds = max(0.0, self._began - self._clock() + now() - job.started_at)
+        self.note_times(job)
         job.cpu_seconds = max(0.0, cpu_seconds_so_far - self._latest.cpu_seconds_so_far)
 
     def check_deadline(self, overslept: float) -> float:
         """Acts if it has passed. Returns the seconds until the next look is due."""
         self._deadline += overslept
-        remaining, job = self._deadline - self._clock(), self.job
+        remaining, job = self._deadline - self.clock(), self.job
         if self.paused:
             return max(remaining, _REMINDER_SECONDS)
         if job is not None and job.ending is None and remaining <= 0:
@@ -162,11 +142,11 @@ class LocalWorker(Slot):
     def expect_exit(self) -> None:
         """The channel has ended. A process that is exiting gets the time to leave its own code."""
         self.ready = False
-        self._deadline = self._clock() + UNWIND_SECONDS
+        self._deadline = self.clock() + UNWIND_SECONDS
 
     def spawn(self) -> None:
-        self._start_failure, self._began = None, self._clock()
-        self._deadline = self._began + START_SECONDS
+        self._start_failure, self._spawned_at = None, self.clock()
+        self._deadline = self._spawned_at + START_SECONDS
         try:
             self.process = WorkerProcess()
         except OSError as error:
@@ -221,7 +201,7 @@ class LocalWorker(Slot):
             self.scheduler.end(job, Ending("crash", error))
         if self.scheduler.closed:
             return
-        blameless = job is None and self._clock() - self._began < _STABLE_SECONDS
+        blameless = job is None and self.clock() - self._spawned_at < _STABLE_SECONDS
         self._idle_deaths = self._idle_deaths + 1 if blameless else 0
         self._factory_failures += self._start_failure is not None
         if not self._supervisor.started.is_set():

@@ -32,11 +32,44 @@ class Slot(abc.ABC):
         self.job: Job | None = None  # Stays, after a cancellation, until the worker has unwound.
         self.paused = False
         self.failure: PoolError | None = None  # Why it will never take a call again.
+        self.began = 0.0  # What clock() read when the job started.
+        self._paused_at = self._paused_seconds = self._paused_before = 0.0
 
     def submit(
         self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Call[T]:
         return self.scheduler.submit(self, method, args, kwargs)
+
+    def clock(self) -> float:
+        """Seconds that stand still while the worker is paused."""
+        return (self._paused_at if self.paused else now()) - self._paused_seconds
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            if paused:
+                self._paused_at = now()
+            else:
+                self._paused_seconds += now() - self._paused_at
+            self.paused = paused
+            self.apply_pause()
+            self.scheduler.feed(self)
+
+    def _paused_in_all(self) -> float:
+        return self._paused_seconds + (now() - self._paused_at if self.paused else 0.0)
+
+    def assign(self, job: Job) -> None:
+        self.job, job.place, job.started_at = job, self, now()
+        self.began, self._paused_before = self.clock(), self._paused_seconds
+        job.attempts += 1
+        self.start(job)
+
+    def note_times(self, job: Job) -> None:
+        job.running_seconds = self.clock() - self.began
+        job.paused_seconds = self._paused_in_all() - self._paused_before
+
+    @abc.abstractmethod
+    def apply_pause(self) -> None:
+        """Stops or continues the processes as `paused` says, without blocking."""
 
     @abc.abstractmethod
     def is_up(self) -> bool:
@@ -119,7 +152,7 @@ class Scheduler:
     def _place(self, job: Job, slot: Slot | None, first: bool = False) -> None:
         failure = self.failure if slot is None else slot.failure
         if failure is not None:
-            self._refuse(job, failure)
+            self.refuse(job, failure)
             return
         job.place = queue = self._queue if slot is None else slot.queue
         queue[job] = None
@@ -136,13 +169,10 @@ class Scheduler:
         if slot.job is not None or slot.paused or not slot.is_up():
             return
         queue = slot.queue or self._queue
-        if not queue:
+        if queue:
+            slot.assign(queue.popitem(last=False)[0])
+        else:
             self._idle[slot] = None
-            return
-        job = slot.job = queue.popitem(last=False)[0]
-        job.place, job.started_at = slot, now()
-        job.attempts += 1
-        slot.start(job)
 
     def end(self, job: Job, ending: Ending) -> None:
         """Decides the job's outcome, unless that has been done."""
@@ -157,15 +187,15 @@ class Scheduler:
         slot.failure = failure
         self._idle.pop(slot, None)
         while slot.queue:
-            self._refuse(slot.queue.popitem(last=False)[0], failure)
+            self.refuse(slot.queue.popitem(last=False)[0], failure)
 
     def fail(self, failure: PoolError) -> None:
         """Fails the calls that wait for any worker, now and until `failure` is cleared."""
         self.failure = failure
         while self._queue:
-            self._refuse(self._queue.popitem(last=False)[0], failure)
+            self.refuse(self._queue.popitem(last=False)[0], failure)
 
-    def _refuse(self, job: Job, failure: PoolError) -> None:
+    def refuse(self, job: Job, failure: PoolError) -> None:
         error = copy.copy(failure)  # A shared exception would gather every caller's traceback.
         error.__cause__ = failure.__cause__
         self.end(job, Ending("unavailable", error))

@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+
+from mlcompopt.pool.checks import check_cpus
 
 _ROOT = Path("/")
 
@@ -75,7 +77,7 @@ def read_topology(allowed: Collection[int] | None = None, root: Path = _ROOT) ->
 
 
 def cpu_order() -> tuple[int, ...]:
-    """The allowed CPUs: one thread of each core, cache by cache, fast cores first; then the rest."""
+    """One allowed thread of each core, cache by cache and fast cores first; then the rest."""
     return tuple(cpu.id for cpu in read_topology())
 
 
@@ -102,17 +104,6 @@ def usable_cpu_count(allowed: Collection[int] | None = None, root: Path = _ROOT)
     """The CPUs in the affinity mask, or the cgroup's quota rounded up if that is fewer."""
     count = len(os.sched_getaffinity(0) if allowed is None else allowed)
     return max(1, math.ceil(min([count, *map(_quota, _cgroup_folders(root))])))
-
-
-def check_cpus(cpus: Iterable[int], allowed: Collection[int]) -> frozenset[int]:
-    chosen = frozenset(cpus)
-    if not chosen:
-        raise ValueError("at least one CPU is needed")
-    if outside := chosen.difference(allowed):
-        raise ValueError(
-            f"CPUs {sorted(outside)} are outside the affinity mask, which allows {sorted(allowed)}"
-        )
-    return frozenset(map(int, chosen))
 
 
 def plan_cpus(

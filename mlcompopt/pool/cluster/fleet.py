@@ -1,0 +1,175 @@
+"""Keeps a pool's workers in step with the cluster's nodes."""
+
+import collections
+import logging
+import os
+import time
+
+from mlcompopt.pool import procfs
+from mlcompopt.pool.cluster import placement
+from mlcompopt.pool.cluster.agent import boot_id
+from mlcompopt.pool.cluster.link import Link, Recipe
+from mlcompopt.pool.cluster.runtime import Connection, Node
+from mlcompopt.pool.errors import NodeLostError, WorkerStartError
+from mlcompopt.pool.profiler import Usage
+from mlcompopt.pool.scheduler import Scheduler
+
+_MAX_LOSSES_PER_NODE = 3
+_STABLE_SECONDS = 600.0
+
+_log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """One thread at a time calls `reconcile`. Others only read, and set `paused` and `cpus`."""
+
+    def __init__(
+        self, connection: Connection, recipe: Recipe, count: int | None, beside: "Fleet | None"
+    ) -> None:
+        self.connection = connection
+        self.scheduler = Scheduler()
+        self.links: tuple[Link, ...] = ()
+        self.ended: list[Link] = []  # Whose threads may still run.
+        self.paused = False  # These two are what the workers of a new node inherit.
+        self.cpus: frozenset[int] | None = None
+        self._recipe, self._count, self._beside = recipe, count, beside
+        self._hosts: dict[Link, Link] = {}
+        self._descendants: set[Link] = set()
+        self._losses: dict[str, list[float]] = collections.defaultdict(list)
+        self._refused: set[str] = set()
+        self._problem: Exception | None = None
+        self._lost_cpu_seconds = 0.0
+        self._nodes: list[Node] = []
+        self._manned_at = time.monotonic()
+
+    @property
+    def starting(self) -> bool:
+        return any(not link.workers for link in self.links)
+
+    def start(self) -> None:
+        """Returns when the workers are there. A node that is refused now fails the pool."""
+        deadline = time.monotonic() + self._recipe.start_timeout
+        while True:
+            self.reconcile(strict=True)
+            if not self.starting:
+                if len(self.scheduler.slots) >= (1 if self._beside else self._count or 1):
+                    return
+                if time.monotonic() > deadline:
+                    raise self._shortfall(self._count or 1)
+            time.sleep(0.05)
+
+    def _shortfall(self, wanted: int) -> WorkerStartError:
+        have, nodes = len(self.scheduler.slots), self._nodes
+        return WorkerStartError(
+            f"{wanted} workers are wanted, but after {self._recipe.start_timeout:g} s the cluster "
+            f"has room for {have}: {wanted - have} short. Its {len(nodes)} nodes have "
+            f"{sum(node.cpus for node in nodes):g} CPUs in all, and a worker needs a free one. "
+            "Add nodes, or ask for fewer workers."
+            + (f" The last trouble: {self._problem}" if self._problem else "")
+        )
+
+    def reconcile(self, strict: bool = False) -> None:
+        try:
+            self._nodes = self.connection.nodes()
+        except Exception as error:
+            self._problem = error  # Without its head, the cluster's actors fail by themselves.
+        else:
+            self._drop_failed(strict)
+            self._recruit()
+        for link in self.links:
+            if not link.starting and not link.workers:
+                self._open(link)
+        with self.scheduler:
+            if self.scheduler.slots:
+                self._manned_at = time.monotonic()
+            elif time.monotonic() - self._manned_at > self._recipe.start_timeout:
+                self.scheduler.fail(self._shortfall(1))
+
+    def _drop_failed(self, strict: bool) -> None:
+        alive = {node.id for node in self._nodes}
+        self.ended = [link for link in self.ended if link.is_alive()]
+        for link in self.links:
+            if link.node.id not in alive:
+                link.abandon(NodeLostError(f"node {link.node.address} left the cluster"))
+            elif link in self._hosts and self._hosts[link].failure:
+                link.abandon(NodeLostError(f"node {link.node.address} lost the other pool"))
+            if link.failure is None:
+                continue
+            self._problem = link.failure
+            self._losses[link.node.id].append(time.monotonic())
+            with self.scheduler:
+                self.links = tuple(other for other in self.links if other is not link)
+                if link not in self._descendants:
+                    self._lost_cpu_seconds += link.usage.cpu_seconds
+            self.ended.append(link)
+            self._hosts.pop(link, None)
+            self._descendants.discard(link)
+            if isinstance(link.failure, WorkerStartError):
+                if strict:
+                    raise link.failure
+                self._refused.add(link.node.id)
+                _log.warning("Not using a node that joined: %s", link.failure)
+
+    def _is_usable(self, node: Node) -> bool:
+        recent = time.monotonic() - _STABLE_SECONDS
+        losses = sum(moment > recent for moment in self._losses.get(node.id, ()))
+        return node.id not in self._refused and losses < _MAX_LOSSES_PER_NODE
+
+    def _recruit(self) -> None:
+        nodes = {node.id: node for node in self._nodes if self._is_usable(node)}
+        wanted = self._count and self._count - sum(link.count for link in self.links)
+        if self._beside is not None:
+            for host in self._beside.links:
+                count = host.count if wanted is None else min(host.count, wanted)
+                unpaired = host.workers and host not in self._hosts.values()
+                if count and unpaired and not host.failure and host.node.id in nodes:
+                    self._hosts[self._add(host.node, count, 0.0)] = host
+                    wanted = wanted and wanted - count
+            return
+        reserved: dict[str, float] = collections.defaultdict(float)
+        for link in self.links:
+            reserved[link.node.id] += link.reserved_cpus
+        rooms = {name: placement.room(node, reserved[name]) for name, node in nodes.items()}
+        for name, count in placement.share_out(rooms, wanted).items():
+            self._add(nodes[name], count, count * placement.cpus_per_worker(nodes[name]))
+
+    def _add(self, node: Node, count: int, cpus: float) -> Link:
+        link = Link(self.scheduler, self._recipe, node, count, cpus)
+        self.links += (link,)
+        return link
+
+    def _open(self, link: Link) -> None:
+        with self.scheduler:
+            if link.failure is not None or self.scheduler.closed:
+                return
+            machine = link.machine
+            if machine.boot_id == boot_id() and machine.agent_pid in procfs.family([os.getpid()]):
+                self._descendants.add(link)
+            link.open(self._homes(link))
+            self.scheduler.failure = None
+            for worker in link.workers:
+                if self.cpus is not None and self.cpus.issubset(machine.cpus):
+                    worker.pin(self.cpus)
+                worker.set_paused(self.paused)
+                self.scheduler.feed(worker)
+
+    def _homes(self, link: Link) -> list[int]:
+        if link in self._hosts:
+            return [worker.home_cpu for worker in self._hosts[link].workers[: link.count]]
+        taken = [
+            worker.home_cpu
+            for other in self.links
+            for worker in other.workers
+            if other.machine.boot_id == link.machine.boot_id
+        ]
+        return placement.choose_homes(link.machine.cpus, taken, link.count)
+
+    def usage(self) -> Usage:
+        """Of the nodes that a profiler doesn't see among this process's descendants."""
+        links, lost = self.links, self._lost_cpu_seconds
+        remote = [link.usage for link in links if link not in self._descendants]
+        return Usage(
+            lost + sum(usage.cpu_seconds for usage in remote),
+            sum(usage.memory_bytes for usage in remote),
+            sum(usage.processes for usage in remote),
+        )

@@ -1,0 +1,207 @@
+"""Everything that touches Ray: joining or starting it, its nodes, and actors."""
+
+import contextlib
+import dataclasses
+import ipaddress
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+from unittest import mock
+
+from mlcompopt.errors import UserError
+from mlcompopt.pool.errors import NodeLostError
+from mlcompopt.pool.pickling import describe
+
+_ACTOR_ENVIRONMENT = {
+    # Ray would kill the keepers before they could clean up, and run the workers at nice 15.
+    "RAY_kill_child_processes_on_worker_exit": "false",
+    "RAY_worker_niceness": "0",
+}
+_DRIVER_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would take SIGTERM from the program.
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a call that comes after shutdown starts a new cluster.
+}
+# Despite its name, this makes Ray bind to loopback and not search for an outer address.
+LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """Its CPUs are Ray's logical ones, which may be fractions."""
+
+    id: str
+    address: str
+    cpus: float
+    free_cpus: float
+
+
+def _ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise UserError(
+            f"Running on a cluster needs Ray ({error}). Install it: pip install 'mlcompopt[ray]'"
+        ) from None
+    return ray
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    """Sets those that the user hasn't."""
+    added = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Ray's processes that start in this block talk to this machine only."""
+    with (
+        _environment({**_DRIVER_ENVIRONMENT, LOOPBACK_SWITCH: "0"}),
+        mock.patch.object(_ray()._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard and usage statistics off, this server asks three clouds'
+        # metadata addresses where it runs. Ray has no option to leave it out, and works without.
+        mock.patch.object(_ray()._private.node.Node, "start_api_server"),
+    ):
+        yield
+
+
+def _is_loopback(address: str) -> bool:
+    """Also makes sure that something listens there, since Ray would keep trying for minutes."""
+    if address == "auto":
+        return False
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdigit() or int(port) > 65535:
+        raise UserError(f"The Ray address must be 'local', 'auto' or HOST:PORT, not {address!r}.")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
+            return ipaddress.ip_address(connection.getpeername()[0]).is_loopback
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head`, "
+            "or give the address 'local'."
+        ) from None
+
+
+class Connection:
+    """A process has one connection to Ray, which its pools share and the last one closes."""
+
+    _lock = threading.Lock()
+    _current: "Connection | None" = None
+
+    def __init__(self, address: str, local_cpus: int) -> None:
+        self.address = address
+        self._users = 0
+        self._thread: threading.Thread | None = None
+        self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with _environment(_DRIVER_ENVIRONMENT):
+            if _ray().is_initialized():
+                return  # The program's own, which it will also close.
+        loopback = address == "local" or _is_loopback(address)
+        connected: Future[None] = Future()
+        # Ray's processes die with the thread that started them, and only on the main thread
+        # does Ray replace the handler of SIGTERM.
+        self._thread = threading.Thread(
+            target=self._hold, args=[local_cpus, loopback, connected], name="ray", daemon=True
+        )
+        self._thread.start()
+        try:
+            connected.result()
+        except BaseException:
+            self._released.put(None)
+            raise
+
+    @classmethod
+    def acquire(cls, address: str, local_cpus: int) -> "Connection":
+        with cls._lock:
+            if cls._current is None:
+                cls._current = cls(address, local_cpus)
+            elif cls._current.address != address:
+                raise UserError(f"This process already uses Ray at {cls._current.address}.")
+            cls._current._users += 1
+            return cls._current
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                Connection._current = None
+                self._released.put(None)
+                if self._thread is not None:
+                    self._thread.join()
+
+    def _hold(self, local_cpus: int, loopback: bool, connected: Future[None]) -> None:
+        ray, excepthook = _ray(), sys.excepthook
+        local = {"num_cpus": local_cpus, "include_dashboard": False}
+        try:
+            with on_loopback() if loopback else _environment(_DRIVER_ENVIRONMENT):
+                ray.init(
+                    self.address,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    **(local if self.address == "local" else {}),
+                )
+        except Exception as error:
+            connected.set_exception(UserError(f"Can't use Ray at {self.address}: {error}"))
+        else:
+            sys.excepthook = excepthook
+            connected.set_result(None)
+            self._released.get()
+        finally:
+            ray.shutdown()
+
+    def nodes(self) -> list[Node]:
+        """The living ones."""
+        ray = _ray()
+        free = ray._private.state.available_resources_per_node()
+        return [
+            Node(
+                node["NodeID"],
+                node["NodeManagerAddress"],
+                node["Resources"].get("CPU", 0.0),
+                free.get(node["NodeID"], {}).get("CPU", 0.0),
+            )
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
+
+
+class Actor:
+    """An instance of `kind` on one node. Two of its methods can run at a time."""
+
+    def __init__(self, kind: type, node: Node, cpus: float) -> None:
+        self._ray = ray = _ray()
+        self._node = node
+        placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False)
+        self._handle = ray.remote(
+            num_cpus=cpus,
+            max_concurrency=2,
+            scheduling_strategy=placement,
+            runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
+            enable_task_events=False,
+        )(kind).remote()
+
+    def call(self, method: str, *args: object, timeout: float | None = None) -> Any:
+        """After any failure the call may or may not have run, so the actor counts as lost."""
+        try:
+            return self._ray.get(getattr(self._handle, method).remote(*args), timeout=timeout)
+        except self._ray.exceptions.GetTimeoutError:
+            raise NodeLostError(f"node {self._node.address} did not answer in time") from None
+        except Exception as error:
+            cause = " ".join(describe(error).split())
+            raise NodeLostError(f"node {self._node.address} was lost ({cause})") from None
+
+    def kill(self) -> None:
+        with contextlib.suppress(Exception):  # The cluster itself may be gone.
+            self._ray.kill(self._handle)
