@@ -1,10 +1,9 @@
-"""A policy's answers for the launcher, which can't afford to import numpy for a small file.
+"""A policy's answers without numpy, whose import would take the launcher's whole time allowance.
 
-The first questions are answered in plain Python. Once that has cost about as much as the import
-would, `Policy` takes over. It also words every complaint about the file or the compiler.
+`Policy` is imported only for a file or a compiler that is out of the ordinary. It then either
+answers, or words the complaint.
 """
 
-import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -19,8 +18,10 @@ from mlcompopt.llvm.channel import Advisor, Decide, Header
 if TYPE_CHECKING:
     from mlcompopt.policy import Policy
 
-PLAIN_QUESTIONS = 1000
 _PLAIN_VERSION = 1
+# Within these limits, no layer's output can overflow.
+_MAX_LAYERS = 16
+_MAX_MAGNITUDE = 1e15
 
 Matrix = Sequence[Sequence[float]]
 """A row of weights for each input, and then the biases."""
@@ -28,10 +29,19 @@ Matrix = Sequence[Sequence[float]]
 
 def load_advisor(file: Path) -> Advisor:
     """The greedy advisor of the policy in `file`. Raises `UserError` if it is no policy."""
-    # Read only once, since a run that is still training may replace it.
-    stored = read_json(file)
+    bind = load_logits(file)
 
-    @functools.cache
+    def advisor(header: Header) -> Decide:
+        logit = bind(header.offsets)
+        return lambda raw: logit(raw) > 0
+
+    return advisor
+
+
+def load_logits(file: Path) -> Callable[[dict[str, int]], Callable[[bytes], float]]:
+    """The equivalent of `Policy.load(file).bind`."""
+    stored = read_json(file)  # Only once, since a run that is still training may replace it.
+
     def whole() -> "Policy":
         from mlcompopt.policy import Policy
 
@@ -39,25 +49,63 @@ def load_advisor(file: Path) -> Advisor:
 
     matrices = _plain_matrices(stored)
     if matrices is None:
-        whole()
+        return whole().bind
 
-    def advisor(header: Header) -> Decide:
-        if matrices is None or not header.offsets.keys() >= set(stored["features"]):
-            logit = whole().bind(header.offsets)
-        else:
-            logit = _bind(matrices, [header.offsets[name] for name in stored["features"]])
-        asked = 0
+    def bind(offsets: dict[str, int]) -> Callable[[bytes], float]:
+        if not offsets.keys() >= set(stored["features"]):
+            return whole().bind(offsets)
+        # The first layer's rows go in the order of the observation, which is then one unpack.
+        *weights, biases = matrices[0]
+        rows = {offsets[name]: row for name, row in zip(stored["features"], weights, strict=True)}
+        starts = sorted(rows)
+        ends = [0, *(start + 8 for start in starts)]
+        fields = (f"{start - end}xq" for start, end in zip(starts, ends, strict=False))
+        read = struct.Struct("=" + "".join(fields)).unpack_from
+        first = [*(rows[start] for start in starts), biases]
+        *hidden, last = (first, *matrices[1:])
+        layers = [_relu_layer(matrix) for matrix in hidden]
+        *last_weights, last_bias = (row[0] for row in last)
 
-        def decide(raw: bytes) -> bool:
-            nonlocal asked, logit
-            asked += 1
-            if asked == PLAIN_QUESTIONS + 1:
-                logit = whole().bind(header.offsets)
-            return logit(raw) > 0
+        def logit(raw: bytes) -> float:
+            values = list(map(math.asinh, read(raw)))
+            for layer in layers:
+                values = layer(values)
+            return float(sum(map(mul, values, last_weights)) + last_bias)
 
-        return decide
+        return logit
 
-    return advisor
+    return bind
+
+
+def _relu_layer(matrix: Matrix) -> Callable[[list[float]], list[float]]:
+    """A dense layer and its ReLU, several times as quick as a loop over the weights.
+
+    Each row becomes one long integer, with a weight in fixed point in each 128-bit lane, so one
+    product serves all outputs. Each factor keeps about 60 bits, more than a double has.
+    """
+    width = len(matrix[0])
+    bits = (126 - len(matrix).bit_length()) // 2
+    weight_shift = bits - math.frexp(max(1.0, *(max(map(abs, row)) for row in matrix)))[1]
+    weight_scale = 2.0**weight_shift
+    signs = int.from_bytes((bytes(15) + b"\x80") * width, "little")
+    rows = []
+    for row in matrix:
+        lanes = ((int(each * weight_scale) + (1 << 127)).to_bytes(16, "little") for each in row)
+        rows.append(int.from_bytes(b"".join(lanes), "little") - signs)
+    upper_halves = struct.Struct("<" + "8xq" * width).unpack
+
+    def layer(values: list[float]) -> list[float]:
+        values.append(1.0)
+        shift = bits - math.frexp(max(max(values), -min(values)))[1]
+        scale, back = 2.0**shift, 2.0 ** (64 - shift - weight_shift)
+        # Many features and ReLU outputs are zero, and their rows are skipped.
+        factors = [int(value * scale) for value in values if value]
+        # Adding `signs` keeps a negative lane from borrowing; flipping them restores its sign.
+        total = sum(map(mul, factors, compress(rows, values)), signs) ^ signs
+        sums = upper_halves(total.to_bytes(16 * width, "little"))
+        return [each * back if each > 0 else 0.0 for each in sums]
+
+    return layer
 
 
 def _plain_matrices(stored: Any) -> list[Matrix] | None:
@@ -73,25 +121,12 @@ def _plain_matrices(stored: Any) -> list[Matrix] | None:
         )
         matrices: list[Matrix] = [[*each["weights"], each["biases"]] for each in stored["layers"]]
         for matrix in matrices:
-            sound = sound and len(matrix) == width + 1 and math.isfinite(sum(map(sum, matrix)))
+            sound = sound and len(matrix) == width + 1 and _is_moderate(matrix)
             (width,) = set(map(len, matrix))
     except (LookupError, TypeError, ValueError, OverflowError):
         return None
-    return matrices if sound and matrices and width == 1 else None
+    return matrices if sound and 0 < len(matrices) <= _MAX_LAYERS and width == 1 else None
 
 
-def _bind(matrices: Sequence[Matrix], offsets: Sequence[int]) -> Callable[[bytes], float]:
-    read = struct.Struct("=q").unpack_from
-
-    def logit(raw: bytes) -> float:
-        values = [math.asinh(read(raw, at)[0]) for at in offsets]
-        for matrix in matrices:
-            values.append(1.0)
-            # Half of the features and of the ReLUs' outputs are zero, and their rows are skipped.
-            live = list(filter(None, values))
-            columns = zip(*compress(matrix, values), strict=False)
-            sums: list[float] = [sum(map(mul, live, column)) for column in columns]
-            values = [total if total > 0 else 0.0 for total in sums]
-        return sums[0]
-
-    return logit
+def _is_moderate(matrix: Matrix) -> bool:
+    return sum(sum(map(abs, row)) for row in matrix) < _MAX_MAGNITUDE  # False for NaN too.

@@ -8,10 +8,8 @@ kernel sends SIGTERM when the launcher dies, and a guardian process ends whateve
 import contextlib
 import ctypes
 import os
-import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -44,7 +42,7 @@ def compile_with(argv: Sequence[str], policy: str) -> int:
             os._exit(1)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    folder = Path(tempfile.mkdtemp(prefix="mlcompopt-cc-")).resolve()
+    folder = _make_folder()
     with Channel(folder) as channel, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
             with_flags(argv, channel.flags), close_fds=False, preexec_fn=prepare
@@ -57,6 +55,16 @@ def compile_with(argv: Sequence[str], policy: str) -> int:
             with contextlib.suppress(BrokenPipeError):
                 os.write(lifeline, b"\0")
     return status
+
+
+def _make_folder() -> Path:
+    """What `tempfile.mkdtemp` does, without the time that its imports take."""
+    parent = os.environ.get("TMPDIR", "")
+    if not (os.path.isdir(parent) and os.access(parent, os.W_OK)):
+        parent = "/tmp"
+    folder = Path(parent, f"mlcompopt-cc-{os.urandom(8).hex()}").resolve()
+    folder.mkdir(0o700)
+    return folder
 
 
 def _pass_signals_to(clang: Process) -> None:
@@ -81,7 +89,9 @@ def _guardian(folder: Path) -> Iterator[int]:
             # It holds the channel open meanwhile, so an orphaned clang waits and doesn't spin.
             if not os.read(watched, 1):
                 _end_users(folder, spared={launcher, os.getpid()})
-            shutil.rmtree(folder, ignore_errors=True)
+            for file in folder.iterdir():
+                file.unlink()
+            folder.rmdir()
         finally:
             os._exit(0)
     os.close(watched)

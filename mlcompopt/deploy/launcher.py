@@ -6,6 +6,7 @@ Runs a compile with the policy in DIR as clang's inliner. Links and preprocessin
   COMPILER  clang 19 or later; `wheel` and `wheel++` are the clang that came with mlcompopt
 """
 
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ __all__ = ["main"]
 
 def main() -> int:
     """The `mlcompopt-cc` program."""
+    gc.disable()  # Imports set it off again and again, and nothing here makes cycles.
     argv = sys.argv[1:]
     if not argv or argv[0].startswith("-"):
         asked = argv in (["-h"], ["--help"])
@@ -70,8 +72,8 @@ def _launch(argv: list[str]) -> int:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-        return 128 - status
-    return status
+        status = 128 - status
+    os._exit(status)  # Nothing is buffered, and tearing the interpreter down takes milliseconds.
 
 
 def _find_policy(setting: str) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -43,6 +42,8 @@ def run_tool(
 
     `attend` is given the running process, and returns when it has ended.
     """
+    import tempfile  # Here, since the launcher imports this module on every compile.
+
     name = os.path.basename(argv[0])
     # Output goes to a file, where a talkative compiler can't fill a pipe and block.
     with tempfile.TemporaryFile(dir=folder) as log, contextlib.ExitStack() as stack:

@@ -1,8 +1,10 @@
+import itertools
 import json
 import os
 import shlex
 import sys
 
+import numpy as np
 import pytest
 
 from mlcompopt.deploy import answers, command_line
@@ -100,7 +102,7 @@ def test_leaves_links_and_preprocessing_alone(work):
         assert done.stdout == f"cc {' '.join(arguments)}\n"
 
 
-def test_imports_nothing_heavy_for_a_small_file(policy_path, work):
+def test_imports_nothing_heavy(policy_path, work):
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
     done = run(LAUNCHER, "wheel", *COMPILE, cwd=work, policy=policy_path, env=env)
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -108,13 +110,31 @@ def test_imports_nothing_heavy_for_a_small_file(policy_path, work):
     assert not modules & {"tensorflow", "gin", "absl", "numpy", "psutil", "dataclasses"}
 
 
-def test_answers_as_numpy_before_and_after_handing_over(wheel, policy, policy_path, recorded):
+def test_answers_as_numpy_does(wheel, policy, policy_path, recorded):
     header = Header({name: 8 * at for at, name in enumerate(wheel.features)}, 8 * len(recorded.T))
     decide = answers.load_advisor(policy_path / "policy.json")(header)
     expected = (policy.logits(recorded, wheel.features) > 0).tolist()
     assert 0.3 < sum(expected) / len(expected) < 0.7
-    for _ in range(answers.PLAIN_QUESTIONS // len(recorded) + 2):
-        assert [decide(row.tobytes()) for row in recorded] == expected
+    assert [decide(row.tobytes()) for row in recorded] == expected
+
+
+@pytest.mark.parametrize("hidden", [[], [1], [64, 32], [300, 2, 9]])
+@pytest.mark.parametrize("scale", [0, 1e-3, 1, 1e6, 1e20])
+def test_logits_match_for_any_shape_and_scale(tmp_path, hidden, scale):
+    rng = np.random.default_rng(len(hidden))
+    names = list("abcdefg")
+    layers = [
+        (rng.normal(0, scale, (inputs, outputs)), rng.normal(0, scale, outputs))
+        for inputs, outputs in itertools.pairwise([4, *hidden, 1])
+    ]
+    policy = Policy(("f", "b", "c", "e"), tuple(layers))
+    policy.save(tmp_path)
+    rows = rng.choice([-(2**63), -15000, -1, 0, 0, 0, 1, 10, 2**63 - 1], (50, len(names)))
+    offsets = {name: 4 + 8 * at for at, name in enumerate(names)}  # As if after a float.
+    logit = answers.load_logits(tmp_path / "policy.json")(offsets)
+    expected = policy.logits(rows, names)
+    logits = [logit(bytes(4) + row.tobytes()) for row in rows]
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-11 * abs(expected).max())
 
 
 @pytest.mark.parametrize(
