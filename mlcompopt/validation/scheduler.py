@@ -13,7 +13,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -38,7 +39,7 @@ class Scheduler:
         self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.RLock()  # A generator may be finalised while this is held.
         self._serving = False
-        self._updates = 0
+        self._reserved: Counter[int] = Counter()
         self._ask(lambda: None)
 
     def run(self, tasks: Sequence[Task[T]]) -> Generator[tuple[int, Call[T]], None, None]:
@@ -53,13 +54,14 @@ class Scheduler:
         return self._run(Batch("validation", list(tasks)))
 
     @contextlib.contextmanager
-    def trainer_busy(self) -> Iterator[None]:
-        """Keeps validation off the trainer's CPUs."""
+    def trainer_busy(self, cpus: Collection[int] | None = None) -> Iterator[None]:
+        """Keeps validation off these CPUs, by default the trainer's own."""
+        kept = self._trainer_cpus if cpus is None else tuple(cpus)
         try:
-            self._ask(lambda: self._count_update(1))
+            self._ask(lambda: self._reserve(kept, 1))
             yield
         finally:
-            self._post(lambda: self._count_update(-1))
+            self._post(lambda: self._reserve(kept, -1))
 
     @contextlib.contextmanager
     def lending(self, pool: WorkerPool) -> Iterator[None]:
@@ -88,11 +90,11 @@ class Scheduler:
         """Who had the CPUs, ready for JSON and of bounded size."""
         return self._ask(self._planner.timeline)
 
-    def _count_update(self, change: int) -> None:
-        self._updates += change
+    def _reserve(self, cpus: Collection[int], change: int) -> None:
+        self._reserved.update(dict.fromkeys(cpus, change))
         # A pool doesn't say which machine is the trainer's, so all keep those CPUs.
-        slots = self._dispatcher.slots if self._updates else set()
-        self._planner.reserve([slot for slot in slots if slot.cpu in self._trainer_cpus])
+        slots = self._dispatcher.slots
+        self._planner.reserve([slot for slot in slots if self._reserved[slot.cpu] > 0])
 
     def _run(self, batch: Batch) -> Generator[tuple[int, Call[Any]], None, None]:
         try:

@@ -1,8 +1,6 @@
 """Workers, tasks and corpora that these tests share."""
 
-import contextlib
 import dataclasses
-import functools
 import json
 import os
 import shutil
@@ -14,8 +12,7 @@ from mlcompopt.compilation import InliningCompiler
 from mlcompopt.corpus import open_corpus
 from mlcompopt.llvm import ToolError
 from mlcompopt.policy import Policy
-from mlcompopt.pool import CancellationManager, LocalWorkerPool, plan_cpus
-from mlcompopt.validation import Scheduler, ValidationRunner
+from mlcompopt.pool import CancellationManager
 from tests.programs import cost_policy
 
 _COUNTER = """
@@ -88,28 +85,31 @@ class Faulty(InliningCompiler):
             log.write(kind + "\n")
 
 
-def take_calls(faults):
-    """The kinds of the calls that `Faulty` workers got since the last look."""
+def calls_so_far(faults):
+    """The kinds of the calls that `Faulty` workers got since the last `take_calls`."""
     path = faults / "calls"
-    calls = path.read_text().split() if path.exists() else []
-    path.unlink(missing_ok=True)
-    return sorted(calls)
+    return path.read_text().split() if path.exists() else []
+
+
+def take_calls(faults):
+    calls = calls_so_far(faults)
+    (faults / "calls").unlink(missing_ok=True)
+    return calls
 
 
 def snapshot(limit, step):
     return dataclasses.replace(cost_policy(limit), step=step)
 
 
-@contextlib.contextmanager
-def running(pool, toolchain, corpora, folder, training=(), **settings):
-    """A runner on `folder`/run, whose workers take their faults from `folder`."""
-    make_pool = functools.partial(LocalWorkerPool, functools.partial(Faulty, folder))
-    scheduler = Scheduler(pool, plan_cpus())
-    root = folder / "run"
-    with ValidationRunner(
-        scheduler, make_pool, toolchain, corpora, training, root, **settings
-    ) as runner:
-        yield runner
+class Borrowed:
+    """A pool that outlives its runner, since starting workers is most of a test's time."""
+
+    def __init__(self, pool):
+        self.workers, self._pool = pool.workers, pool
+
+    def close(self):
+        self._pool.cancel_all()
+        self._pool.resume()
 
 
 def validate(runner, policy):

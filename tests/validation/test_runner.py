@@ -9,10 +9,10 @@ from mlcompopt.policy import Policy
 from mlcompopt.validation import evaluate, store
 from tests.support import wait_until
 from tests.validation.kit import (
+    calls_so_far,
     corpus_of,
     files_of,
     lines,
-    running,
     snapshot,
     take_calls,
     validate,
@@ -26,8 +26,8 @@ def best_step(folder):
     return Policy.load(folder / "run/best_policy").step
 
 
-def test_keeps_the_best_and_runs_out_of_patience(pool, wheel, held, tmp_path):
-    with running(pool, wheel, [held], tmp_path, patience=2) as runner:
+def test_keeps_the_best_and_runs_out_of_patience(running, held, tmp_path):
+    with running([held], patience=2) as runner:
         runner.set_threshold(25)
         stops = []
         for step, limit in enumerate([BAD, GOOD, BAD, GOOD]):
@@ -45,9 +45,9 @@ def test_keeps_the_best_and_runs_out_of_patience(pool, wheel, held, tmp_path):
     assert not list((tmp_path / "run/validation_cache").glob("scratch-*"))
 
 
-def test_replayed_decisions_give_the_figures_of_a_compile(pool, wheel, held, tmp_path):
+def test_replayed_decisions_give_the_figures_of_a_compile(running, pool, wheel, held, tmp_path):
     reused = []
-    with running(pool, wheel, [held], tmp_path) as runner:
+    with running([held]) as runner:
         for step, limit in enumerate([BAD, BAD + 1, 150, 100, 70, 60]):
             take_calls(tmp_path)
             report = validate(runner, snapshot(limit, step))
@@ -62,11 +62,11 @@ def test_replayed_decisions_give_the_figures_of_a_compile(pool, wheel, held, tmp
     assert reused[:2] == [0, 4] and any(0 < count < 4 for count in reused), reused
 
 
-def test_the_newest_snapshot_wins(pool, wheel, held, tmp_path):
+def test_the_newest_snapshot_wins(running, held, tmp_path):
     (tmp_path / "hold").touch()
-    with running(pool, wheel, [held], tmp_path) as runner:
+    with running([held]) as runner:
         runner.submit(snapshot(BAD, 1))
-        wait_until(lambda: "policy" in take_calls(tmp_path))
+        wait_until(lambda: "policy" in calls_so_far(tmp_path))
         for step in (2, 3, 4):
             runner.submit(snapshot(GOOD, step))
         assert runner.poll() == []
@@ -77,9 +77,9 @@ def test_the_newest_snapshot_wins(pool, wheel, held, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["fail", "crash"])
-def test_a_failing_snapshot_is_never_the_best(pool, wheel, held, tmp_path, caplog, fault):
+def test_a_failing_snapshot_is_never_the_best(running, held, tmp_path, caplog, fault):
     (tmp_path / f"{fault}-2-unit101").touch()
-    with running(pool, wheel, [held], tmp_path) as runner:
+    with running([held]) as runner:
         first = validate(runner, snapshot(BAD, 1))
         failed = validate(runner, snapshot(GOOD, 2))
         assert failed.linked_reduction > first.linked_reduction
@@ -90,27 +90,27 @@ def test_a_failing_snapshot_is_never_the_best(pool, wheel, held, tmp_path, caplo
         assert validate(runner, snapshot(GOOD, 3)).best
 
 
-def test_failed_links(pool, wheel, held, tmp_path, caplog):
-    with running(pool, wheel, [held], tmp_path) as runner:
+def test_failed_links(running, held, tmp_path, caplog):
+    with running([held]) as runner:
         validate(runner, snapshot(BAD, 1))
         (tmp_path / "no-link").touch()
         report = validate(runner, snapshot(GOOD, 2))
         assert (report.failed, report.best, report.linked_reduction) == (1, False, 0)
     shutil.rmtree(tmp_path / "run")
-    with running(pool, wheel, [held], tmp_path) as runner:
+    with running([held]) as runner:
         report = validate(runner, snapshot(GOOD, 2))
     assert report.best and report.unlinked == ["held"]
     assert report.linked_reduction == report.reduction
     assert "object sizes stand in" in caplog.text
 
 
-def test_a_resume_compiles_no_baseline_and_repeats_no_line(pool, wheel, held, tmp_path):
-    with running(pool, wheel, [held], tmp_path) as runner:
+def test_a_resume_compiles_no_baseline_and_repeats_no_line(running, held, tmp_path):
+    with running([held]) as runner:
         runner.set_threshold(25)
         validate(runner, snapshot(GOOD, 1))
         validate(runner, snapshot(BAD, 2))
     take_calls(tmp_path)
-    with running(pool, wheel, [held], tmp_path, patience=2) as runner:
+    with running([held], patience=2) as runner:
         runner.set_threshold(25)
         runner.submit(snapshot(BAD, 2))
         runner.finish()
@@ -120,8 +120,8 @@ def test_a_resume_compiles_no_baseline_and_repeats_no_line(pool, wheel, held, tm
     assert [line["step"] for line in lines(tmp_path)] == [1, 2, 3]
 
 
-def test_a_resume_mends_what_a_kill_left(pool, wheel, held, tmp_path):
-    with running(pool, wheel, [held], tmp_path) as runner:
+def test_a_resume_mends_what_a_kill_left(running, held, tmp_path):
+    with running([held]) as runner:
         validate(runner, snapshot(BAD, 1))
         validate(runner, snapshot(GOOD, 2))
     whole = lines(tmp_path)
@@ -130,7 +130,7 @@ def test_a_resume_mends_what_a_kill_left(pool, wheel, held, tmp_path):
     cache = tmp_path / "run/validation_cache"
     next(cache.glob("*.o")).write_bytes(b"\x7fELF")
     next(cache.glob("*.linked")).write_bytes(b"")
-    with running(pool, wheel, [held], tmp_path) as runner:
+    with running([held]) as runner:
         runner.finish()
         assert runner.best.step == best_step(tmp_path) == 2
     kept = ["step", "best", "corpora", "basis"]
@@ -140,25 +140,25 @@ def test_a_resume_mends_what_a_kill_left(pool, wheel, held, tmp_path):
 
 
 @pytest.mark.parametrize("changed", ["modules", "command"])
-def test_a_resume_on_other_terms_scores_the_best_again(pool, wheel, held, tmp_path, changed):
-    with running(pool, wheel, [held], tmp_path) as runner:
+def test_a_resume_on_other_terms_scores_the_best_again(running, held, tmp_path, changed):
+    with running([held]) as runner:
         before = validate(runner, snapshot(GOOD, 1))
     files = files_of(held)
     if changed == "modules":
         other = corpus_of(tmp_path / "held", {"unit100": files["unit100"]})
     else:
-        other = corpus_of(tmp_path / "held", files, ["-c", "-Oz", "-fno-omit-frame-pointer", "-Os"])
-    with running(pool, wheel, [other], tmp_path) as runner:
+        other = corpus_of(tmp_path / "held", files, ["-c", "-Oz", "-ffunction-sections"])
+    with running([other]) as runner:
         after = validate(runner, snapshot(BAD, 2))
         assert runner.best.step == best_step(tmp_path) == 1
         assert runner.best.basis == after.basis != before.basis
 
 
-def test_a_full_disk_is_told_and_outlived(pool, wheel, held, tmp_path, caplog, monkeypatch):
+def test_a_full_disk_is_told_and_outlived(running, held, tmp_path, caplog, monkeypatch):
     def full(path, data):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
 
-    with monkeypatch.context() as patch, running(pool, wheel, [held], tmp_path) as runner:
+    with monkeypatch.context() as patch, running([held]) as runner:
         validate(runner, snapshot(BAD, 1))
         patch.setattr(store, "write_atomically", full)
         runner.set_threshold(25)
@@ -171,11 +171,11 @@ def test_a_full_disk_is_told_and_outlived(pool, wheel, held, tmp_path, caplog, m
         assert best_step(tmp_path) == 2
 
 
-def test_leaving_mid_report_ends_everything(pool, wheel, held, tmp_path, caplog):
+def test_leaving_mid_report_ends_everything(running, held, tmp_path, caplog):
     (tmp_path / "hold").touch()
-    with running(pool, wheel, [held], tmp_path) as runner:
+    with running([held]) as runner:
         runner.submit(snapshot(GOOD, 1))
-        wait_until(lambda: "policy" in take_calls(tmp_path))
+        wait_until(lambda: "policy" in calls_so_far(tmp_path))
     names = {"validation", "scheduler"}
     wait_until(lambda: not any(thread.name in names for thread in threading.enumerate()))
     assert not (tmp_path / "run/best_policy").exists() and not caplog.text
@@ -192,7 +192,7 @@ def test_leaving_mid_report_ends_everything(pool, wheel, held, tmp_path, caplog)
         {"patience": 2.5},
     ],
 )
-def test_bad_settings_are_refused(pool, wheel, held, tmp_path, setting):
+def test_bad_settings_are_refused(running, held, setting):
     message = f"ValidationRunner.{next(iter(setting))} is"
-    with pytest.raises(UserError, match=message), running(pool, wheel, [held], tmp_path, **setting):
+    with pytest.raises(UserError, match=message), running([held], **setting):
         pass
