@@ -1,5 +1,6 @@
 """Small generated C++ programs that give the inliner real choices, as corpora."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -85,7 +86,7 @@ def random_policy(features, seed=0):
     sizes = [len(features), 64, 32, 1]
     layers = [
         (rng.normal(0, 0.3 / inputs**0.5, (inputs, outputs)), rng.normal(0, 0.1, outputs))
-        for inputs, outputs in zip(sizes, sizes[1:], strict=False)
+        for inputs, outputs in itertools.pairwise(sizes)
     ]
     # One strong path through the network carries the cost estimate, raised to pass the ReLUs.
     layers[0][0][features.index("cost_estimate"), 0] = 1.0

@@ -5,6 +5,7 @@ ROOT_DIR/best_policy is the best of them. Running the same command again resumes
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def define_run_flags(time_budget: float) -> None:
         "Seconds to train for this time. The last validation and the test come on top.",
         lower_bound=0,
     )
+    flags.register_validator("time_budget", math.isfinite, "it must be a finite number")
     flags.DEFINE_integer(
         "seed",
         0,

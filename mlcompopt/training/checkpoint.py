@@ -83,7 +83,7 @@ class Checkpoint:
         if header.features != features:
             difference = ", ".join(sorted({*header.features} ^ {*features})) or "their order"
             raise UserError(
-                f"The run in --root_dir was trained on other features (they differ in {difference})."
-                " Resume it with its own compiler and Learning.ignored_features, or use a new "
+                f"The run in --root_dir has other features (they differ in {difference}). "
+                "Resume it with its own compiler and Learning.ignored_features, or use a new "
                 "--root_dir."
             )

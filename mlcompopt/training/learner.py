@@ -54,7 +54,7 @@ class Learner:
             _IMITATION_RATE,
             self._settings.weight_decay,
         )
-        logits = self.network.logits(inputs)
+        logits = self.logits(raw)
         accuracy = float(np.mean((logits > 0) == (targets > 0)))
         return {"loss": loss, "entropy": _entropy(logits), "accuracy": accuracy}
 
@@ -82,6 +82,10 @@ class Learner:
             settings.weight_decay,
         )
         return {"loss": loss, "entropy": _entropy(logits)}
+
+    def logits(self, raw: NDArray[Any]) -> NDArray[np.float32]:
+        """TensorFlow's logits for rows of `arcsinh` of all the compiler's features."""
+        return self.network.logits(self._standardise(raw))
 
     def policy(self, step: int) -> Policy:
         """The network as workers run it, with the standardisation folded into its first layer."""
