@@ -27,13 +27,15 @@ def define_flags() -> None:
 
 
 def run() -> None:
+    from mlcompopt.cli import settings
     from mlcompopt.corpus import open_corpus
     from mlcompopt.corpus.check import Problem, check
     from mlcompopt.llvm import find_toolchain
     from mlcompopt.pool import usable_cpu_count
     from mlcompopt.reporting.progress import Progress
 
-    corpus = open_corpus(options.as_path(options.required("data_path")))
+    settings.load_gin()
+    corpus = open_corpus(options.as_path(options.required("data_path")), settings.flag_edits())
     toolchain = find_toolchain(options.FLAGS.clang_path)
     _log.info("Compiler: %s", toolchain)
     with Progress.counter("Checking") as progress:

@@ -30,10 +30,10 @@ class Problem(enum.Enum):
     MISSING = "missing files", "Extract the corpus again, or take them out of its description."
     CORRUPT = "corrupt files", "Extract the corpus again."
     TOO_NEW = "too new for this compiler", "Give --clang_path the clang that made the corpus."
-    FAILS = "fail to compile", "Use the clang that made the corpus, or edit its flags with gin."
+    FAILS = "failed compiles", "Use the clang that made the corpus, or edit its flags with gin."
     LEVEL = "not optimised for size", "Build at -Oz or -Os, or extract with --opt_level=Oz."
     DUPLICATE = "duplicates", "They weigh twice in training; `mlcompopt split` keeps them together."
-    SILENT = "ask the inliner nothing", "They do no harm, but there is nothing to learn from them."
+    SILENT = "no inlining decisions", "Such modules do no harm, but teach nothing."
 
     @property
     def is_fatal(self) -> bool:
@@ -80,7 +80,7 @@ def check(
         if progress:
             progress(len(inspections), len(corpus.modules))
 
-    findings = []
+    findings: list[Finding] = []
     first_with: dict[str, str] = {}
     for module in corpus.modules:
         inspection = inspections[module.name]

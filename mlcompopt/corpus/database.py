@@ -99,7 +99,7 @@ def _entry(record: object, folder: str, place: str) -> Entry:
     if not command:
         command = record.get("command")
         if not is_argument(command):
-            raise refuse('"command"', 'a string, without "arguments"', command)
+            raise refuse('"command"', "a string with no NUL", command)
     elif isinstance(command, list) and all(map(is_argument, command)):
         command = tuple(command)
     else:

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -63,9 +64,11 @@ def demo_corpora(toolchain: Toolchain, progress: Progress | None = None) -> tupl
         if not (_is_whole(train) and _is_whole(held_out)):
             shutil.rmtree(folder, ignore_errors=True)
             result = extract(entries, folder / "all", toolchain, progress=progress)
-            # A compiler older than these libraries may fail on a few files.
-            if len(result.skipped) > len(entries) // 4:
-                first = result.skipped[0]
+            # An older compiler may reject a few sources. Any other failure, such as a full
+            # disk, must not be cached as a smaller corpus.
+            mishaps = [s for s in result.skipped if not re.search(r":\d+:\d+: ", s.reason)]
+            if mishaps or len(result.skipped) > len(entries) // 4:
+                first = (mishaps or result.skipped)[0]
                 raise UserError(
                     f"{toolchain} can't compile the demo's sources: {first.file}: {first.reason}\n"
                     "Check that the disk has space, and use --clang_path=wheel."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlcompopt.corpus.command import optimization_level
 from mlcompopt.corpus.database import Entry
-from mlcompopt.corpus.frontend import Extracted, FrontEnd
+from mlcompopt.corpus.frontend import FrontEnd
 from mlcompopt.corpus.jobs import Progress, run_all
 from mlcompopt.corpus.reader import Layout, Module
 from mlcompopt.corpus.writer import claim_folder, remove_corpus, write_description
@@ -37,6 +37,12 @@ class Extraction:
     skipped: Sequence[Skipped]
 
 
+@dataclass(frozen=True)
+class _Written:
+    level: str
+    dropped_flags: tuple[str, ...]
+
+
 def extract(
     entries: Sequence[Entry],
     output_dir: Path,
@@ -52,7 +58,7 @@ def extract(
     remove_corpus(layout.path)
     front_end = FrontEnd(toolchain, level)
 
-    def extract_one(item: tuple[Entry, str], spawn: Spawner) -> Extracted | Skipped:
+    def extract_one(item: tuple[Entry, str], spawn: Spawner) -> _Written | Skipped:
         entry, module = item[0], Module(item[1], layout)
         module.bitcode.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -62,18 +68,17 @@ def extract(
         command_file = module.bitcode.with_suffix(".cmd")
         command_file.unlink(missing_ok=True)  # A split may share the old one.
         command_file.write_bytes(b"".join(os.fsencode(w) + b"\0" for w in extracted.command))
-        # Only the level is kept, since the commands of a big build add up to gigabytes.
-        return Extracted((optimization_level(extracted.command),), extracted.dropped_flags)
+        return _Written(optimization_level(extracted.command), extracted.dropped_flags)
 
     distinct = list(dict.fromkeys(entries))
     names = _module_names(distinct)
     results = run_all(extract_one, list(zip(distinct, names, strict=True)), workers, progress)
-    made = {n: r for n, r in zip(names, results, strict=True) if isinstance(r, Extracted)}
+    made = {n: r for n, r in zip(names, results, strict=True) if isinstance(r, _Written)}
     repeats = Counter(entries) - Counter(distinct)
     extraction = Extraction(
         compiler=toolchain.version,
         modules=len(made),
-        levels=dict(Counter(result.command[0] for result in made.values())),
+        levels=dict(Counter(result.level for result in made.values())),
         dropped_flags=dict(Counter(f for r in made.values() for f in sorted(set(r.dropped_flags)))),
         skipped=[result for result in results if isinstance(result, Skipped)]
         + [Skipped(entry.file, "it repeats an earlier entry") for entry in repeats.elements()],

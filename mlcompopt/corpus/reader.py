@@ -5,6 +5,7 @@ import hashlib
 import os
 import posixpath
 import reprlib
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -164,7 +165,11 @@ def is_argument(value: object) -> bool:
     try:
         return isinstance(value, str) and b"\0" not in os.fsencode(value)
     except UnicodeError:
-        return False
+        if sys.getfilesystemencoding() == "utf-8":
+            return False
+        raise UserError(
+            f"{reprlib.repr(value)} can't be written in this locale's encoding. Set PYTHONUTF8=1."
+        ) from None
 
 
 def _inside_name(name: object, source: Path) -> str:

@@ -66,3 +66,16 @@ def test_the_command_fails_only_on_what_stops_training(held_out_corpus, tmp_path
     done = mlcompopt(*command, check=False)
     assert done.returncode == 1
     assert "unit101: there is no file unit101.bc" in done.stdout
+
+
+def test_gin_adds_deletes_and_replaces_flags(held_out_corpus, tmp_path):
+    shutil.copy(held_out_corpus / "unit100.bc", tmp_path)
+    describe(tmp_path, ["unit100"], global_command_override=["-O2", "-fnone", "-fvisibility=none"])
+    edits = [
+        "FlagEdits.add = ['-Oz']",
+        "FlagEdits.delete = ['-fnone']",
+        "FlagEdits.replace = {'-fvisibility': 'hidden'}",
+    ]
+    (tmp_path / "edits.gin").write_bytes("\r\n".join(edits).encode("utf-8-sig"))
+    flags = [f"--data_path={tmp_path}", "--clang_path=wheel", f"--gin_files={tmp_path}/edits.gin"]
+    assert mlcompopt("check", *flags).stdout.startswith("1 of 1 modules can be trained on")

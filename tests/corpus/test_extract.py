@@ -39,17 +39,19 @@ def own_size(build, toolchain, *flags):
 def test_a_module_has_the_size_of_the_projects_own_object(build, toolchain):
     variants = [
         "-Oz",
+        "-Oz -gline-tables-only -fprofile-sample-use=samples.txt",
         "-Os -g -gsplit-dwarf -fPIC -ffunction-sections -fno-exceptions -MD -MF a.d -MJ a.json",
         "-Oz -fstack-protector-all -fstack-usage -ftime-trace -fsave-optimization-record",
         "-Oz --target=thumbv7m-none-eabi -mllvm -inline-threshold=90 -Wp,-MMD,b.d",
         "-Oz --target=aarch64-linux-gnu -fsanitize=signed-integer-overflow -fsanitize-trap=all",
     ]
+    (build / "samples.txt").write_text("_Z4f1_0R3VecIiEll:100:1\n 1: 100\n")
     entries = [{"file": "a.cpp", "command": f"c++ {flags} -c a.cpp -o a.o"} for flags in variants]
     write_database(build, entries)
     before = snapshot(build)
     result = extract(read_database(build), build.parent / "corpus", toolchain)
     assert (result.skipped, result.dropped_flags) == ([], {})
-    assert list(modules(build)) == ["a.cpp", "a.cpp~2", "a.cpp~3", "a.cpp~4", "a.cpp~5"]
+    assert list(modules(build)) == ["a.cpp", *(f"a.cpp~{n}" for n in range(2, 7))]
     sizes = [size_of(module, toolchain) for module in modules(build).values()]
     assert snapshot(build) == before
     assert sizes == [own_size(build, toolchain, *flags.split(), "a.cpp") for flags in variants]
