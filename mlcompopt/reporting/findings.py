@@ -55,7 +55,10 @@ def verdict(run: Run) -> list[str]:
             else "There was no validation, so no held-out figure chose this policy."
         ]
     elif best is None:
-        said = ["There is no best policy: under every validated snapshot, some module failed."]
+        said = [
+            "There is no best policy: under every validated snapshot, some module failed.",
+            "Whatever is in best_policy has not passed validation.",
+        ]
     elif best.linked_reduction <= 0:
         said = [
             "No policy beat clang's default inliner on the held-out code.",

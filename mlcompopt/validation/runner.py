@@ -35,6 +35,7 @@ _BYTES_PER_COMPILER = 512 << 20
 class ValidationRunner:
     """Keeps validation.jsonl and best_policy/ in `root_dir`. Use it in a `with` block.
 
+    `make_pool(None)` must give as many `Compiler` workers as training has, on the same machines.
     Trouble with a snapshot is logged, and training goes on. Only `finish` raises it.
     """
 
@@ -64,6 +65,7 @@ class ValidationRunner:
 
         self._changed = threading.Condition()  # Guards all below.
         self._asked = True  # The baselines are work from the start.
+        self._may_score = False  # Until the first snapshot, the threshold may be yet to come.
         self._busy = self._closing = False
         self._threshold: int | None = None
         self._waiting: tuple[Policy, float] | None = None
@@ -80,9 +82,7 @@ class ValidationRunner:
                 shutil.rmtree(leftover)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "scratch-", cache)))
             scorer = Scorer(self._builder, self._toolchain, self._held_out, cache, scratch)
-            slots = self._scheduler.slots()
-            one_machine = len({slot.node for slot in slots}) == 1
-            self._pool = self._make_pool(len(slots) if one_machine else None)
+            self._pool = self._make_pool(None)
             stack.callback(self._pool.close)
             thread = threading.Thread(
                 target=self._serve, args=[scorer], name="validation", daemon=True
@@ -105,7 +105,7 @@ class ValidationRunner:
 
     @property
     def best(self) -> Report | None:
-        """The report of the policy in best_policy/. After a resume it takes a moment to appear."""
+        """The report of the policy in best_policy/. After a resume it follows a `submit`."""
         return self._history.best
 
     @property
@@ -124,6 +124,7 @@ class ValidationRunner:
         with self._changed:
             self._skipped += self._waiting is not None
             self._waiting, self._newest = (policy, time.monotonic()), policy
+            self._may_score = True
             self._ask()
 
     def poll(self) -> list[Report]:
@@ -141,11 +142,9 @@ class ValidationRunner:
         self._scheduler.set_limits(self._cpu_share, None)  # Nothing will have to pause now.
         try:
             with self._changed:
+                self._may_score = True
+                self._ask()
                 self._changed.wait_for(lambda: not (self._asked or self._busy))
-                if self._trouble and self._newest:  # It may have passed, as a full disk does.
-                    self._waiting = self._newest, time.monotonic()
-                    self._ask()
-                    self._changed.wait_for(lambda: not (self._asked or self._busy))
                 if self._trouble:
                     raise self._trouble
         finally:
@@ -186,17 +185,23 @@ class ValidationRunner:
                 self._changed.notify_all()
 
     def _work(self, scorer: Scorer) -> None:
-        basis = scorer.baseline().basis
+        basis = scorer.baseline(self._threshold).basis
+        if not self._may_score:
+            return
         if not self._resumed:
             if stored := self._history.resume(basis):
                 self._validate(scorer, stored, time.monotonic(), 0)
             self._resumed = True
-        scorer.baseline(self._threshold)
         with self._changed:
             waiting, self._waiting = self._waiting, None
             skipped, self._skipped = self._skipped, 0
-        if waiting and not self._history.knows(waiting[0], self._threshold):
-            self._validate(scorer, *waiting, skipped)
+        try:
+            if waiting and not self._history.knows(waiting[0], self._threshold):
+                self._validate(scorer, *waiting, skipped)
+        except Exception:
+            with self._changed:  # If it stays the newest, `finish` tries it again.
+                self._waiting = self._waiting or waiting
+            raise
         self._history.flush()
 
     def _validate(self, scorer: Scorer, policy: Policy, submitted: float, skipped: int) -> None:

@@ -21,7 +21,6 @@ from typing import Any, TypeVar
 
 from mlcompopt.pool import Call, CpuPlan, WorkerPool
 from mlcompopt.validation.dispatcher import Batch, Dispatcher, Task
-from mlcompopt.validation.timeline import Slot
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -81,10 +80,6 @@ class Scheduler:
     def set_behind(self, behind: bool) -> None:
         """Says whether validation has a snapshot to work on, and so earns its share."""
         self._post(lambda: self._planner.set_behind(behind))
-
-    def slots(self) -> set[Slot]:
-        """The CPUs that training has workers on, which are those that can be lent."""
-        return self._ask(lambda: self._dispatcher.slots)
 
     def timeline(self) -> dict[str, Any]:
         """Who had the CPUs, ready for JSON and of bounded size."""

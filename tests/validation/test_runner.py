@@ -139,6 +139,15 @@ def test_a_resume_mends_what_a_kill_left(running, held, tmp_path):
     ]
 
 
+def test_a_stored_policy_without_a_line_is_scored_beside_the_threshold(running, held, tmp_path):
+    snapshot(GOOD, 5).save(tmp_path / "run/best_policy")
+    with running([held]) as runner:
+        wait_until(lambda: list((tmp_path / "run/validation_cache").glob("*.linked")))
+        runner.set_threshold(25)
+        validate(runner, snapshot(GOOD, 5))
+    assert [(a["step"], a["threshold"], a["best"]) for a in lines(tmp_path)] == [(5, 25, True)]
+
+
 @pytest.mark.parametrize("changed", ["modules", "command"])
 def test_a_resume_on_other_terms_scores_the_best_again(running, held, tmp_path, changed):
     with running([held]) as runner:
