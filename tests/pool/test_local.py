@@ -1,0 +1,151 @@
+"""What is particular to the pool on one machine."""
+
+import os
+import re
+import resource
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import psutil
+import pytest
+
+from mlcompopt.pool import (
+    CancellationManager,
+    SerializationError,
+    WorkerCrashError,
+    WorkerStartError,
+    cpu_order,
+    procfs,
+)
+from tests.pool.contract.owner import ROOT, owner
+from tests.pool.toolbox import FAMILY, Toolbox
+from tests.pool.watching import PATIENCE, dead, family, size, start_ticking, stopped
+from tests.support import wait_until
+
+
+def test_the_example_in_the_manual_prints_what_it_says(tmp_path):
+    page = (ROOT / "docs/pool.md").read_text()
+    example, output = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", page, re.S).groups()
+    (tmp_path / "example.py").write_text(example)
+    run = [sys.executable, "example.py"]
+    assert subprocess.check_output(run, cwd=tmp_path, text=True) == output
+
+
+def test_a_pool_works_after_tensorflow_which_its_workers_never_import(tmp_path):
+    with owner("after_tensorflow", tmp_path) as (_, facts):
+        assert not {"tensorflow", "numpy", "ray"}.intersection(facts["modules"])
+
+
+def test_homes_follow_the_cpu_order_and_wrap_round(make_pool):
+    homes = [worker.home_cpu for worker in make_pool(count=3).workers]
+    assert homes == list(cpu_order() * 3)[:3]
+
+
+def test_a_factory_that_cannot_be_pickled_is_refused(make_pool):
+    lock = threading.Lock()
+    with pytest.raises(SerializationError, match=r"the factory.*lock"):
+        make_pool(lambda: lock)
+
+
+def test_running_out_of_descriptors_is_an_error_that_leaves_nothing(make_pool):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 14, limits[1]))
+    try:
+        with pytest.raises(WorkerStartError, match="Too many open files"):
+            make_pool(count=highest + 14)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_killing_the_keeper_of_a_paused_worker_ends_its_group(make_pool, tmp_path):
+    (worker,) = make_pool(count=1).workers
+    call = start_ticking(worker, tmp_path / "ticks")
+    worker.pause()
+    doomed = family(worker)
+    psutil.Process(worker.pid).parent().kill()
+    assert isinstance(call.exception(), WorkerCrashError)
+    wait_until(lambda: dead(doomed), PATIENCE)
+    worker.resume()
+    assert worker.submit(Toolbox.add).result() == 1
+
+
+def test_a_kernel_without_lists_of_children_will_do(make_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(procfs, "lists_children", lambda: False)
+    (worker,) = make_pool(count=1).workers
+    start_ticking(worker, tmp_path / "ticks", "daemon")
+    worker.pause()
+    assert len(family(worker)) > 1 and stopped(family(worker))
+
+
+def test_a_shielded_block_finishes_before_the_interruption(make_pool, tmp_path):
+    def careful():
+        manager = CancellationManager.current()
+        with manager.shield():
+            (tmp_path / "begun").touch()
+            while not manager.cancelled:
+                pass
+            (tmp_path / "finished").touch()
+        (tmp_path / "went on").touch()
+
+    pool = make_pool(count=1)
+    call = pool.submit(Toolbox.run, careful)
+    wait_until((tmp_path / "begun").exists)
+    call.cancel()
+    pool.submit(Toolbox.add).result()
+    assert {path.name for path in tmp_path.iterdir()} == {"begun", "finished"}
+
+
+def test_the_manager_also_cleans_up_outside_a_worker(tmp_path):
+    command = ["sh", "-c", FAMILY, tmp_path / "ticks"]
+    with CancellationManager.current().popen(command, stdout=subprocess.PIPE) as process:
+        wait_until(lambda: size(tmp_path / "ticks"))
+        descendants = psutil.Process(process.pid).children()
+    assert process.returncode == -9 and process.stdout.closed
+    wait_until(lambda: dead(descendants), PATIENCE)
+
+
+def test_the_pool_keeps_no_payload_of_a_finished_call(make_pool):
+    pool = make_pool(count=1)  # The fixture turns the garbage collector off.
+    argument = np.zeros(1 << 20)
+    call = pool.submit(Toolbox.echo, argument)
+    references = [weakref.ref(each) for each in (argument, call, call.result())]
+    del argument, call
+    wait_until(lambda: all(reference() is None for reference in references), PATIENCE)
+
+
+def test_closing_lets_an_idle_worker_flush_its_files(make_pool, tmp_path):
+    class Logger:
+        def __init__(self):
+            self.file = (tmp_path / "log").open("w")
+
+        def log(self, text):
+            self.file.write(text)
+
+    pool = make_pool(Logger, 1)
+    pool.submit(Logger.log, "kept").result()
+    pool.pause()
+    pool.close()
+    assert (tmp_path / "log").read_text() == "kept"
+
+
+def test_mypy_checks_calls_against_the_protocol(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "use.py").write_text(
+        "from typing import Protocol\n"
+        "from mlcompopt.pool import LocalWorkerPool, RayWorkerPool, WorkerPool\n"
+        "class Hasher(Protocol):\n"
+        "    def digest(self, path: str) -> str: ...\n"
+        "pools: list[WorkerPool] = [LocalWorkerPool(object), RayWorkerPool(object)]\n"
+        "right: str = pools[0].submit(Hasher.digest, path='a').result()\n"
+        "pools[0].submit(Hasher.digest, 3)\n"
+        "wrong: int = pools[0].workers[0].submit(Hasher.digest, 'a').result()\n"
+    )
+    command = ["mypy", "--cache-dir", os.devnull, tmp_path / "use.py"]
+    done = subprocess.run(
+        [sys.executable, "-m", *command], cwd=ROOT, capture_output=True, text=True
+    )
+    assert re.findall(r"py:(\d+): error", done.stdout) == ["7", "8"], done.stdout
