@@ -32,6 +32,7 @@ class LocalWorkerPool:
     """Runs `count` objects that `factory` makes, each in a process of its own. See WorkerPool.
 
     `count` defaults to the number of usable CPUs. `timeout` limits each call's running seconds.
+    `cpus` replaces `cpu_order()` as the source of the workers' homes.
     The constructor returns when every worker is ready, or raises WorkerStartError.
     """
 
@@ -40,9 +41,13 @@ class LocalWorkerPool:
         factory: Callable[[], object],
         count: int | None = None,
         timeout: float | None = None,
+        *,
+        cpus: Sequence[int] | None = None,
     ) -> None:
         check_settings(factory, count, timeout)
-        homes = list(itertools.islice(itertools.cycle(cpu_order()), count or usable_cpu_count()))
+        order = cpu_order() if cpus is None else cpus
+        usable = usable_cpu_count(check_cpus(order, os.sched_getaffinity(0)))
+        homes = list(itertools.islice(itertools.cycle(order), count or usable))
         parts = pickling.dump(factory, "the factory for a worker").parts
         self._owner = os.getpid()
         self._supervisor = Supervisor([bytes(part) for part in parts], homes, timeout)

@@ -14,6 +14,7 @@ import pytest
 
 from mlcompopt.pool import (
     CancellationManager,
+    LocalWorkerPool,
     SerializationError,
     WorkerCrashError,
     WorkerStartError,
@@ -42,6 +43,11 @@ def test_a_pool_works_after_tensorflow_which_its_workers_never_import(tmp_path):
 def test_homes_follow_the_cpu_order_and_wrap_round(make_pool):
     homes = [worker.home_cpu for worker in make_pool(count=3).workers]
     assert homes == list(cpu_order() * 3)[:3]
+    last = cpu_order()[-1]
+    with LocalWorkerPool(Toolbox, cpus=[last]) as pool:
+        assert [worker.home_cpu for worker in pool.workers] == [last]
+    with pytest.raises(ValueError, match="outside the affinity mask"):
+        LocalWorkerPool(Toolbox, cpus=[-1])
 
 
 def test_a_factory_that_cannot_be_pickled_is_refused(make_pool):

@@ -80,7 +80,8 @@ class Agent:
         self._paused: set[int] = set()
         self._held = False
         self._failed_stores: dict[str, OSError] = {}
-        self._usage, self._replaced, self._measured_at = Usage(), 0, 0.0
+        self._usage = Usage()
+        self._measured_at = self._cpu_seconds_at_start = 0.0
         self._folder = Path(tempfile.gettempdir(), f"mlcompopt-node-{os.urandom(6).hex()}")
         self._janitor = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _JANITOR, self._folder],
@@ -99,6 +100,7 @@ class Agent:
         except Exception as error:
             return str(error)
         self._workers = cast(Sequence[LocalWorker], self._pool.workers)
+        self._cpu_seconds_at_start = tree_usage().cpu_seconds
         return Machine(boot_id(), cpu_order(), os.getpid()), [w.pid for w in self._workers]
 
     def apply(self, orders: Sequence[Order]) -> list[Exception | None]:
@@ -122,7 +124,8 @@ class Agent:
             while not self._answers.empty():
                 answers.append(self._answers.get())
         if time.monotonic() - self._measured_at >= _NEWS_SECONDS:
-            self._usage, self._measured_at = tree_usage(), time.monotonic()
+            usage, self._measured_at = tree_usage(), time.monotonic()
+            self._usage = usage._replace(cpu_seconds=usage.cpu_seconds - self._cpu_seconds_at_start)
         return News(
             [answer for answer in answers if answer is not None],
             [worker.pid for worker in self._workers],

@@ -83,7 +83,7 @@ class Fleet:
             if self.scheduler.slots:
                 self._manned_at = time.monotonic()
             elif time.monotonic() - self._manned_at > self._recipe.start_timeout:
-                self.scheduler.fail(self._shortfall(1))
+                self.scheduler.fail(self.scheduler.failure or self._shortfall(1))
 
     def _drop_failed(self, strict: bool) -> None:
         alive = {node.id for node in self._nodes}

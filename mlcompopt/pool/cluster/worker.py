@@ -107,6 +107,8 @@ class RemoteWorker(Slot):
         job, self.job = self.job, None
         self.scheduler.slots.remove(self)
         self.scheduler.retire(self, failure)
+        if isinstance(failure, WorkerStartError) and not self.scheduler.slots:
+            self.scheduler.fail(failure)  # Unlike a lost node, this isn't worth waiting out.
         if job is not None and job.ending is None:
             self.note_times(job)
             if job.pinned or job.attempts >= _MAX_ATTEMPTS:

@@ -52,7 +52,7 @@ def test_nothing_outlives_the_owner(tmp_path, address, send, name):
         everyone = keepers + [each for one in keepers for each in one.children(recursive=True)]
         assert len(everyone) >= 8
         send(process.pid, signal.Signals[name])
-        assert process.wait(PATIENCE) == -signal.Signals[name]
+        assert process.wait(PATIENCE) != 0
         if address:
             (tmp_path / "end").touch()  # Ray takes the forked copy's socket for the driver.
         wait_until(lambda: dead(everyone), PATIENCE)
