@@ -49,6 +49,16 @@ def test_compiles_in_other_modes(toolchain, policy_path, work, extra):
     assert (work / "unit.o").stat().st_size
 
 
+def test_advises_a_distributed_thinlto_back_end(wheel, policy, policy_path, work):
+    run(*wheel.driver, *COMPILE, "-fPIC", "-flto=thin", cwd=work)
+    run(*wheel.linker, "-shared", "--thinlto-index-only", "unit.o", cwd=work)
+    arguments = ["-Oz", "-c", "-x", "ir", "unit.o", "-fthinlto-index=unit.o.thinlto.bc"]
+    expected, asked = reference(wheel, policy, work, *arguments)
+    run(LAUNCHER, "wheel", *arguments, "-o", "out.o", cwd=work, policy=policy_path)
+    assert len(asked)
+    assert (work / "out.o").read_bytes() == expected
+
+
 def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work):
     piped = ["-Oz", "-S", "-x", "c", "-", "-o", "-"]
     for source, status in (("int f(void) { 1; return 2; }", 0), ("int f( {", 1)):
