@@ -105,7 +105,8 @@ class Supervisor:
             # A keeper's parent-death signal follows the spawning thread, so it must be this one.
             with self.scheduler:
                 for worker in self.workers:
-                    worker.spawn()
+                    if self.start_failure is None:
+                        worker.spawn()
             while self._watched or not self.scheduler.closed:
                 self._turn()
         except BaseException as error:
