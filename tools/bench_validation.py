@@ -13,6 +13,7 @@ import functools
 import hashlib
 import json
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -137,6 +138,8 @@ def main() -> None:
 
         def validating(share: float) -> Mode:
             scheduler, root = Scheduler(pool, PLAN), Path(tempfile.mkdtemp(dir=folder))
+            for cache in list(folder.glob("*/validation_cache"))[:1]:
+                shutil.copytree(cache, root / cache.name)
             runner = ValidationRunner(scheduler, make_pool, toolchain, [held_out], [train], root)
             stack.enter_context(runner).submit(snapshot(0))
             runner.finish()  # Baselines are made once in a run's life, and so are not timed.

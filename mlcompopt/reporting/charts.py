@@ -39,7 +39,7 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _MAX_POINTS = 600
-_SHOWN_ROUNDS = 6
+_SHOWN_ROUNDS = 4
 
 
 def validation_curve(run: Run) -> str:

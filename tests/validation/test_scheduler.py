@@ -91,6 +91,7 @@ def test_a_cpu_is_lent_and_taken_back(tmp_path):
 
             scheduler.set_limits(0.5, None)
             scheduler.set_behind(True)
+            assert scheduler.timeline()["seconds"]["share"] == 0
             grows(borrowed, 50)
             list(scheduler.run([train]))  # Only the share's deadline can start this.
             assert scheduler.timeline()["seconds"]["share"] > 0 and stopped_at_start[1]
