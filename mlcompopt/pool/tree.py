@@ -71,7 +71,12 @@ class ProcessTree:
                 self._confirmed = self._halt([self.pid]) and self._halt(
                     _orphans(self.pid, self._keeper)
                 )
-                if self._confirmed or time.monotonic() > give_up:
+                if self._confirmed:
+                    return
+                if time.monotonic() > give_up:
+                    for pid in self._members():  # Some may have been let go to reach their exec.
+                        self._strays.add(pid)
+                        send(pid, signal.SIGSTOP)
                     return
             time.sleep(delay)
             delay = min(delay * 1.5, 0.005)

@@ -50,11 +50,12 @@ class Fleet:
         """Returns when the workers are there. A node that is refused now fails the pool."""
         deadline = time.monotonic() + self._recipe.start_timeout
         while True:
-            self.reconcile(strict=True)
+            overdue = time.monotonic() > deadline
+            self.reconcile(strict=True, recruit=not overdue)
             if not self.starting:
                 if len(self.scheduler.slots) >= (1 if self._beside else self._count or 1):
                     return
-                if time.monotonic() > deadline:
+                if overdue:
                     raise self._shortfall(self._count or 1)
             time.sleep(0.05)
 
@@ -68,14 +69,15 @@ class Fleet:
             + (f" The last trouble: {self._problem}" if self._problem else "")
         )
 
-    def reconcile(self, strict: bool = False) -> None:
+    def reconcile(self, strict: bool = False, recruit: bool = True) -> None:
         try:
             self._nodes = self.connection.nodes()
         except Exception as error:
             self._problem = error  # Without its head, the cluster's actors fail by themselves.
         else:
             self._drop_failed(strict)
-            self._recruit()
+            if recruit:
+                self._recruit()
         for link in self.links:
             if not link.starting and not link.workers:
                 self._open(link)
@@ -109,6 +111,8 @@ class Fleet:
                     raise link.failure
                 self._refused.add(link.node.id)
                 _log.warning("Not using a node that joined: %s", link.failure)
+            elif not link.workers:
+                _log.warning("Can't start workers: %s", link.failure)
 
     def _is_usable(self, node: Node) -> bool:
         recent = time.monotonic() - _STABLE_SECONDS

@@ -18,6 +18,7 @@ from mlcompopt.errors import UserError
 from mlcompopt.pool.errors import NodeLostError
 from mlcompopt.pool.pickling import describe
 
+_JOIN_SECONDS = 45.0
 _ACTOR_ENVIRONMENT = {
     # Ray would kill the keepers before they could clean up, and run the workers at nice 15.
     "RAY_kill_child_processes_on_worker_exit": "false",
@@ -117,9 +118,14 @@ class Connection:
         )
         self._thread.start()
         try:
-            connected.result()
-        except BaseException:
+            connected.result(None if address == "local" else _JOIN_SECONDS)
+        except BaseException as error:
             self._released.put(None)
+            if isinstance(error, TimeoutError):
+                raise UserError(
+                    f"Ray at {address} did not let this process join within {_JOIN_SECONDS:g} s. "
+                    "Give the address that `ray start --head` printed, on a machine of the cluster."
+                ) from None
             raise
 
     @classmethod
