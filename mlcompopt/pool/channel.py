@@ -8,6 +8,7 @@ import collections
 import contextlib
 import marshal
 import mmap
+import select
 import socket
 import struct
 from collections.abc import Generator, Sequence
@@ -42,7 +43,10 @@ class Channel:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
         self._socket = connection
         self._outbox: collections.deque[Part] = collections.deque()
+        self._inbox = b""
         self._reader = self._read_messages()
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -79,11 +83,20 @@ class Channel:
         except (StopIteration, ConnectionError):
             raise EOFError from None
 
+    def wait(self) -> Message:
+        """Blocks until the next message is whole."""
+        # A process asleep in recv() is also woken, for nothing, when its last reply is read.
+        if not self._inbox:
+            self._readable.poll()
+        while (message := self.receive()) is None:
+            pass
+        return message
+
     def has_input(self) -> bool:
         try:
             self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
-            return False
+            return bool(self._inbox)
         return True
 
     def hang_up(self) -> None:
@@ -102,21 +115,38 @@ class Channel:
             yield (yield from self._read_message())
 
     def _read_message(self) -> Generator[None, None, Message]:
-        (length,) = _LENGTH.unpack((yield from self._read(_LENGTH.size)))
-        header, parts, sizes = marshal.loads((yield from self._read(length)))
+        # One system call brings all of a small message.
+        while len(self._inbox) < _LENGTH.size:
+            try:
+                data = self._socket.recv(_INLINE_BYTES)
+            except BlockingIOError:
+                yield
+                continue
+            if not data:
+                raise EOFError
+            self._inbox += data
+        end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
+        frame: Part
+        if end <= len(self._inbox):
+            frame, self._inbox = self._inbox[_LENGTH.size : end], self._inbox[end:]
+        else:
+            self._inbox = self._inbox[_LENGTH.size :]
+            frame = yield from self._read(end - _LENGTH.size)
+        header, parts, sizes = marshal.loads(frame)
         for size in sizes:
             parts.append((yield from self._read(size)))
         return header, parts
 
     def _read(self, size: int) -> Generator[None, None, bytearray | mmap.mmap]:
         buffer = _allocate(size)
-        filled = turn_began = 0
+        filled = turn_began = min(size, len(self._inbox))
+        buffer[:filled], self._inbox = self._inbox[:filled], self._inbox[filled:]
         while filled < size:
             if filled - turn_began > _TURN_BYTES:
                 turn_began = filled
                 yield
             try:
-                count = self._socket.recv_into(memoryview(buffer)[filled:] if filled else buffer)
+                count = self._socket.recv_into(memoryview(buffer)[filled:])
             except BlockingIOError:
                 yield
                 continue

@@ -53,9 +53,11 @@ class Job:
 
     def pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.argument_types = (*map(type, args), *map(type, kwargs.values()))
-        self.request = pickling.dump(
-            (args, kwargs), f"the arguments of {self.method}() for a worker"
-        )
+        if pickling.ATOMS.issuperset(self.argument_types):
+            self.request = pickling.dump_atoms((args, kwargs))
+        else:
+            what = f"the arguments of {self.method}() for a worker"
+            self.request = pickling.dump((args, kwargs), what)
 
     def unpack(self, reply: Reply, parts: Sequence[Part]) -> Ending:
         """Runs the payload's own code, so call it without the lock."""

@@ -16,6 +16,9 @@ Part = bytes | bytearray | memoryview | mmap.mmap
 
 _OUT_OF_BAND_BYTES = 1 << 16
 
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+"""Types whose pickling can't fail and needs none of cloudpickle's slower machinery."""
+
 
 class Pickled(NamedTuple):
     """The pickle, then its large buffers, which still share memory with the value."""
@@ -58,6 +61,12 @@ def dump(value: object, what: str) -> Pickled:
             f"can't pickle {what}, at an object of type {culprit}: {describe(error)}"
         ) from error
     return Pickled([stream.getvalue(), *buffers], pickler.files, time.perf_counter() - started)
+
+
+def dump_atoms(value: object) -> Pickled:
+    """For a value made of ATOMS alone."""
+    started = time.perf_counter()
+    return Pickled([pickle.dumps(value, 5)], (), time.perf_counter() - started)
 
 
 def load(parts: Sequence[Part]) -> Any:

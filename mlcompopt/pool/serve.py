@@ -52,9 +52,7 @@ class _Server:
             self._answer_one()
 
     def _answer_one(self) -> None:
-        while (message := self._channel.receive()) is None:
-            pass
-        (kind, *details), parts = message
+        (kind, *details), parts = self._channel.wait()
         if kind == messages.CANCEL:
             return  # Its call has been answered already.
         if kind == messages.START:
@@ -117,6 +115,9 @@ class _Server:
             raise
         except BaseException as error:
             kind, value, trace = "exception", error, _failure(error)[1]
+        if type(value) in pickling.ATOMS:
+            pickled = pickling.dump_atoms(value)
+            return Reply(kind, "", "", unpickle_seconds, pickled.seconds), pickled.parts
         name = pickling.type_name(type(value))
         try:
             pickled = pickling.dump(value, f"the {kind} ({name}) of {method}() from the worker")
