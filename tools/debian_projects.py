@@ -27,6 +27,8 @@ PROJECTS = {
     "leveldb": (["LEVELDB_BUILD_TESTS=OFF", "LEVELDB_BUILD_BENCHMARKS=OFF"], ["leveldb"]),
     "double-conversion": ([], ["double-conversion"]),
     "libyaml": ([], ["yaml"]),
+    "json-c": (["DISABLE_WERROR=ON"], ["json-c"]),
+    "c-ares": (["CARES_BUILD_TOOLS=OFF"], ["c-ares"]),
     "benchmark": (["BENCHMARK_ENABLE_TESTING=OFF", "GIT_VERSION=0.0.0"], ["benchmark"]),
     "re2": (["RE2_BUILD_TESTING=OFF"], ["re2"]),
     "ninja-build": ([], ["libninja", "libninja-re2c", "ninja"]),

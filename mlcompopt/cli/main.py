@@ -120,7 +120,7 @@ def _run(command: ModuleType) -> None:
                 raise KeyboardInterrupt from None
             raise
     except (UserError, PoolError) as error:
-        _fail(str(error))
+        _fail(str(error).partition("\n  In call to configurable")[0])  # Gin appends that.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)

@@ -35,6 +35,8 @@ class Exploration:
     share: float = 0.0
     floor: float = 0.0
     """The least chance that a sampled answer differs from the greedy one."""
+    temperature: float = 1.0
+    """Below 1, sampling keeps closer to the greedy answer than the policy's own odds do."""
 
     def bind(self, offsets: dict[str, int]) -> Callable[[bytes, float], bool]:
         """Returns a function from a raw observation and its logit to the answer."""
@@ -65,4 +67,4 @@ class Exploration:
         draw = (draw + 0.5) / 2**32
         if min(draw, 1 - draw) < self.floor:
             return math.copysign(math.inf, draw - 0.5)
-        return math.log(draw / (1 - draw))
+        return self.temperature * math.log(draw / (1 - draw))

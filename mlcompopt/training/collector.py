@@ -21,6 +21,8 @@ from mlcompopt.validation import Scheduler
 _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0
 _MAX_BARREN_ROUNDS = 50
+_MAX_VISITS = 4
+_SIZED_MODULES = 500
 
 
 @dataclass
@@ -47,7 +49,7 @@ class _Visit:
 
 
 class Collector:
-    """Goes through the modules in seeded passes, so that every byte gets the same attention."""
+    """Goes through the modules in seeded laps, so a corpus's bytes all get the same attention."""
 
     def __init__(
         self,
@@ -63,6 +65,7 @@ class Collector:
         self._seed = seed
         self._modules = [module for corpus in corpora for module in corpus.modules]
         self._corpus_of = np.repeat(np.arange(len(corpora)), [len(c.modules) for c in corpora])
+        self._lap = np.repeat(np.arange(len(self._modules)), _visits(corpora)[self._corpus_of])
         names = "\0".join(module.name for module in self._modules)
         self.fingerprint = hashlib.sha256(names.encode(errors="surrogateescape")).hexdigest()
         self._default_sizes = np.full(len(self._modules), _UNSEEN, np.int32)
@@ -133,7 +136,9 @@ class Collector:
                 seed = int(
                     np.random.SeedSequence([self._seed, step, index, kind]).generate_state(1)[0]
                 )
-                exploration = Exploration(seed, settings.explored_share, settings.flip_floor)
+                exploration = Exploration(
+                    seed, settings.explored_share, settings.flip_floor, settings.temperature
+                )
                 plan.append((visit, kind, task(Compiler.explore, job, policy, exploration)))
             if visit.default_size == _UNSEEN:
                 plan.append((visit, _PLAIN, task(Compiler.compile_plain, job)))
@@ -141,13 +146,15 @@ class Collector:
 
     def _draw(self) -> list[int]:
         """The next modules, without repeats or any that are known to ask nothing."""
-        count = len(self._modules)
         wanted = min(self._settings.modules_per_round, np.sum(self._default_sizes != _SILENT))
         chosen: dict[int, None] = {}
         while len(chosen) < wanted:
-            lap, place = divmod(self._drawn, count)
+            lap, place = divmod(self._drawn, len(self._lap))
             if self._order[0] != lap:
-                self._order = lap, np.random.default_rng([self._seed, lap, 1]).permutation(count)
+                self._order = (
+                    lap,
+                    np.random.default_rng([self._seed, lap, 1]).permutation(self._lap),
+                )
             self._drawn += 1
             if self._default_sizes[index := int(self._order[1][place])] != _SILENT:
                 chosen[index] = None
@@ -162,3 +169,14 @@ class Collector:
         result.default_size += visit.default_size
         result.greedy_size += visit.greedy.size
         result.flips += [visit.flips[kind] for kind in sorted(visit.flips)]
+
+
+def _visits(corpora: Sequence[Corpus]) -> NDArray[np.int64]:
+    """How often a lap visits each corpus. Small ones come up more, lest large ones drown them."""
+    totals = np.ones(len(corpora))
+    for number, corpus in enumerate(corpora):
+        stride = len(corpus.modules) // _SIZED_MODULES + 1
+        for module in corpus.modules[::stride]:
+            with contextlib.suppress(UserError):
+                totals[number] += module.byte_size() * stride
+    return np.minimum(np.sqrt(totals.max() / totals).round(), _MAX_VISITS).astype(np.int64)

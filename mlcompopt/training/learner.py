@@ -18,6 +18,8 @@ _IMITATION_STEPS = 1500
 _IMITATION_RATE = 3e-3
 # Keeps a feature that is nearly constant in the warm start from swamping the rest later.
 _LEAST_SPREAD = 0.5
+_ANCHOR_COST = 200
+_MODULE_FEATURES = ("node_count", "edge_count")
 
 
 class Learner:
@@ -29,20 +31,26 @@ class Learner:
         self._seed = seed
         self.features = tuple(n for n in toolchain.features if n not in settings.ignored_features)
         self._columns = [toolchain.features.index(name) for name in self.features]
+        self._cost = toolchain.features.index("cost_estimate")
         self._centre = np.zeros(len(self.features))
         self._spread = np.ones(len(self.features))
+        self._anchors = np.zeros((0, len(toolchain.features)), np.float16)
 
     @functools.cached_property
     def network(self) -> "Network":
         from mlcompopt.training.network import Network
 
-        return Network([len(self.features), *self._settings.hidden_layers], self._seed)
+        return Network(
+            [len(self.features), *self._settings.hidden_layers], self._seed, self._settings.dropout
+        )
 
     def imitate(self, observations: NDArray[Any], targets: NDArray[Any]) -> dict[str, float]:
         """Fixes the standardisation, and fits the network's logits to `targets`."""
         raw = np.arcsinh(observations)
         self._centre = raw[:, self._columns].mean(axis=0)
         self._spread = np.maximum(raw[:, self._columns].std(axis=0), _LEAST_SPREAD)
+        costly = observations[:, self._cost] > _ANCHOR_COST
+        self._anchors = raw[costly & (targets < 0)].astype(np.float16)
         inputs = self._standardise(raw)
         # Each decision appears twice, once for each answer, weighted by that answer's probability.
         chances = np.exp(-np.logaddexp(0, -targets))
@@ -53,6 +61,7 @@ class Learner:
             self._batches(2 * len(inputs), min(_IMITATION_STEPS, 300 + len(inputs)), step=0),
             _IMITATION_RATE,
             self._settings.weight_decay,
+            self._jitter(),
         )
         logits = self.logits(raw)
         accuracy = float(np.mean((logits > 0) == (targets > 0)))
@@ -67,6 +76,11 @@ class Learner:
         settings = self._settings
         if not savings.any():
             return {}
+        # Large callees are too rare to learn much about, and one wrong answer costs kilobytes. So
+        # those that the teacher refused stay among the examples, as a mild loss.
+        costs = np.sinh(self._anchors[:, self._cost].astype(np.float64))
+        raw = np.concatenate([raw, self._anchors])
+        savings = np.concatenate([savings, -settings.caution * (costs - _ANCHOR_COST)])
         advantages = np.clip(savings, -settings.max_advantage, settings.max_advantage)
         advantages /= np.abs(advantages).mean()
         inputs = self._standardise(raw)
@@ -80,6 +94,7 @@ class Learner:
             self._batches(len(inputs), min(steps, settings.max_steps), step),
             settings.learning_rate / (1 + step / settings.halving_rounds),
             settings.weight_decay,
+            self._jitter(),
         )
         return {"loss": loss, "entropy": _entropy(logits)}
 
@@ -95,10 +110,12 @@ class Learner:
         return Policy(self.features, (first, *rest), self._toolchain.version, step)
 
     def state(self) -> Arrays:
-        return {"centre": self._centre, "spread": self._spread, **self.network.state()}
+        own = {"centre": self._centre, "spread": self._spread, "anchors": self._anchors}
+        return own | self.network.state()
 
     def restore(self, state: Arrays) -> None:
         self._centre, self._spread = state["centre"], state["spread"]
+        self._anchors = state["anchors"]
         self.network.restore(state)
 
     def _standardise(self, raw: NDArray[Any]) -> NDArray[np.float32]:
@@ -106,6 +123,10 @@ class Learner:
         inputs -= self._centre.astype(np.float32)
         inputs /= self._spread.astype(np.float32)
         return inputs
+
+    def _jitter(self) -> NDArray[np.float64]:
+        whole = np.isin(self.features, _MODULE_FEATURES)
+        return whole * self._settings.module_jitter / self._spread
 
     def _batches(self, examples: int, steps: int, step: int) -> NDArray[np.int64]:
         rng = np.random.default_rng([self._seed, step])

@@ -19,7 +19,8 @@ _BETA1, _BETA2 = 0.9, 0.99
 class Network:
     """ReLU layers that end in one logit, with Adam's state."""
 
-    def __init__(self, sizes: Sequence[int], seed: int) -> None:
+    def __init__(self, sizes: Sequence[int], seed: int, dropout: float) -> None:
+        self._dropout = dropout
         rng = np.random.default_rng(seed)
         self._weights = []
         for inputs, outputs in itertools.pairwise([*sizes, 1]):
@@ -32,7 +33,7 @@ class Network:
         batches = tf.TensorSpec([None, None], tf.int32)
         self._fit = tf.function(
             self._descend,
-            input_signature=[table, column, column, batches, number, number],
+            input_signature=[table, column, column, batches, number, number, column],
             autograph=False,
         )
 
@@ -47,14 +48,18 @@ class Network:
         batches: NDArray[Any],
         rate: float,
         decay: float,
+        jitter: NDArray[Any],
     ) -> float:
         """Takes a step for each row of `batches`, and returns the mean loss.
 
         An advantage's sign says whether inlining was the better answer. That answer's log
         probability is raised, weighted by the advantage's size, until it reaches its ceiling.
+        The rate falls to zero over the steps, so that the last batches don't jolt the result.
         """
         columns = [np.asarray(array, np.float32) for array in (inputs, advantages, ceilings)]
-        return float(self._fit(*columns, batches.astype(np.int32), rate, decay))
+        return float(
+            self._fit(*columns, batches.astype(np.int32), rate, decay, jitter.astype(np.float32))
+        )
 
     def layers(self) -> list[tuple[Floats, Floats]]:
         values = [weight.numpy().astype(np.float64) for weight in self._weights]
@@ -70,10 +75,12 @@ class Network:
     def _variables(self) -> list[Any]:
         return [*self._weights, *self._means, *self._squares, self._steps]
 
-    def _forward(self, values: Any) -> Any:
+    def _forward(self, values: Any, draw: Any = None) -> Any:
         *hidden, last = zip(self._weights[::2], self._weights[1::2], strict=True)
-        for matrix, biases in hidden:
+        for depth, (matrix, biases) in enumerate(hidden, 1):
             values = tf.nn.relu(tf.nn.bias_add(values @ matrix, biases))
+            if draw is not None and self._dropout:
+                values = tf.nn.experimental.stateless_dropout(values, self._dropout, [draw, depth])
         return tf.squeeze(values @ last[0] + last[1], 1)
 
     def _descend(
@@ -84,15 +91,21 @@ class Network:
         batches: Any,
         rate: Any,
         decay: Any,
+        jitter: Any,
     ) -> Any:
         def step(number: Any, total: Any) -> tuple[Any, Any]:
             rows = batches[number]
             advantage = tf.gather(advantages, rows)
+            # The noise is seeded by the count of steps, so a resumed run repeats it.
+            draw = tf.cast(self._steps, tf.int32)
+            batch = tf.gather(inputs, rows)
+            batch += jitter * tf.random.stateless_normal(tf.shape(batch), [draw, 0])
             with tf.GradientTape() as tape:
-                margin = self._forward(tf.gather(inputs, rows)) * tf.sign(advantage)
+                margin = self._forward(batch, draw) * tf.sign(advantage)
                 gain = tf.minimum(-tf.nn.softplus(-margin), tf.gather(ceilings, rows))
                 loss = -tf.reduce_mean(tf.abs(advantage) * gain)
-            self._apply(tape.gradient(loss, self._weights), rate, decay)
+            left = tf.cast((count - number) / count, tf.float32)
+            self._apply(tape.gradient(loss, self._weights), rate * left, decay)
             return number + 1, total + loss
 
         count = tf.shape(batches)[0]

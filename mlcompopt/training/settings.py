@@ -31,6 +31,7 @@ class Collection:
     samples_per_module: int
     explored_share: float
     flip_floor: float
+    temperature: float
 
     def __post_init__(self) -> None:
         if self.rounds is not None:
@@ -38,6 +39,7 @@ class Collection:
         _check_numbers(self, int, 1, math.inf, "modules_per_round", "samples_per_module")
         _check_numbers(self, float, 0, 1, "explored_share")
         _check_numbers(self, float, 0, 0.5, "flip_floor")
+        _check_numbers(self, float, 0, 100, "temperature")
 
 
 @gin.configurable
@@ -52,6 +54,9 @@ class Learning:
     learning_rate: float
     halving_rounds: float
     weight_decay: float
+    dropout: float
+    caution: float
+    module_jitter: float
     batch_size: int
     epochs: float
     max_steps: int
@@ -63,7 +68,8 @@ class Learning:
         _check_list(self, "ignored_features", str)
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
         _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay")
-        _check_numbers(self, float, 0, 10, "sharing")
+        _check_numbers(self, float, 0, 10, "sharing", "caution", "module_jitter")
+        _check_numbers(self, float, 0, 0.9, "dropout")
         _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")
 
 

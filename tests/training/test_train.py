@@ -92,7 +92,7 @@ def test_a_run_that_is_stopped_in_every_way_ends_with_the_same_policy(run, train
     endless = [*MLCOMPOPT, *train_arguments(tmp_path, train_corpus, "--num_workers=1", rounds=None)]
 
     def fill_the_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     train(tmp_path, train_corpus, rounds=1)
     full = subprocess.run(endless, capture_output=True, text=True, preexec_fn=fill_the_disk)
