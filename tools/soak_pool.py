@@ -40,7 +40,7 @@ class Tool:
 class Soak:
     def __init__(self, pool, seed):
         self.pool, self.seed = pool, seed
-        self.unsettled = {}
+        self.cancellable = {}
         self.settlements = collections.Counter()
         self.outcomes = collections.Counter()
         self.actions = collections.Counter()
@@ -55,7 +55,9 @@ class Soak:
                 return
             target = generator.choice([self.pool, self.pool, *self.pool.workers])
             padding = bytes(3 << 20 if kind == "large" else 0)
-            self.unsettled[number] = call = target.submit(Tool.work, kind, number, padding)
+            call = target.submit(Tool.work, kind, number, padding)
+            if kind != "hang":  # Those are left to time out.
+                self.cancellable[number] = call
             call.add_done_callback(functools.partial(self.settle, kind, number, padding))
         all(self.room.acquire(timeout=HUNG_SECONDS) for _ in range(IN_FLIGHT))
 
@@ -75,7 +77,7 @@ class Soak:
         with self.lock:
             self.settlements[number] += 1
             self.outcomes[outcome] += 1
-        self.unsettled.pop(number, None)
+        self.cancellable.pop(number, None)
         self.room.release()
 
     def meddle(self, seed):
@@ -92,7 +94,7 @@ class Soak:
             elif action == "repin":
                 target.set_affinity(generator.sample(cpus, generator.randint(1, len(cpus))))
             elif action == "cancel":
-                calls = list(self.unsettled.copy().values())
+                calls = list(self.cancellable.copy().values())
                 if candidates := [call for call in calls if call.running()] or calls:
                     generator.choice(candidates).cancel()
             elif action == "cancel_all":

@@ -48,6 +48,7 @@ class _Server:
 
     def run(self) -> None:
         signal.signal(messages.CANCEL_SIGNAL, self._on_signal)
+        sys.unraisablehook = self._on_unraisable
         while True:
             self._answer_one()
 
@@ -81,6 +82,13 @@ class _Server:
         self._signalled = True
         if self._manager._armed and self._channel.has_input():
             self._manager._interrupt()
+
+    def _on_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is CallInterrupted:
+            # Python drops what is raised in a finalizer. The pool's next signal raises it again.
+            self._manager._armed = True
+        else:
+            sys.__unraisablehook__(unraisable)
 
     def _call_interruptibly(self, method: str, parts: Sequence[Part]) -> _Answer:
         manager = self._manager

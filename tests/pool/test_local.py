@@ -105,6 +105,24 @@ def test_a_shielded_block_finishes_before_the_interruption(make_pool, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"begun", "finished"}
 
 
+def test_an_interruption_that_lands_in_a_finalizer_is_not_lost(make_pool, tmp_path, capfd):
+    class SlowToGo:
+        def __del__(self):
+            Toolbox().wait_for(tmp_path / "never")
+
+    def work():
+        SlowToGo()
+        Toolbox().burn(1000)
+
+    pool = make_pool(count=1)
+    pool.submit(Toolbox.add)
+    call = pool.submit(Toolbox.run, work)
+    wait_until((tmp_path / "never.waiting").exists)
+    call.cancel()
+    assert pool.submit(Toolbox.add).result() == 2
+    assert not capfd.readouterr().err
+
+
 def test_the_manager_also_cleans_up_outside_a_worker(tmp_path):
     command = ["sh", "-c", FAMILY, tmp_path / "ticks"]
     with CancellationManager.current().popen(command, stdout=subprocess.PIPE) as process:
