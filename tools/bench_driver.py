@@ -78,8 +78,8 @@ def main() -> None:
     phase = json.loads((args.root_dir / "stats.json").read_text())["phases"]["collect"]
     share = phase["own_cpu_seconds"] / phase["cpu_seconds"]
     print(
-        f"\nWhile collecting, the trainer took {share:.2%} of the run's CPU time, so by estimate it "
-        f"would fill one CPU at {(1 - share) / share:.0f} workers."
+        f"\nWhile collecting, the trainer took {share:.2%} of the run's CPU time, so by estimate "
+        f"it would fill one CPU at {(1 - share) / share:.0f} workers."
     )
 
 

@@ -22,7 +22,8 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.llvm import find_toolchain
 from mlcompopt.pool import LocalWorkerPool, SharedFile, WorkerPool
 
-TRAIN = ["googletest", "libjsoncpp", "leveldb", "double-conversion", "libyaml"]
+TRAIN = ["googletest", "libjsoncpp", "leveldb", "double-conversion"]
+TRAIN += ["libyaml", "json-c", "c-ares"]  # These are C.
 VALIDATION = ["benchmark", "re2"]
 TEST_CPP = ["ninja-build", "yaml-cpp"]
 TEST = [*TEST_CPP, "zlib"]
@@ -111,8 +112,8 @@ def main() -> None:
     best = max(means, key=means.__getitem__)
     mean = statistics.mean(gain for name in TEST_CPP for gain, _ in learnt[name])
     print(
-        f"\nUnseen C++: the policy saves {mean:.2f}% on average, {mean / means[best]:.2f} times the "
-        f"{means[best]:.2f}% of the best single threshold, {best}."
+        f"\nUnseen C++: the policy saves {mean:.2f}% on average, {mean / means[best]:.2f} times "
+        f"the {means[best]:.2f}% of the best single threshold, {best}."
     )
 
 

@@ -21,14 +21,14 @@ _MAX_GIN_BYTES = 1 << 20
 _PACKAGE = Path(mlcompopt.__file__).parent
 
 
-@gin.configurable("FlagEdits")
+@gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]
 def flag_edits(
     add: Sequence[str] = (), delete: Sequence[str] = (), replace: dict[str, str] | None = None
 ) -> FlagEdits:
     return FlagEdits(add, delete, {} if replace is None else replace)
 
 
-@gin.configurable("CpuLayout")
+@gin.configurable("CpuLayout")  # type: ignore[untyped-decorator]
 def _cpu_layout(
     order: Sequence[int] | None = None, trainer_cpus: int = 1
 ) -> tuple[Sequence[int] | None, int]:

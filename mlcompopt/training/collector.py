@@ -179,4 +179,4 @@ def _visits(corpora: Sequence[Corpus]) -> NDArray[np.int64]:
         for module in corpus.modules[::stride]:
             with contextlib.suppress(UserError):
                 totals[number] += module.byte_size() * stride
-    return np.minimum(np.sqrt(totals.max() / totals).round(), _MAX_VISITS).astype(np.int64)
+    return np.array(np.sqrt(totals.max() / totals).round().clip(max=_MAX_VISITS), np.int64)

@@ -110,7 +110,7 @@ class Learner:
         return Policy(self.features, (first, *rest), self._toolchain.version, step)
 
     def state(self) -> Arrays:
-        own = {"centre": self._centre, "spread": self._spread, "anchors": self._anchors}
+        own: Arrays = {"centre": self._centre, "spread": self._spread, "anchors": self._anchors}
         return own | self.network.state()
 
     def restore(self, state: Arrays) -> None:
