@@ -1,5 +1,6 @@
 """What is particular to the pool on one machine."""
 
+import contextlib
 import os
 import re
 import resource
@@ -59,12 +60,15 @@ def test_a_factory_that_cannot_be_pickled_is_refused(make_pool):
 def test_running_out_of_descriptors_is_an_error_that_leaves_nothing(make_pool):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     highest = max(map(int, os.listdir("/proc/self/fd")))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 14, limits[1]))
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= highest:
+            stack.callback(os.close, descriptor)
+        os.close(descriptor)
+        # Enough for the pool itself and for one of a worker's two socket pairs.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptor + 5, limits[1]))
         with pytest.raises(WorkerStartError, match="Too many open files"):
-            make_pool(count=highest + 14)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            make_pool()
 
 
 def test_killing_the_keeper_of_a_paused_worker_ends_its_group(make_pool, tmp_path):
