@@ -20,8 +20,8 @@ from mlcompopt.llvm import Toolchain, wheel_dir
 __all__ = ["demo_corpora"]
 
 _SOURCES = ("libcxx/src", "libcxxabi/src", "libunwind/src")
-# For other systems, or other builds of these libraries. Ryu is 120 KB of tables and little code.
-_LEFT_OUT = ("support/", "pstl/", "Unwind-", "cxa_noexception", "ryu/")
+# For other systems, or other builds of these libraries.
+_LEFT_OUT = ("support/", "pstl/", "Unwind-", "cxa_noexception")
 # The wheel's own headers only, so the corpus is the same on every machine.
 _HEADERS = (
     *("libcxx/include", "libcxxabi/include", "include", "libc/include/x86_64-linux-musl"),
@@ -73,10 +73,9 @@ def demo_corpora(toolchain: Toolchain, progress: Progress | None = None) -> tupl
                     f"{toolchain} can't compile the demo's sources: {first.file}: {first.reason}\n"
                     "Check that the disk has space, and use --clang_path=wheel."
                 )
-            # Every fourth by size is held out, so that both parts have large modules and small.
-            modules = sorted(open_corpus(folder / "all").modules, key=lambda m: -m.byte_size())
-            write_subset([m for n, m in enumerate(modules) if n % 4 != 3], train)
-            write_subset(modules[3::4], held_out)
+            modules = sorted(open_corpus(folder / "all").modules, key=lambda module: module.name)
+            write_subset([m for n, m in enumerate(modules) if n % 4], train)
+            write_subset(modules[::4], held_out)
             shutil.rmtree(folder / "all")
     return train, held_out
 

@@ -21,6 +21,7 @@ from mlcompopt.validation import Scheduler
 _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0
 _MAX_BARREN_ROUNDS = 50
+_LEAST_SAMPLES = 2
 _MAX_VISITS = 4
 _SIZED_MODULES = 500
 
@@ -124,15 +125,16 @@ class Collector:
             module = self._modules[index]
             try:
                 if module not in self._failures.modules:
-                    ready.append((-module.byte_size(), index, Job.of(module)))
+                    ready.append((module.byte_size(), index, Job.of(module)))
             except UserError as error:
                 self._failures.add(module, error)
         visits, plan = [], []
-        for _, index, job in sorted(ready):  # Long compiles first, to keep the round's tail short.
+        for size, index, job in sorted(ready, reverse=True):  # Long first, for a short tail.
             visit = _Visit(index, int(self._default_sizes[index]))
             visits.append(visit)
             plan.append((visit, _GREEDY, task(Compiler.explore, job, policy, Exploration())))
-            for kind in range(1, settings.samples_per_module + 1):
+            affordable = max(settings.bytes_per_module // max(size, 1), _LEAST_SAMPLES)
+            for kind in range(1, min(settings.samples_per_module, affordable) + 1):
                 seed = int(
                     np.random.SeedSequence([self._seed, step, index, kind]).generate_state(1)[0]
                 )

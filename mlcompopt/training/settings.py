@@ -29,6 +29,7 @@ class Collection:
     rounds: int | None
     modules_per_round: int
     samples_per_module: int
+    bytes_per_module: int
     explored_share: float
     flip_floor: float
     temperature: float
@@ -37,6 +38,7 @@ class Collection:
         if self.rounds is not None:
             _check_numbers(self, int, 0, math.inf, "rounds")
         _check_numbers(self, int, 1, math.inf, "modules_per_round", "samples_per_module")
+        _check_numbers(self, int, 1, math.inf, "bytes_per_module")
         _check_numbers(self, float, 0, 1, "explored_share")
         _check_numbers(self, float, 0, 0.5, "flip_floor")
         _check_numbers(self, float, 0, 100, "temperature")
