@@ -17,7 +17,8 @@ _SHAPE = (
     ("callsite_cost",),
     ("unsimplified_common_instructions", "sroa_savings"),
 )
-_FEW_USERS = 5
+FEW_USERS = 5
+"""The most users that a callee can have for all its calls to share a draw."""
 _TWO_DRAWS = struct.Struct("<II")
 
 
@@ -49,8 +50,8 @@ class Exploration:
 
         def answer(raw: bytes, logit: float) -> bool:
             values = memoryview(raw).cast("q")
-            if (users := values[users_at]) > _FEW_USERS:
-                return logit > self._cutoff((next(positions),), self.share * _FEW_USERS / users / 2)
+            if (users := values[users_at]) > FEW_USERS:
+                return logit > self._cutoff((next(positions),), self.share * FEW_USERS / users / 2)
             shape = tuple([sum([values[column] for column in group]) for group in groups])
             if shape not in cutoffs:
                 cutoffs[shape] = self._cutoff(shape, self.share)

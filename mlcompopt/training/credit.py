@@ -9,7 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlcompopt.compilation import Episode
+from mlcompopt.compilation.exploration import FEW_USERS
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
     sites = explored.sites.tolist()
     flips = [flip for flip in explored.flipped.nonzero()[0].tolist() if sites[flip][1]]
 
+    _spread_bodies(growth, flips, greedy, explored)
     hosts = _callers(greedy.inlined.tolist() + explored.inlined.tolist())
     causes: defaultdict[int, set[int]] = defaultdict(set)
     for flip in flips:
@@ -68,6 +72,25 @@ def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
     for function in explained:
         outcomes[leader(min(causes[function]))].growth[function] = growth[function]
     return [outcome for outcome in outcomes.values() if outcome.growth]
+
+
+def _spread_bodies(
+    growth: dict[int, int], flips: list[int], greedy: Episode, explored: Episode
+) -> None:
+    """Charges a few calls of a much-used callee only their part of the body that they bring back.
+
+    In full, the body would outweigh any one call's saving, and inlining all of them would look best
+    however much that costs.
+    """
+    decisions = explored.decisions
+    users = decisions.observations[:, decisions.features.index("callee_users")]
+    callees = explored.sites[:, 1]
+    popular = {int(callees[flip]) for flip in flips}
+    popular -= {int(callees[flip]) for flip in flips if users[flip] <= FEW_USERS}
+    for callee in popular & growth.keys() - greedy.functions.keys():
+        before, after = (np.sum(each.inlined[:, 1] == callee) for each in (greedy, explored))
+        if after < before:
+            growth[callee] = round(growth[callee] * (1 - after / before))
 
 
 def _callers(sites: Iterable[list[int]]) -> defaultdict[int, set[int]]:

@@ -10,6 +10,7 @@ from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.training.replay import Arrays
 from mlcompopt.training.settings import Learning
+from mlcompopt.training.veto import with_veto
 
 if TYPE_CHECKING:
     from mlcompopt.training.network import Network
@@ -99,7 +100,7 @@ class Learner:
         return {"loss": loss, "entropy": _entropy(logits)}
 
     def logits(self, raw: NDArray[Any]) -> NDArray[np.float32]:
-        """TensorFlow's logits for rows of `arcsinh` of all the compiler's features."""
+        """TensorFlow's logits, before any veto, for rows of `arcsinh` of all features."""
         return self.network.logits(self._standardise(raw))
 
     def policy(self, step: int) -> Policy:
@@ -107,7 +108,8 @@ class Learner:
         (weights, biases), *rest = self.network.layers()
         weights = weights / self._spread[:, None]
         first = weights, biases - self._centre @ weights
-        return Policy(self.features, (first, *rest), self._toolchain.version, step)
+        layers = with_veto([first, *rest], self.features, self._settings.max_cost)
+        return Policy(self.features, tuple(layers), self._toolchain.version, step)
 
     def state(self) -> Arrays:
         own: Arrays = {"centre": self._centre, "spread": self._spread, "anchors": self._anchors}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import gin
 
 from mlcompopt.errors import UserError
+from mlcompopt.training import veto
 
 
 @gin.configurable
@@ -58,6 +59,7 @@ class Learning:
     weight_decay: float
     dropout: float
     caution: float
+    max_cost: float
     module_jitter: float
     batch_size: int
     epochs: float
@@ -65,14 +67,17 @@ class Learning:
 
     def __post_init__(self) -> None:
         _check_list(self, "hidden_layers", int)
-        if not all(0 < width <= 4096 for width in self.hidden_layers):
+        if not self.hidden_layers or not all(0 < width <= 4096 for width in self.hidden_layers):
             raise _refusal(self, "hidden_layers", "a list of widths from 1 to 4096")
         _check_list(self, "ignored_features", str)
+        if set(self.ignored_features) & set(veto.FEATURES):
+            raise _refusal(self, "ignored_features", f"names other than {veto.FEATURES}")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
         _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay")
         _check_numbers(self, float, 0, 10, "sharing", "caution", "module_jitter")
         _check_numbers(self, float, 0, 0.9, "dropout")
         _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")
+        _check_numbers(self, float, 1, 1e18, "max_cost")
 
 
 def _check_numbers(settings: object, kind: type, low: float, high: float, *names: str) -> None:

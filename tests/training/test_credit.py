@@ -9,11 +9,11 @@ from mlcompopt.training.replay import Flips, Replay, symbols_of
 MAIN, OTHER, MIDDLE, LEAF, TWIG = 16, 32, 48, 64, 80
 
 
-def episode(functions, *decisions, mergeable=()):
+def episode(functions, *decisions, mergeable=(), users=2):
     """Each decision is (caller, callee, inlined, flipped)."""
     table = np.array(decisions, np.int64).reshape(-1, 4)
     actions = table[:, 2].astype(bool)
-    asked = Decisions(("callee",), table[:, 1:2], actions)
+    asked = Decisions(("callee_users",), np.full((len(table), 1), users), actions)
     flipped, sites = table[:, 3].astype(bool), table[:, :2]
     return Episode(0, asked, flipped, sites, sites[actions], functions, frozenset(mergeable))
 
@@ -53,6 +53,14 @@ def test_a_flip_answers_for_later_decisions_in_its_caller():
     greedy = episode({MAIN: 50, LEAF: 30}, (MAIN, LEAF, 0, 0), (MAIN, TWIG, 1, 0))
     explored = episode({MAIN: 55, TWIG: 40}, (MAIN, LEAF, 1, 1), (MAIN, TWIG, 0, 0))
     assert outcomes(greedy, explored) == [([0], {MAIN: 5, LEAF: -30, TWIG: 40})]
+
+
+@pytest.mark.parametrize(("users", "charged"), [(2, 100), (11, 10)])
+def test_one_call_of_many_is_charged_its_part_of_the_body(users, charged):
+    others = [(OTHER, LEAF, 1, 0)] * 9
+    greedy = episode({MAIN: 80}, (MAIN, LEAF, 1, 0), *others)
+    explored = episode({MAIN: 50, LEAF: 100}, (MAIN, LEAF, 0, 1), *others, users=users)
+    assert outcomes(greedy, explored) == [([0], {MAIN: -30, LEAF: charged})]
 
 
 def test_flips_without_names_or_effect_are_left_out():

@@ -5,6 +5,8 @@ import pytest
 
 from mlcompopt.compilation import InliningCompiler, Job
 from mlcompopt.corpus import open_corpus
+from mlcompopt.policy import Policy
+from mlcompopt.training import veto
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.settings import Learning
 from mlcompopt.training.teacher import teacher_logits
@@ -21,7 +23,9 @@ def shown(train_corpus):
 
 @pytest.fixture(scope="module")
 def clone(wheel, shown):
-    settings = dataclasses.replace(default_settings(Learning), ignored_features=["num_loops"])
+    settings = dataclasses.replace(
+        default_settings(Learning), ignored_features=["num_loops"], max_cost=1e18
+    )
     learner = Learner(settings, wheel, seed=0)
     learner.imitate(*teacher_logits(shown, last_call_bonus=0))
     return learner
@@ -39,6 +43,18 @@ def test_numpy_agrees_with_tensorflow(clone, shown):
     np.testing.assert_allclose(policy.logits(rows, names), expected, atol=1e-4)
     logit = policy.bind({name: 8 * column for column, name in enumerate(names)})
     np.testing.assert_allclose([logit(row.tobytes()) for row in rows], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cost", "users", "allowed"),
+    [(900, 2, True), (1500, 2, False), (200, 5, True), (70, 85, False), (-30, 5000, True)],
+)
+def test_the_veto_overrules_a_network_that_always_inlines(cost, users, allowed):
+    shapes = [(2, 3), (3, 4), (4, 1)]
+    layers = [(np.zeros(shape), np.full(shape[1], 5.0)) for shape in shapes]
+    policy = Policy(veto.FEATURES, tuple(veto.with_veto(layers, veto.FEATURES, max_cost=1000)))
+    [logit] = policy.logits(np.array([[cost, users]]), veto.FEATURES)
+    assert logit == 5 if allowed else logit < 0
 
 
 def test_the_bonus_only_adds_inlinings_of_callees_with_few_users(shown):
