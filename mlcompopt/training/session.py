@@ -37,6 +37,13 @@ def train(run: Run, make_pool: PoolMaker) -> None:
 
         profiler = stack.enter_context(ResourceProfiler())
         pools = {"training": stack.enter_context(make_pool(None, None))}
+        if (workers := len(pools["training"].workers)) > 2 * run.collection.modules_per_round:
+            _log.warning(
+                "A round is too small to keep %d workers busy. Add "
+                "--gin_bindings=Collection.modules_per_round=%d",
+                workers,
+                workers,
+            )
         scheduler = Scheduler(pools["training"], run.cpus)
         validation = None
         if run.validation_corpora:

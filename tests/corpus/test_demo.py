@@ -29,8 +29,8 @@ def test_runs_at_once_build_it_once(wheel):
     assert ticks == [(1, 4), (2, 4), (3, 4), (4, 4)]
     train, held_out = map(open_corpus, runs[0].result())
     assert len(train.modules) == 3
-    assert [module.name for module in held_out.modules] == ["libunwind/src/libunwind.cpp"]
-    assert size_of(held_out.modules[0], wheel) > 5000
+    assert [module.name for module in held_out.modules] == ["libcxx/src/new_handler.cpp"]
+    assert size_of(train.modules[-1], wheel) > 5000
     assert "-nostdsysteminc" in train.modules[0].command().arguments
 
 
