@@ -82,6 +82,10 @@ def compare(scale):
     for name, (_warm_up, *rows) in results.items():
         trip, rate, large = np.median(rows, axis=0)
         print(f"| {name} | {trip * 1e6:.0f} µs | {rate:,.0f} | {large * 1e3:.0f} ms |")
+    ours, *others = (np.array(rows[1:]) ** [-1, 1, -1] for rows in results.values())
+    ratios = (ours / np.max(others, axis=0)).T
+    cells = [f"{np.median(each):.2f} ({each.min():.2f} to {each.max():.2f})" for each in ratios]
+    print(f"| our speed over the best other's (range) | {' | '.join(cells)} |")
 
 
 def cpu_percent(duration):

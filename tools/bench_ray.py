@@ -74,8 +74,9 @@ def main():
     print("| Driver's CPU per compile |\n| --- | ---: | ---: | ---: |")
     for name, turn in zip(turns, (local, ray), strict=True):
         rate, cost = turn.compiles_per_second, turn.driver_seconds_each
-        share = rate / local.compiles_per_second
-        print(f"| {name} | {rate:.2f} | {share:.0%} | {cost * 1e3:.2f} ms |")
+        shares = np.array(turns[name])[:, 0] / np.array(turns["LocalWorkerPool"])[:, 0]
+        share = f"{np.median(shares):.0%} ({shares.min():.0%} to {shares.max():.0%})"
+        print(f"| {name} | {rate:.2f} | {share} | {cost * 1e3:.2f} ms |")
     limit = DRIVER_LOAD / ray.driver_seconds_each
     print(
         f"\nEstimate, not measured: {DRIVER_LOAD:.0%} of one CPU in the driver would feed "

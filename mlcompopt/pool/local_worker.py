@@ -185,9 +185,10 @@ class LocalWorker(Slot):
                 self._idle_deaths = 0
                 if ending is not None:
                     self._account(job, reply.cpu_seconds_so_far)
-                    self.scheduler.end(job, ending)
             self.job, self._latest, self._deadline = None, reply, math.inf
-            self.scheduler.feed(self)
+            self.scheduler.feed(self)  # First, so that the worker doesn't wait for the counters.
+            if job is not None and ending is not None:
+                self.scheduler.end(job, ending)
 
     def on_exit(self) -> None:
         assert self.process is not None
