@@ -12,6 +12,7 @@ import pytest
 
 from mlcompopt.llvm import object_size
 from mlcompopt.llvm.link import linked_size
+from mlcompopt.llvm.process import spawn
 from mlcompopt.policy import Policy
 from tests import programs
 from tests.support import MLCOMPOPT, mlcompopt, wait_until
@@ -108,20 +109,23 @@ def test_a_run_that_is_stopped_in_every_way_ends_with_the_same_policy(run, train
 
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         rounds = len(lines(log))
-        with subprocess.Popen(endless, stderr=subprocess.PIPE, text=True, process_group=0) as live:
-            try:
-                wait_until(lambda: len(lines(log)) > rounds + 1)  # noqa: B023
-                if number == signal.SIGINT:
-                    assert "Another run" in train(tmp_path, train_corpus, check=False).stderr
-                family = psutil.Process(live.pid).children(recursive=True)
-            finally:
-                live.send_signal(number)
+        with spawn(endless, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as live:
+            wait_until(lambda: len(lines(log)) > rounds + 1)  # noqa: B023
+            if number == signal.SIGINT:
+                assert "Another run" in train(tmp_path, train_corpus, check=False).stderr
+            family = psutil.Process(live.pid).children(recursive=True)
+            live.send_signal(number)
             assert "Traceback" not in live.communicate()[1]
         assert live.returncode == status
         wait_until(lambda: not any(map(is_alive, family)))  # noqa: B023
         assert Policy.load(tmp_path / "best_policy").step > 3
     train(tmp_path, train_corpus, "--time_budget=0", rounds=None)
     assert [line["step"] for line in lines(log)] == list(range(len(lines(log))))
+
+
+def hear_ctrl_c():
+    """A shell starts its background jobs, and so maybe these tests, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_alive(process):
