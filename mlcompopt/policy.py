@@ -73,10 +73,16 @@ class Policy:
         inputs, last, last_weights = buffers[0][:-1], buffers[-1], matrices[-1][:, 0].copy()
         picked = np.empty(len(picks), np.uint8)
         values = picked.view(np.int64)
+        int64 = values.dtype
+        # Usually an observation is just the policy's features, in order, and needs no picking.
+        whole = len(picks) if np.array_equal(picks, np.arange(len(picks))) else -1
 
         def logit(raw: bytes) -> float:
-            np.frombuffer(raw, np.uint8).take(picks, None, picked, "clip")
-            np.arcsinh(values, inputs)
+            if len(raw) == whole:
+                np.arcsinh(np.frombuffer(raw, int64), inputs)
+            else:
+                np.frombuffer(raw, np.uint8).take(picks, None, picked, "clip")
+                np.arcsinh(values, inputs)
             for source, matrix, target, zeros in hidden:
                 source.dot(matrix, target)
                 np.maximum(target, zeros, out=target)

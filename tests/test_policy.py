@@ -26,6 +26,14 @@ def test_features_are_bound_by_name_and_extra_ones_ignored():
     np.testing.assert_allclose([logit(raw) for raw in raws], policy.logits(ROWS, FEATURES))
 
 
+def test_an_observation_of_just_the_features_gives_the_same_logits():
+    policy = random_policy(FEATURES)
+    logit = policy.bind({name: 8 * column for column, name in enumerate(FEATURES)})
+    np.testing.assert_allclose(
+        [logit(row.tobytes()) for row in ROWS], policy.logits(ROWS, FEATURES)
+    )
+
+
 def test_a_missing_feature_is_named():
     with pytest.raises(UserError, match="lacks: num_loops"):
         random_policy(FEATURES).columns(FEATURES[:2])
