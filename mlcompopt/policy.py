@@ -33,6 +33,8 @@ class Policy:
     compiler: str = ""
     """The version of the compiler that it was trained with."""
     step: int = 0
+    skips_c: bool = False
+    """Whether C sources are left to clang's own inliner."""
 
     def columns(self, offered: Iterable[str]) -> list[int]:
         """Where each of this policy's features stands among those that a compiler offers."""
@@ -97,6 +99,7 @@ class Policy:
             "version": FORMAT_VERSION,
             "compiler": self.compiler,
             "step": self.step,
+            "skips_c": self.skips_c,
             "features": self.features,
             "layers": layers,
         }
@@ -156,4 +159,7 @@ class Policy:
             width = len(biases)
         if not layers or width != 1:
             raise ValueError("its last layer must have one output")
-        return cls(tuple(features), tuple(layers), str(stored["compiler"]), int(stored["step"]))
+        if not isinstance(skips_c := stored.get("skips_c", False), bool):
+            raise ValueError("its skips_c is neither true nor false")
+        compiler, step = str(stored["compiler"]), int(stored["step"])
+        return cls(tuple(features), tuple(layers), compiler, step, skips_c)

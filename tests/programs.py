@@ -1,4 +1,4 @@
-"""Small generated C++ programs that give the inliner real choices, as corpora."""
+"""Small generated C and C++ programs that give the inliner real choices, as corpora."""
 
 import itertools
 import json
@@ -59,16 +59,22 @@ def source(seed):
     return "\n".join(lines) + "\n"
 
 
-def make_corpus(folder, toolchain, seeds):
+def c_source(seed):
+    """The helpers of `source` as C, whose bodies stay however often they are inlined."""
+    helpers = [line for line in source(seed).splitlines() if line.startswith("inline ")]
+    return "\n".join(["void sink(long);", *(h.removeprefix("inline ") for h in helpers), ""])
+
+
+def make_corpus(folder, toolchain, seeds, c_seeds=()):
     """A corpus of a module for each seed, compiled by `-c -Oz`. Its sources lie beside them."""
     folder.mkdir(parents=True)
-    names = [f"unit{seed}" for seed in seeds]
-    for seed, name in zip(seeds, names, strict=True):
-        (folder / f"{name}.cpp").write_text(source(seed))
+    files = {folder / f"unit{seed}.cpp": source(seed) for seed in seeds}
+    files |= {folder / f"unit{seed}.c": c_source(seed) for seed in c_seeds}
     front_end = ["-Oz", "-c", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
-    for name in names:
-        argv = [*toolchain.driver, *front_end, f"{name}.cpp", "-o", f"{name}.bc"]
-        subprocess.run(argv, cwd=folder, check=True)
+    for file, text in files.items():
+        file.write_text(text)
+        subprocess.run([*toolchain.driver, *front_end, file.name], cwd=folder, check=True)
+    names = [file.stem for file in files]
     description = {"modules": names, "has_thinlto": False, "global_command_override": ["-c", "-Oz"]}
     (folder / "corpus_description.json").write_text(json.dumps(description))
     return folder

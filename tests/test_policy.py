@@ -47,6 +47,7 @@ def test_a_missing_feature_is_named():
         ({"features": ["a"]}, "don't fit"),
         ({"features": "abc"}, "not a list"),
         ({"features": ["a", "a", "b"]}, "repeated"),
+        ({"skips_c": "no"}, "neither true nor false"),
         ({"layers": []}, "one output"),
         ({"layers": [{"weights": [[1], [2], [float("nan")]], "biases": [0]}]}, "not finite"),
         ({"layers": [{"biases": [0]}]}, "no 'weights'"),

@@ -39,6 +39,7 @@ def run() -> None:
 
     from mlcompopt.cli import settings
     from mlcompopt.llvm import find_toolchain
+    from mlcompopt.llvm.bitcode import is_c
     from mlcompopt.policy import Policy
     from mlcompopt.reporting import Progress, print_report, write_scores
     from mlcompopt.validation import evaluate
@@ -47,7 +48,10 @@ def run() -> None:
     corpora = settings.open_corpora(data_paths)
     policy = Policy.load(policy_path)
     toolchain = find_toolchain(options.FLAGS.clang_path)
-    logging.getLogger(__name__).info("Compiler: %s", toolchain)
+    log = logging.getLogger(__name__)
+    log.info("Compiler: %s", toolchain)
+    if policy.skips_c and any(is_c(m.bitcode) for corpus in corpora for m in corpus.modules):
+        log.info("This policy leaves C to clang's own inliner. For a policy for C, train on C.")
     policy.columns(toolchain.features)
     threshold = options.FLAGS.inline_threshold
     with settings.open_pool(toolchain) as pool, Progress.counter("Evaluating") as progress:

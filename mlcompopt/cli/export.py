@@ -44,3 +44,5 @@ def run() -> None:
     }
     trained = f", trained with {policy.compiler}" if policy.compiler else ""
     print(f"Exported the policy of step {policy.step}{trained}.\n{advice[form]}")
+    if policy.skips_c and form != "plugin":
+        print("The policy is not for C, and LLVM can't tell: turn it on for C++ files only.")

@@ -13,6 +13,7 @@ from mlcompopt.compilation.exploration import Exploration
 from mlcompopt.compilation.interface import Compiled, Decisions, Episode, Job
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain, ToolError, find_toolchain, object_size
+from mlcompopt.llvm.bitcode import is_c
 from mlcompopt.llvm.channel import (
     DEFAULT_FEATURE,
     INCLUDE_DEFAULT,
@@ -56,6 +57,8 @@ class InliningCompiler:
 
     def compile(self, job: Job, policy: SharedFile) -> Compiled:
         network = self._load(policy.path)
+        if network.skips_c and is_c(Path(job.bitcode.path)):
+            return self.compile_plain(job)
 
         def advisor(header: Header) -> Decide:
             logit = network.bind(header.offsets)

@@ -10,13 +10,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlcompopt.corpus.bitcode import is_bitcode, producer_version
 from mlcompopt.corpus.command import SIZE_LEVELS, Command
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import Corpus, Module
 from mlcompopt.corpus.writer import files_of
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain, ToolError
+from mlcompopt.llvm.bitcode import is_bitcode, producer_version
 from mlcompopt.llvm.channel import advised_compile
 from mlcompopt.llvm.process import run_tool
 from mlcompopt.pool import CallTimeoutError, CancellationManager, LocalWorkerPool, WorkerCrashError

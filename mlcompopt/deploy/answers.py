@@ -38,22 +38,24 @@ def load_advisor(file: Path) -> Advisor:
     return advisor
 
 
+def skips_c(file: Path) -> bool:
+    """The equivalent of `Policy.load(file).skips_c`."""
+    stored = read_json(file)
+    if _plain_matrices(stored) is None:
+        return _whole(stored, file).skips_c
+    return bool(stored.get("skips_c"))
+
+
 def load_logits(file: Path) -> Callable[[dict[str, int]], Callable[[bytes], float]]:
     """The equivalent of `Policy.load(file).bind`."""
     stored = read_json(file)  # Only once, since a run that is still training may replace it.
-
-    def whole() -> "Policy":
-        from mlcompopt.policy import Policy
-
-        return Policy.from_stored(stored, file)
-
     matrices = _plain_matrices(stored)
     if matrices is None:
-        return whole().bind
+        return _whole(stored, file).bind
 
     def bind(offsets: dict[str, int]) -> Callable[[bytes], float]:
         if not offsets.keys() >= set(stored["features"]):
-            return whole().bind(offsets)
+            return _whole(stored, file).bind(offsets)
         # The first layer's rows go in the order of the observation, which is then one unpack.
         *weights, biases = matrices[0]
         rows = {offsets[name]: row for name, row in zip(stored["features"], weights, strict=True)}
@@ -75,6 +77,12 @@ def load_logits(file: Path) -> Callable[[dict[str, int]], Callable[[bytes], floa
         return logit
 
     return bind
+
+
+def _whole(stored: Any, file: Path) -> "Policy":
+    from mlcompopt.policy import Policy
+
+    return Policy.from_stored(stored, file)
 
 
 def _relu_layer(matrix: Matrix) -> Callable[[list[float]], list[float]]:
@@ -116,6 +124,7 @@ def _plain_matrices(stored: Any) -> list[Matrix] | None:
             stored["version"] == _PLAIN_VERSION
             and "compiler" in stored
             and isinstance(stored["step"], int)
+            and isinstance(stored.get("skips_c", False), bool)
             and isinstance(features, list)
             and 0 < width == len({name for name in features if isinstance(name, str)})
         )

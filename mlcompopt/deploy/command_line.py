@@ -14,7 +14,8 @@ _STOPS_EARLY = frozenset({
 # The word after one of these is neither an input nor an option of the driver.
 _TAKES_VALUE = frozenset({
     "-o", "-MF", "-MT", "-MQ", "-MJ", "-D", "-U", "-I", "-L", "-include", "-imacros", "-isystem",
-    "-mllvm", "-Xclang", "-Xlinker", "-Xassembler", "-Xpreprocessor",
+    "-mllvm", "-Xclang", "-Xlinker", "-Xassembler", "-Xpreprocessor", "-target", "--sysroot",
+    "-isysroot", "-iquote", "-idirafter", "-include-pch", "-resource-dir", "--param", "--config",
 })
 _SOURCES = (
     ".c", ".i", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".ii", ".ccm", ".cppm", ".cxxm", ".c++m",
@@ -23,26 +24,29 @@ _SOURCES = (
 # fmt: on
 
 
-def compiles(arguments: Sequence[str]) -> bool:
-    """Whether clang may run its inliner on an input. A wrong yes costs only time."""
-    found = False
+def sources(arguments: Sequence[str]) -> list[str]:
+    """The inputs that clang may run its inliner on. One too many costs only time."""
+    found, others = [], []
     language = "none"
     words = _expand(arguments)
+    is_back_end = False
     for word in words:
         if word in _STOPS_EARLY:
-            return False
+            return []
         if word in _TAKES_VALUE:
             next(words, None)
         elif word.startswith("-x"):
             language = word[2:] or next(words, "none")
-        elif word.startswith(("@", "-fthinlto-index=")):
-            return True
+        elif word.startswith("@"):
+            return [word]
+        elif word.startswith("-fthinlto-index="):
+            is_back_end = True
         elif word == "-" or not word.startswith("-"):
             if language == "none":
-                found = found or word.lower().endswith(_SOURCES)
-            else:
-                found = found or not language.startswith("assembler")
-    return found
+                (found if word.lower().endswith(_SOURCES) else others).append(word)
+            elif not language.startswith("assembler"):
+                found.append(word)
+    return found or (others if is_back_end else [])
 
 
 def with_flags(argv: Sequence[str], flags: Sequence[str]) -> list[str]:

@@ -45,7 +45,7 @@ def main() -> int:
 
 def _launch(argv: list[str]) -> int:
     setting = os.environ.get("MLCOMPOPT_POLICY", "")
-    if setting == "none" or not command_line.compiles(argv[1:]):
+    if setting == "none" or not (sources := command_line.sources(argv[1:])):
         return _become(argv)
     policy = _find_policy(setting)
     program = command_line.real_name(argv[0])
@@ -61,6 +61,8 @@ def _launch(argv: list[str]) -> int:
             f"{argv[0]} is GCC, and a policy needs clang. Configure the build with clang 19 or "
             "later, or with CC='mlcompopt-cc wheel' CXX='mlcompopt-cc wheel++'."
         )
+    if _is_skipped(sources, policy):
+        return _become(argv)
 
     from mlcompopt.deploy.hosting import compile_with
 
@@ -90,6 +92,16 @@ def _find_policy(setting: str) -> str:
             "training run, as an absolute path: builds change directory."
         )
     return file
+
+
+def _is_skipped(sources: list[str], policy: str) -> bool:
+    from pathlib import Path
+
+    from mlcompopt.deploy.answers import skips_c
+    from mlcompopt.llvm.bitcode import C_SUFFIXES, is_c
+
+    only_c = all(name.endswith(C_SUFFIXES) or is_c(Path(name)) for name in sources)
+    return only_c and skips_c(Path(policy))
 
 
 def _become(argv: list[str]) -> int:

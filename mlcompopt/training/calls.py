@@ -2,17 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from mlcompopt.compilation import Compiler
 from mlcompopt.corpus import Module
 from mlcompopt.llvm import ToolError
-from mlcompopt.pool import Call, CallTimeoutError, Worker, WorkerCrashError
+from mlcompopt.pool import Call, CallTimeoutError, WorkerCrashError
+from mlcompopt.validation import Task
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-Task = Callable[[Worker], Call[Any]]
 
 _MAX_WARNINGS = 20
 _log = logging.getLogger(__name__)
@@ -20,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def task(
     method: Callable[Concatenate[Compiler, _P], _T], /, *args: _P.args, **kwargs: _P.kwargs
-) -> Task:
+) -> Task[_T]:
     """A call that the scheduler gives to whichever worker is free."""
     return lambda worker: worker.submit(method, *args, **kwargs)
 

@@ -5,6 +5,7 @@ import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +14,10 @@ from mlcompopt.compilation import Compiler, Episode, Exploration, Job
 from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
 from mlcompopt.pool import SharedFile
-from mlcompopt.training.calls import Failures, Task, task
+from mlcompopt.training.calls import Failures, task
 from mlcompopt.training.replay import Arrays, Flips, symbols_of
 from mlcompopt.training.settings import Collection
-from mlcompopt.validation import Scheduler
+from mlcompopt.validation import Scheduler, Task
 
 _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0
@@ -118,7 +119,7 @@ class Collector:
 
     def _plan(
         self, policy: SharedFile, step: int
-    ) -> tuple[list[_Visit], list[tuple[_Visit, int, Task]]]:
+    ) -> tuple[list[_Visit], list[tuple[_Visit, int, Task[Any]]]]:
         settings = self._settings
         ready = []
         for index in self._draw():

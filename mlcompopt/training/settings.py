@@ -50,6 +50,7 @@ class Collection:
 class Learning:
     hidden_layers: Sequence[int]
     ignored_features: Sequence[str]
+    skip_c: bool | None
     window: int
     sharing: float
     max_advantage: float
@@ -72,6 +73,8 @@ class Learning:
         _check_list(self, "ignored_features", str)
         if set(self.ignored_features) & set(veto.FEATURES):
             raise _refusal(self, "ignored_features", f"names other than {veto.FEATURES}")
+        if not isinstance(self.skip_c, bool | None):
+            raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
         _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay")
         _check_numbers(self, float, 0, 10, "sharing", "caution", "module_jitter")

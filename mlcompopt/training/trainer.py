@@ -16,6 +16,7 @@ from mlcompopt.training.calls import Failures
 from mlcompopt.training.checkpoint import Checkpoint, Header
 from mlcompopt.training.collector import Collector
 from mlcompopt.training.folder import SCRATCH
+from mlcompopt.training.languages import choose_modules
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.replay import Replay
 from mlcompopt.training.settings import Collection, Learning, WarmStart
@@ -54,8 +55,9 @@ class Trainer:
         self._run, self._learner = run, learner
         self._scheduler, self._profiler = scheduler, profiler
         self._failures = Failures()
+        self._corpora, self._skips_c = choose_modules(run.corpora, run.learning.skip_c)
         self._collector = Collector(
-            run.collection, scheduler, run.corpora, self._failures, run.seed
+            run.collection, scheduler, self._corpora, self._failures, run.seed
         )
         self._replay = Replay(
             len(run.toolchain.features), run.learning.window, run.learning.sharing
@@ -69,7 +71,7 @@ class Trainer:
         return best_threshold(self.thresholds)
 
     def policy(self) -> Policy:
-        return self._learner.policy(self.step)
+        return dataclasses.replace(self._learner.policy(self.step), skips_c=self._skips_c)
 
     def warm_start(self, progress: Progress) -> Metrics:
         run = self._run
@@ -77,7 +79,7 @@ class Trainer:
         tutor = Tutor(run.warm_start, self._scheduler, self._failures, progress, scratch)
         with self._profiler.phase("warm_start"):
             # TensorFlow takes seconds to load, which the workers needn't wait for.
-            lesson = tutor.teach(run.corpora, run.seed, meanwhile=lambda: self._learner.network)
+            lesson = tutor.teach(self._corpora, run.seed, meanwhile=lambda: self._learner.network)
             self.thresholds, self.compiles = lesson.reductions, lesson.compiles
             examples = teacher_logits(lesson.demonstrations, run.warm_start.last_call_bonus)
             with self._scheduler.trainer_busy():

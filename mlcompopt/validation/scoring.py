@@ -125,7 +125,9 @@ class Scorer:
         try:
             path.write_bytes(content)
             results = self._builder.compile(entries, submit, failures)
-            return {entry: self._recordings.keep(entry, compiled) for entry, compiled in results}
+            return {
+                entry: self._recordings.keep(entry, policy, compiled) for entry, compiled in results
+            }
         finally:
             path.unlink(missing_ok=True)
 

@@ -73,6 +73,7 @@ class _Recording:
     stored: Stored
     features: tuple[str, ...]
     count: int
+    skips_c: bool
 
 
 class Recordings:
@@ -86,7 +87,8 @@ class Recordings:
 
     def replay(self, module: Hashable, policy: Policy) -> Stored | None:
         """The recorded object, if `policy` would repeat every decision, and so the object too."""
-        if (recording := self._latest.get(module)) is None:
+        recording = self._latest.get(module)
+        if recording is None or recording.skips_c != policy.skips_c:
             return None
         features = recording.features
         with recording.stored.path.with_suffix(".decisions").open("rb") as file:
@@ -99,7 +101,7 @@ class Recordings:
                     return None
         return recording.stored
 
-    def keep(self, module: Hashable, compiled: Compiled) -> Stored:
+    def keep(self, module: Hashable, policy: Policy, compiled: Compiled) -> Stored:
         if old := self._latest.pop(module, None):
             self._delete(old.stored.path)
         decisions = compiled.decisions
@@ -115,7 +117,7 @@ class Recordings:
         if decisions.features != self._features:  # One copy of the names serves all modules.
             self._features = decisions.features
         stored = Stored(path, compiled.size)
-        self._latest[module] = _Recording(stored, self._features, len(decisions))
+        self._latest[module] = _Recording(stored, self._features, len(decisions), policy.skips_c)
         return stored
 
     @staticmethod

@@ -2,9 +2,9 @@ import dataclasses
 import shutil
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.bitcode import producer_version
 from mlcompopt.corpus.check import Problem, check
 from mlcompopt.llvm import find_toolchain
+from mlcompopt.llvm.bitcode import producer_version
 from tests import programs
 from tests.corpus.support import describe, run
 from tests.support import mlcompopt, require

@@ -10,6 +10,7 @@ from mlcompopt.corpus.check import check
 from mlcompopt.corpus.split import split
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import object_size
+from mlcompopt.llvm.bitcode import is_c
 from tests import programs
 from tests.corpus.support import compiled, extract_entries, run, size_of, snapshot, write_database
 from tests.support import require
@@ -65,6 +66,16 @@ def test_extract_ir(build, toolchain):
     assert sizes(corpus, toolchain) == built_sizes(build, ".o")
     assert b".llvmbc" not in compiled(corpus.modules[0], toolchain)
     assert snapshot(build.parent) == before
+
+
+def test_c_is_known_by_its_embedded_bitcode(build, wheel):
+    (build / "c.c").write_text(programs.c_source(1))
+    argv = [*wheel.driver, "-Oz", *EMBED, "-c", "c.c", "-o", "c.o"]
+    run(*argv, cwd=build)
+    entries = [*compile_units(build, wheel, *EMBED), {"file": "c.c", "arguments": argv}]
+    database = write_database(build, entries)
+    corpus = open_corpus(extract_ir(build, f"--input={database}", "--input_type=json"))
+    assert [module.name for module in corpus.modules if is_c(module.bitcode)] == ["c.o"]
 
 
 def test_distributed_thinlto(build, wheel):

@@ -38,7 +38,7 @@ def policy(wheel, recorded):
     middle = np.sort(logits)[len(logits) * 2 // 5 : len(logits) * 3 // 5]
     gap = np.diff(middle).argmax()
     layers[-1][1][0] -= middle[gap : gap + 2].mean()
-    return Policy(features, tuple(layers), 'clang "22"\\\n#error é??/', step=7)
+    return Policy(features, tuple(layers), 'clang "22"\\\n#error é??/', step=7, skips_c=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import os
@@ -59,6 +60,21 @@ def test_advises_a_distributed_thinlto_back_end(wheel, policy, policy_path, work
     assert (work / "out.o").read_bytes() == expected
 
 
+@pytest.mark.parametrize("inputs", [["unit1.c"], ["-x", "ir", "unit1.bc"]])
+@pytest.mark.parametrize("skips_c", [False, True])
+def test_leaves_c_to_clang_if_the_policy_says_so(wheel, tmp_path, inputs, skips_c):
+    folder = programs.make_corpus(tmp_path / "corpus", wheel, [], c_seeds=[1])
+    eager = dataclasses.replace(programs.cost_policy(500), skips_c=skips_c)
+    eager.save(tmp_path / "policy")
+    arguments = ["-Oz", "-c", *inputs]
+    steered, _ = reference(wheel, eager, folder, *arguments)
+    run(*wheel.driver, *arguments, "-o", "plain.o", cwd=folder)
+    run(LAUNCHER, "wheel", *arguments, "-o", "ours.o", cwd=folder, policy=tmp_path / "policy")
+    plain = (folder / "plain.o").read_bytes()
+    assert plain != steered
+    assert (folder / "ours.o").read_bytes() == (plain if skips_c else steered)
+
+
 def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work):
     piped = ["-Oz", "-S", "-x", "c", "-", "-o", "-"]
     for source, status in (("int f(void) { 1; return 2; }", 0), ("int f( {", 1)):
@@ -76,33 +92,34 @@ def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work)
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("-c a.c", True),
-        ("-O2 a.CPP b.o -o app", True),
-        ("-MD -MF a.d -S -x c++ a.inc", True),
-        ("-c -Xclang -E -Xlinker -M a.c", True),
-        ("-c a.o -fthinlto-index=a.thinlto.bc", True),
-        ("@unreadable", True),
-        ("a.o b.a -o app.c", False),
-        ("-flto=thin a.o -Wl,--gc-sections", False),
-        ("-E a.c", False),
-        ("a.c -MM", False),
-        ("-fsyntax-only a.c", False),
-        ("-### -c a.c", False),
-        ("-c a.S", False),
-        ("-x assembler-with-cpp -c a.c", False),
-        ("--version", False),
-        ("-print-search-dirs", False),
-        ("", False),
+        ("-c a.c", "a.c"),
+        ("-O2 a.CPP b.o -o app", "a.CPP"),
+        ("-MD -MF a.d -S -x c++ a.inc", "a.inc"),
+        ("-c -Xclang -E -Xlinker -M a.c", "a.c"),
+        ("-c a.o -fthinlto-index=a.thinlto.bc", "a.o"),
+        ("@unreadable", "@unreadable"),
+        ("-x c -target arm-none-eabi -c a.c b.c", "a.c b.c"),
+        ("a.o b.a -o app.c", ""),
+        ("-flto=thin a.o -Wl,--gc-sections", ""),
+        ("-E a.c", ""),
+        ("a.c -MM", ""),
+        ("-fsyntax-only a.c", ""),
+        ("-### -c a.c", ""),
+        ("-c a.S", ""),
+        ("-x assembler-with-cpp -c a.c", ""),
+        ("--version", ""),
+        ("-print-search-dirs", ""),
+        ("", ""),
     ],
 )
 def test_knows_a_compile(arguments, expected):
-    assert command_line.compiles(shlex.split(arguments)) == expected
+    assert command_line.sources(shlex.split(arguments)) == expected.split()
 
 
 def test_reads_response_files_that_name_themselves(tmp_path):
     loop = tmp_path / "loop"
     loop.write_text(f"@{loop} " * 10)
-    assert command_line.compiles([f"@{loop}"])
+    assert command_line.sources([f"@{loop}"])
 
 
 def test_leaves_links_and_preprocessing_alone(work):
@@ -155,6 +172,7 @@ def test_logits_match_for_any_shape_and_scale(tmp_path, hidden, scale):
         {"features": "a"},
         {"features": [["a"]]},
         {"step": None},
+        {"skips_c": 1},
         {"layers": []},
         {"layers": [{"weights": [[1.0, 2.0]], "biases": [0.0, 0.0]}]},
         {"layers": [{"weights": [[1.0], [2.0]], "biases": [0.0]}]},

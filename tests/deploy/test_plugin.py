@@ -54,15 +54,18 @@ def _build(folder, clang, plugin):
 def test_plugin_launcher_and_evaluate_agree(clang, exported, policy, policy_path, tmp_path):
     plugin = _build(exported, clang, tmp_path / "plugin.so")
     toolchain = find_toolchain(clang)
-    corpus = programs.make_corpus(tmp_path / "corpus", toolchain, range(4))
+    corpus = programs.make_corpus(tmp_path / "corpus", toolchain, range(4), c_seeds=[4])
     sizes = []
-    for seed in range(4):
-        compile_ = ["-Oz", "-c", f"unit{seed}.cpp"]
+    for source in [*corpus.glob("*.cpp"), "unit4.c"]:
+        compile_ = ["-Oz", "-c", source]
         run(clang, plugin, *compile_, "-o", "plugin.o", cwd=corpus)
         run(LAUNCHER, clang, *compile_, "-o", "launcher.o", cwd=corpus, policy=policy_path)
         built = (corpus / "plugin.o").read_bytes()
         assert built == (corpus / "launcher.o").read_bytes()
         sizes.append(object_size(built))
+    run(clang, *compile_, "-o", "plain.o", cwd=corpus)  # The policy leaves C alone.
+    assert built == (corpus / "plain.o").read_bytes()
+    assert built != reference(toolchain, policy, corpus, *compile_)[0]
     support.mlcompopt(
         "evaluate",
         *(f"--data_path={corpus}", f"--policy_path={policy_path}", f"--clang_path={clang}"),

@@ -1,12 +1,15 @@
+import dataclasses
 import errno
 import shutil
 import threading
 
 import pytest
 
+from mlcompopt.corpus import open_corpus
 from mlcompopt.errors import UserError
 from mlcompopt.policy import Policy
 from mlcompopt.validation import evaluate, store
+from tests.programs import make_corpus
 from tests.support import wait_until
 from tests.validation.kit import (
     calls_so_far,
@@ -60,6 +63,14 @@ def test_replayed_decisions_give_the_figures_of_a_compile(running, pool, wheel, 
         scratch = list((tmp_path / "run/validation_cache").glob("scratch-*/*"))
         assert len(scratch) == 2 * len(held.modules)
     assert reused[:2] == [0, 4] and any(0 < count < 4 for count in reused), reused
+
+
+def test_a_skipped_compile_is_no_recording_of_a_steered_one(running, wheel, tmp_path):
+    corpus = open_corpus(make_corpus(tmp_path / "c", wheel, [], c_seeds=[1]))
+    with running([corpus]) as runner:
+        skipped = validate(runner, dataclasses.replace(snapshot(500, 0), skips_c=True))
+        steered = validate(runner, snapshot(500, 1))
+    assert skipped.reduction == 0 > steered.reduction
 
 
 def test_the_newest_snapshot_wins(running, held, tmp_path):

@@ -44,6 +44,9 @@ std::unique_ptr<MLModelRunner> makeRunner(LLVMContext &Ctx,
 
 InlineAdvisor *makeAdvisor(Module &M, FunctionAnalysisManager &FAM, InlineParams Params,
                            InlineContext IC) {
+  StringRef Source = M.getSourceFileName();
+  if (InlinerModel::SkipsC && (Source.ends_with(".c") || Source.ends_with(".i")))
+    return new DefaultInlineAdvisor(M, FAM, Params, IC);
   // Asked only under -ml-inliner-skip-policy, for the callers that the policy is to leave alone.
   auto AskHeuristic = [&M, &FAM, Params, IC](CallBase &Call) {
     DefaultInlineAdvisor Heuristic(M, FAM, Params, IC);
