@@ -3,8 +3,8 @@
 
     tools/bench_learning.py --work_dir=DIR [--seeds 0 1 2] [--time_budget=600]
 
-Each seed is a full training run, and one more run trains on a project's own modules. Finished runs
-in DIR are not repeated. The test projects must never be used to choose a setting.
+Each seed is a full training run. Two more train on one project's own modules, and on C alone.
+Finished runs in DIR are not repeated. The test projects must never be used to choose a setting.
 """
 
 import argparse
@@ -22,11 +22,15 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.llvm import find_toolchain
 from mlcompopt.pool import LocalWorkerPool, SharedFile, WorkerPool
 
-TRAIN = ["googletest", "libjsoncpp", "leveldb", "double-conversion"]
-TRAIN += ["libyaml", "json-c", "c-ares"]  # These are C.
+TRAIN_CPP = ["googletest", "libjsoncpp", "leveldb", "double-conversion"]
+TRAIN_C = ["libyaml", "json-c", "c-ares"]
+TRAIN = TRAIN_CPP + TRAIN_C
 VALIDATION = ["benchmark", "re2"]
 TEST_CPP = ["ninja-build", "yaml-cpp"]
-TEST = [*TEST_CPP, "zlib"]
+TEST_C = ["zlib"]
+TEST = TEST_CPP + TEST_C
+ROLES = dict.fromkeys(TRAIN_CPP, "training") | dict.fromkeys(VALIDATION, "validation")
+ROLES |= dict.fromkeys(TEST, "unseen")
 OWN = "ninja-build"
 THRESHOLDS = [0, 15, 25, 40]
 
@@ -86,16 +90,18 @@ def main() -> None:
     data += [f"--validation_data_path={corpora[name]}" for name in VALIDATION]
     policies = [train(work / f"seed-{n}", [*common, *data, f"--seed={n}"]) for n in args.seeds]
     own = train(work / "own", [*common, f"--data_path={corpora[OWN]}"])
+    for_c = train(work / "c", [*common, *(f"--data_path={corpora[name]}" for name in TRAIN_C)])
 
     with LocalWorkerPool(InliningCompiler.factory(find_toolchain(args.clang_path))) as pool:
-        default = {name: sizes(pool, corpora[name], None) for name in VALIDATION + TEST}
+        default = {name: sizes(pool, corpora[name], None) for name in corpora}
 
         def measure(name: str, how: SharedFile | int) -> tuple[float, float]:
             return gains(default[name], sizes(pool, corpora[name], how))
 
         flagged = {name: {t: measure(name, t) for t in THRESHOLDS} for name in default}
-        learnt = {name: [measure(name, policy) for policy in policies] for name in default}
+        learnt = {name: [measure(name, policy) for policy in policies] for name in ROLES}
         own_gain = measure(OWN, own)
+        c_gains = {name: measure(name, for_c) for name in TRAIN_C + TEST_C}
 
     def row(name: str, role: str, runs: list[tuple[float, float]]) -> None:
         threshold, (linked, objects) = max(flagged[name].items(), key=lambda item: item[1])
@@ -105,9 +111,11 @@ def main() -> None:
     print("% smaller than -Oz once linked (as objects)\n")
     print("| project | role | bytes at `-Oz` | its best threshold | policy | by seed |")
     print("| --- | --- | --: | --- | --- | --- |")
-    for name in default:
-        row(name, "unseen" if name in TEST else "validation", learnt[name])
+    for name, role in ROLES.items():
+        row(name, role, learnt[name])
     row(OWN, "trained on itself", [own_gain])
+    for name, gain in c_gains.items():
+        row(name, f"{'unseen by' if name in TEST else 'in'} the run on C", [gain])
     means = {t: statistics.mean(flagged[name][t][0] for name in TEST_CPP) for t in THRESHOLDS}
     best = max(means, key=means.__getitem__)
     mean = statistics.mean(gain for name in TEST_CPP for gain, _ in learnt[name])

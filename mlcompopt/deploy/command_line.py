@@ -26,7 +26,8 @@ _SOURCES = (
 
 def sources(arguments: Sequence[str]) -> list[str]:
     """The inputs that clang may run its inliner on. One too many costs only time."""
-    found, others = [], []
+    found: list[str] = []
+    others: list[str] = []
     language = "none"
     words = _expand(arguments)
     is_back_end = False

@@ -129,7 +129,8 @@ class Collector:
                     ready.append((module.byte_size(), index, Job.of(module)))
             except UserError as error:
                 self._failures.add(module, error)
-        visits, plan = [], []
+        visits = []
+        plan: list[tuple[_Visit, int, Task[Any]]] = []
         for size, index, job in sorted(ready, reverse=True):  # Long first, for a short tail.
             visit = _Visit(index, int(self._default_sizes[index]))
             visits.append(visit)

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
+from mlcompopt.training.guards import with_margin, with_veto
 from mlcompopt.training.replay import Arrays
 from mlcompopt.training.settings import Learning
-from mlcompopt.training.veto import with_veto
 
 if TYPE_CHECKING:
     from mlcompopt.training.network import Network
@@ -100,15 +100,17 @@ class Learner:
         return {"loss": loss, "entropy": _entropy(logits)}
 
     def logits(self, raw: NDArray[Any]) -> NDArray[np.float32]:
-        """TensorFlow's logits, before any veto, for rows of `arcsinh` of all features."""
+        """TensorFlow's logits, before any guard, for rows of `arcsinh` of all features."""
         return self.network.logits(self._standardise(raw))
 
-    def policy(self, step: int) -> Policy:
+    def policy(self, step: int, mostly_c: bool = False) -> Policy:
         """The network as workers run it, with the standardisation folded into its first layer."""
         (weights, biases), *rest = self.network.layers()
         weights = weights / self._spread[:, None]
         first = weights, biases - self._centre @ weights
         layers = with_veto([first, *rest], self.features, self._settings.max_cost)
+        if mostly_c:
+            layers = with_margin(layers, self.features, self._settings.c_margin)
         return Policy(self.features, tuple(layers), self._toolchain.version, step)
 
     def state(self) -> Arrays:

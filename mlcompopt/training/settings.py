@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import gin
 
 from mlcompopt.errors import UserError
-from mlcompopt.training import veto
+from mlcompopt.training import guards
 
 
 @gin.configurable
@@ -34,6 +34,7 @@ class Collection:
     explored_share: float
     flip_floor: float
     temperature: float
+    c_temperature: float
 
     def __post_init__(self) -> None:
         if self.rounds is not None:
@@ -42,7 +43,7 @@ class Collection:
         _check_numbers(self, int, 1, math.inf, "bytes_per_module")
         _check_numbers(self, float, 0, 1, "explored_share")
         _check_numbers(self, float, 0, 0.5, "flip_floor")
-        _check_numbers(self, float, 0, 100, "temperature")
+        _check_numbers(self, float, 0, 100, "temperature", "c_temperature")
 
 
 @gin.configurable
@@ -61,6 +62,7 @@ class Learning:
     dropout: float
     caution: float
     max_cost: float
+    c_margin: float
     module_jitter: float
     batch_size: int
     epochs: float
@@ -71,13 +73,13 @@ class Learning:
         if not self.hidden_layers or not all(0 < width <= 4096 for width in self.hidden_layers):
             raise _refusal(self, "hidden_layers", "a list of widths from 1 to 4096")
         _check_list(self, "ignored_features", str)
-        if set(self.ignored_features) & set(veto.FEATURES):
-            raise _refusal(self, "ignored_features", f"names other than {veto.FEATURES}")
+        if set(self.ignored_features) & set(guards.FEATURES):
+            raise _refusal(self, "ignored_features", f"names other than {guards.FEATURES}")
         if not isinstance(self.skip_c, bool | None):
             raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
         _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay")
-        _check_numbers(self, float, 0, 10, "sharing", "caution", "module_jitter")
+        _check_numbers(self, float, 0, 10, "sharing", "caution", "c_margin", "module_jitter")
         _check_numbers(self, float, 0, 0.9, "dropout")
         _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")
         _check_numbers(self, float, 1, 1e18, "max_cost")

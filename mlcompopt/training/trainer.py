@@ -16,7 +16,7 @@ from mlcompopt.training.calls import Failures
 from mlcompopt.training.checkpoint import Checkpoint, Header
 from mlcompopt.training.collector import Collector
 from mlcompopt.training.folder import SCRATCH
-from mlcompopt.training.languages import choose_modules
+from mlcompopt.training.languages import choose_material
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.replay import Replay
 from mlcompopt.training.settings import Collection, Learning, WarmStart
@@ -55,9 +55,12 @@ class Trainer:
         self._run, self._learner = run, learner
         self._scheduler, self._profiler = scheduler, profiler
         self._failures = Failures()
-        self._corpora, self._skips_c = choose_modules(run.corpora, run.learning.skip_c)
+        self._material = choose_material(run.corpora, run.learning.skip_c)
+        collection = run.collection
+        if self._material.mostly_c:
+            collection = dataclasses.replace(collection, temperature=collection.c_temperature)
         self._collector = Collector(
-            run.collection, scheduler, self._corpora, self._failures, run.seed
+            collection, scheduler, self._material.corpora, self._failures, run.seed
         )
         self._replay = Replay(
             len(run.toolchain.features), run.learning.window, run.learning.sharing
@@ -71,17 +74,21 @@ class Trainer:
         return best_threshold(self.thresholds)
 
     def policy(self) -> Policy:
-        return dataclasses.replace(self._learner.policy(self.step), skips_c=self._skips_c)
+        policy = self._learner.policy(self.step, self._material.mostly_c)
+        return dataclasses.replace(policy, skips_c=self._material.skips_c)
 
     def warm_start(self, progress: Progress) -> Metrics:
-        run = self._run
+        run, material = self._run, self._material
         scratch = run.root_dir / SCRATCH
         tutor = Tutor(run.warm_start, self._scheduler, self._failures, progress, scratch)
         with self._profiler.phase("warm_start"):
             # TensorFlow takes seconds to load, which the workers needn't wait for.
-            lesson = tutor.teach(self._corpora, run.seed, meanwhile=lambda: self._learner.network)
+            lesson = tutor.teach(
+                material.corpora, run.seed, meanwhile=lambda: self._learner.network
+            )
             self.thresholds, self.compiles = lesson.reductions, lesson.compiles
-            examples = teacher_logits(lesson.demonstrations, run.warm_start.last_call_bonus)
+            bonus = 0 if material.mostly_c else run.warm_start.last_call_bonus
+            examples = teacher_logits(lesson.demonstrations, bonus)
             with self._scheduler.trainer_busy():
                 return {**self._learner.imitate(*examples)}
 

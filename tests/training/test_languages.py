@@ -5,7 +5,7 @@ import pytest
 from mlcompopt.corpus import open_corpus
 from mlcompopt.errors import UserError
 from mlcompopt.policy import Policy
-from mlcompopt.training.languages import choose_modules
+from mlcompopt.training.languages import choose_material
 from tests import programs
 from tests.support import mlcompopt
 from tests.training.runs import train
@@ -17,32 +17,33 @@ def c_corpus(wheel, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("cpp_modules", "skip_c", "modules", "skipped"),
+    ("cpp_modules", "skip_c", "expected"),
     [
-        (4, None, 4, True),
-        (4, False, 11, False),
-        (0, None, 7, False),
-        (1, None, 8, False),
-        (1, True, 1, True),
+        (4, None, (4, False, True)),
+        (4, False, (11, False, False)),
+        (0, None, (7, True, False)),
+        (1, None, (8, True, False)),
+        (1, True, (1, False, True)),
     ],
 )
 def test_c_is_skipped_unless_it_is_most_of_the_code(
-    wheel, c_corpus, tmp_path, cpp_modules, skip_c, modules, skipped
+    wheel, c_corpus, tmp_path, cpp_modules, skip_c, expected
 ):
     mixed = programs.make_corpus(tmp_path / "mixed", wheel, range(cpp_modules), c_seeds=[9])
-    corpora, skips_c = choose_modules([open_corpus(mixed), open_corpus(c_corpus)], skip_c)
-    assert (sum(len(corpus.modules) for corpus in corpora), skips_c) == (modules, skipped)
-    assert all(corpus.modules for corpus in corpora)
+    material = choose_material([open_corpus(mixed), open_corpus(c_corpus)], skip_c)
+    counts = [len(corpus.modules) for corpus in material.corpora]
+    assert (sum(counts), material.mostly_c, material.skips_c) == expected
+    assert all(counts)
 
 
 def test_skipping_everything_is_refused(c_corpus):
     with pytest.raises(UserError, match="every module is C"):
-        choose_modules([open_corpus(c_corpus)], True)
+        choose_material([open_corpus(c_corpus)], True)
 
 
 def test_a_policy_from_cpp_leaves_c_as_it_is(train_corpus, c_corpus, tmp_path):
     done = train(tmp_path, train_corpus, f"--data_path={c_corpus}", rounds=1)
-    assert "6 of the modules aren't trained on" in done.stderr
+    assert "training skips 6 of the modules" in done.stderr
     flags = [f"--policy_path={tmp_path / 'best_policy'}", f"--output_path={tmp_path / 'c.json'}"]
     done = mlcompopt("evaluate", f"--data_path={c_corpus}", "--clang_path=wheel", *flags)
     assert "leaves C to clang" in done.stderr

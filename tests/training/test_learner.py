@@ -6,10 +6,11 @@ import pytest
 from mlcompopt.compilation import InliningCompiler, Job
 from mlcompopt.corpus import open_corpus
 from mlcompopt.policy import Policy
-from mlcompopt.training import veto
+from mlcompopt.training import guards
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.settings import Learning
 from mlcompopt.training.teacher import teacher_logits
+from tests.programs import make_corpus
 from tests.training.runs import default_settings
 
 
@@ -52,9 +53,22 @@ def test_numpy_agrees_with_tensorflow(clone, shown):
 def test_the_veto_overrules_a_network_that_always_inlines(cost, users, allowed):
     shapes = [(2, 3), (3, 4), (4, 1)]
     layers = [(np.zeros(shape), np.full(shape[1], 5.0)) for shape in shapes]
-    policy = Policy(veto.FEATURES, tuple(veto.with_veto(layers, veto.FEATURES, max_cost=1000)))
-    [logit] = policy.logits(np.array([[cost, users]]), veto.FEATURES)
+    policy = Policy(
+        guards.FEATURES, tuple(guards.with_veto(layers, guards.FEATURES, max_cost=1000))
+    )
+    [logit] = policy.logits(np.array([[cost, users]]), guards.FEATURES)
     assert logit == 5 if allowed else logit < 0
+
+
+def test_the_margin_leans_to_the_answers_of_oz(clone, wheel, tmp_path):
+    corpus = open_corpus(make_corpus(tmp_path / "c", wheel, [], c_seeds=range(4)))
+    by_oz = [InliningCompiler("wheel").demonstrate(Job.of(module)) for module in corpus.modules]
+    rows = np.concatenate([each.observations for each in by_oz])
+    answers = np.concatenate([each.actions for each in by_oz])
+    assert 0 < answers.mean() < 1
+    free, leaning = (clone.policy(0, c).logits(rows, wheel.features) for c in (False, True))
+    margin = default_settings(Learning).c_margin
+    np.testing.assert_allclose(leaning - free, np.where(answers, margin, -margin), atol=1e-9)
 
 
 def test_the_bonus_only_adds_inlinings_of_callees_with_few_users(shown):

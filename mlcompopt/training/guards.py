@@ -1,0 +1,51 @@
+"""Fixed rules that are built into a policy's network, as a few more units in each layer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlcompopt.policy import Floats
+
+FEATURES = ("cost_estimate", "callee_users")
+
+# The allowed cost falls as users ** -1.3: to a third at 5 users, and to a twentieth at 20.
+_VETO_WEIGHTS = (1.0, 1.3)
+_STEEPNESS = 50.0
+# Costs come in fives, and -Oz inlines those under 5.
+_OZ_LIMIT = 2.5
+
+Layers = list[tuple[Floats, Floats]]
+
+
+def with_veto(layers: Layers, features: Sequence[str], max_cost: float) -> Layers:
+    """Lowers the logit steeply past `max_cost` for a callee with one call, and sooner for more.
+
+    Inlining a huge function, or a sizeable one with dozens of users, can save a few bytes or cost
+    tens of thousands. Such calls are too rare to learn from, and a guess is sometimes yes.
+    """
+    unit = np.zeros(len(features))
+    unit[[features.index(name) for name in FEATURES]] = _VETO_WEIGHTS
+    limit = float(np.arcsinh([max_cost, 2]) @ _VETO_WEIGHTS)
+    return _plus_unit(layers, unit, -limit, -_STEEPNESS)
+
+
+def with_margin(layers: Layers, features: Sequence[str], margin: float) -> Layers:
+    """Moves the logit by `margin` towards the answer of -Oz, which a sure network can overrule."""
+    unit = np.zeros(len(features))
+    unit[features.index("cost_estimate")] = -_STEEPNESS
+    centre = _STEEPNESS * np.arcsinh(_OZ_LIMIT)
+    # Two ramps that cancel make a step from 0 to 2.
+    layers = _plus_unit(layers, unit, centre + 1, margin)
+    *hidden, (weights, biases) = _plus_unit(layers, unit, centre - 1, -margin)
+    return [*hidden, (weights, biases - margin)]
+
+
+def _plus_unit(layers: Layers, unit: Floats, bias: float, gain: float) -> Layers:
+    """Adds `gain * relu(inputs @ unit + bias)` to the logit."""
+    (weights, biases), *hidden, (last_weights, last_biases) = layers
+    widened = [(np.column_stack([weights, unit]), np.append(biases, bias))]
+    for weights, biases in hidden:
+        passing = np.pad(weights, (0, 1))
+        passing[-1, -1] = 1.0
+        widened.append((passing, np.append(biases, 0.0)))
+    return [*widened, (np.vstack([last_weights, [gain]]), last_biases)]
