@@ -14,6 +14,7 @@ from mlcompopt.training.replay import Arrays
 tf = load_tensorflow()
 
 _BETA1, _BETA2 = 0.9, 0.99
+_ROWS_AT_ONCE = 4096
 
 
 class Network:
@@ -38,7 +39,9 @@ class Network:
         )
 
     def logits(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
-        return np.asarray(self._forward(tf.constant(inputs, tf.float32)))
+        # A whole window at once would take several times its own memory for the hidden layers.
+        parts = np.split(inputs, range(_ROWS_AT_ONCE, len(inputs), _ROWS_AT_ONCE))
+        return np.concatenate([self._forward(tf.constant(part, tf.float32)) for part in parts])
 
     def fit(
         self,

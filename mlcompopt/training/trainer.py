@@ -1,5 +1,6 @@
 """The algorithm's state, and its two kinds of step: the warm start and a round."""
 
+import ctypes
 import dataclasses
 import logging
 import time
@@ -106,6 +107,7 @@ class Trainer:
         with self._profiler.phase("update"), self._scheduler.trainer_busy():
             self._replay.add(collected.flips, collected.new_modules)
             metrics = self._learner.update(*self._replay.examples(), self.step + 1)
+            _return_free_memory()
         self.step += 1
         self.compiles += collected.compiles
         default_size = collected.default_size
@@ -148,3 +150,9 @@ class Trainer:
                 "The compiler or the training modules have changed since the last round. "
                 "The network is kept, and its examples are collected afresh."
             )
+
+
+def _return_free_memory() -> None:
+    """glibc would keep an update's working arrays, which grow with the window, for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
