@@ -25,7 +25,7 @@ _SOURCES = (
 
 
 def sources(arguments: Sequence[str]) -> list[str]:
-    """The inputs that clang may run its inliner on. One too many costs only time."""
+    """The inputs that clang may run its inliner on. A word that is in doubt counts as one."""
     found: list[str] = []
     others: list[str] = []
     language = "none"

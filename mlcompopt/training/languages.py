@@ -13,6 +13,9 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
 from mlcompopt.llvm.bitcode import is_c
 
+# C++ gains over ten times what C does, so even a little of it is the better thing to learn.
+_MOSTLY = 0.9
+
 _log = logging.getLogger(__name__)
 
 
@@ -26,17 +29,18 @@ class Material:
 
 
 def choose_material(corpora: Sequence[Corpus], skip_c: bool | None) -> Material:
-    """A `skip_c` of None skips C unless most of the bitcode is C."""
+    """A `skip_c` of None skips C unless the bitcode is mostly C."""
     in_c = set()
-    c_lead = 0
+    total = c_bytes = 0
     for module in (module for corpus in corpora for module in corpus.modules):
         with contextlib.suppress(UserError):  # Whoever compiles it reports that.
-            size = module.byte_size()
+            total += (size := module.byte_size())
             if is_c(module.bitcode):
                 in_c.add(module)
-            c_lead += size if module in in_c else -size
-    if not (c_lead <= 0 if skip_c is None else skip_c):
-        return Material(corpora, mostly_c=c_lead > 0, skips_c=False)
+                c_bytes += size
+    mostly_c = c_bytes > _MOSTLY * total
+    if skip_c is False or (skip_c is None and mostly_c):
+        return Material(corpora, mostly_c, skips_c=False)
     rest = [
         dataclasses.replace(corpus, modules=kept)
         for corpus in corpora

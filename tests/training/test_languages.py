@@ -19,14 +19,14 @@ def c_corpus(wheel, tmp_path_factory):
 @pytest.mark.parametrize(
     ("cpp_modules", "skip_c", "expected"),
     [
-        (4, None, (4, False, True)),
-        (4, False, (11, False, False)),
-        (0, None, (7, True, False)),
-        (1, None, (8, True, False)),
+        (1, None, (1, False, True)),
         (1, True, (1, False, True)),
+        (1, False, (8, False, False)),
+        (0, None, (7, True, False)),
+        (0, False, (7, True, False)),
     ],
 )
-def test_c_is_skipped_unless_it_is_most_of_the_code(
+def test_c_is_skipped_unless_it_is_nearly_all_of_the_code(
     wheel, c_corpus, tmp_path, cpp_modules, skip_c, expected
 ):
     mixed = programs.make_corpus(tmp_path / "mixed", wheel, range(cpp_modules), c_seeds=[9])
