@@ -122,7 +122,7 @@ def test_job_control_reaches_clang(compiling):
 
 def test_a_failure_shows_when_sigchld_is_ignored(policy_path, tmp_path):
     done = run(
-        *(LAUNCHER, "wheel", "-c", "missing.c"),
+        *(LAUNCHER, "wheel", "-c", "missing.cpp"),
         cwd=tmp_path,
         policy=policy_path,
         check=False,
