@@ -129,3 +129,4 @@ def test_a_failure_shows_when_sigchld_is_ignored(policy_path, tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
     )
     assert done.returncode == 1
+    assert "missing.cpp" in done.stderr and "mlcompopt-cc:" not in done.stderr
