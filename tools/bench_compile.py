@@ -19,7 +19,7 @@ from mlcompopt.compilation import Exploration, InliningCompiler, Job
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
 from mlcompopt.llvm import Toolchain, find_toolchain
-from mlcompopt.llvm.channel import REPLIES, channel_flags
+from mlcompopt.llvm.inliner import REPLIES, channel_flags
 from mlcompopt.llvm.process import run_tool
 from mlcompopt.pool import SharedFile
 

@@ -20,7 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from mlcompopt.llvm import Toolchain, find_toolchain
-from mlcompopt.llvm.channel import REPLIES, Decide, Header, advised_compile, channel_flags
+from mlcompopt.llvm.channel import Header
+from mlcompopt.llvm.inliner import REPLIES, Decide, advised_compile, channel_flags
 from mlcompopt.policy import Policy
 
 LAUNCHER = str(Path(sysconfig.get_path("scripts")) / "mlcompopt-cc")

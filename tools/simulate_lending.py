@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlcompopt.validation.planner import Lend, Pause, Planner
-from mlcompopt.validation.timeline import Slot
+from mlcompopt.lending.planner import Lend, Pause, Planner
+from mlcompopt.lending.timeline import Slot
 
 
 @dataclass(frozen=True)

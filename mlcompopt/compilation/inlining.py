@@ -14,12 +14,12 @@ from mlcompopt.compilation.interface import Compiled, Decisions, Episode, Job
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain, ToolError, find_toolchain, object_size
 from mlcompopt.llvm.bitcode import is_c
-from mlcompopt.llvm.channel import (
+from mlcompopt.llvm.channel import Header
+from mlcompopt.llvm.inliner import (
     DEFAULT_FEATURE,
     INCLUDE_DEFAULT,
     Advisor,
     Decide,
-    Header,
     advised_compile,
 )
 from mlcompopt.llvm.link import linked_size

@@ -17,7 +17,7 @@ from mlcompopt.corpus.writer import files_of
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain, ToolError
 from mlcompopt.llvm.bitcode import is_bitcode, producer_version
-from mlcompopt.llvm.channel import advised_compile
+from mlcompopt.llvm.inliner import advised_compile
 from mlcompopt.llvm.process import run_tool
 from mlcompopt.pool import CallTimeoutError, CancellationManager, LocalWorkerPool, WorkerCrashError
 

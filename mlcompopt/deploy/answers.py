@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlcompopt.files import read_json
-from mlcompopt.llvm.channel import Advisor, Decide, Header
+from mlcompopt.llvm.channel import Header
+from mlcompopt.llvm.inliner import Advisor, Decide
 
 if TYPE_CHECKING:
     from mlcompopt.policy import Policy

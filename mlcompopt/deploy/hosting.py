@@ -17,6 +17,7 @@ from pathlib import Path
 from mlcompopt.deploy.answers import load_advisor
 from mlcompopt.deploy.command_line import with_flags
 from mlcompopt.llvm.channel import Channel
+from mlcompopt.llvm.inliner import channel_flags, replying
 from mlcompopt.llvm.process import Process
 
 _PASSED_ON = (
@@ -45,11 +46,11 @@ def compile_with(argv: Sequence[str], policy: str) -> int:
     folder = _make_folder()
     with Channel(folder) as channel, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
-            with_flags(argv, channel.flags), close_fds=False, preexec_fn=prepare
+            with_flags(argv, channel_flags(channel.base)), close_fds=False, preexec_fn=prepare
         )
         _pass_signals_to(clang)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        channel.serve(clang, advisor)
+        channel.serve(clang, replying(advisor))
         status = clang.wait()
         if status == 0:
             with contextlib.suppress(BrokenPipeError):

@@ -1,8 +1,8 @@
-"""The host's end of the ML inliner's interactive channel.
+"""The host's end of LLVM's interactive channel, for any advisor. It knows tensors and replies.
 
 Clang writes to the FIFO `BASE.out`: a JSON header that lists the features, a context line, and
-then for each call site a line `{"observation": N}`, the raw tensors and a newline. It reads one
-native int64 from `BASE.in` in reply. There is no end marker, and clang may never connect.
+then for each question a line `{"observation": N}`, the raw tensors and a newline. It reads the
+reply's raw tensor from `BASE.in`. There is no end marker, and clang may never connect.
 """
 
 import contextlib
@@ -10,18 +10,11 @@ import json
 import math
 import os
 import select
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from mlcompopt.llvm.process import Process, Spawner, ToolError, run_tool, spawn
-
-DEFAULT_FEATURE = "inlining_default"
-INCLUDE_DEFAULT = ("-mllvm", "-inliner-interactive-include-default")
-"""Makes clang add `DEFAULT_FEATURE`, the heuristic's own answer, to each observation."""
-
-REPLIES = (struct.pack("=q", 0), struct.pack("=q", 1))
+from mlcompopt.llvm.process import Process, ToolError
 
 
 class Header(NamedTuple):
@@ -32,18 +25,8 @@ class Header(NamedTuple):
     size: int
 
 
-Decide = Callable[[bytes], bool]
-"""Given an observation's raw tensors, says whether to inline."""
-Advisor = Callable[[Header], Decide]
-"""Called once for each module that clang compiles, before its first question."""
-
-
-def channel_flags(base: Path) -> list[str]:
-    """The options, for the driver or `-cc1`, that put the inliner on the channel at `base`."""
-    return [
-        *("-mllvm", "-enable-ml-inliner=release"),
-        *("-mllvm", f"-inliner-interactive-channel-base={base}"),
-    ]
+Responder = Callable[[Header], Callable[[bytes], bytes]]
+"""Called once for each module. What it returns turns an observation's raw tensors into a reply."""
 
 
 class Channel:
@@ -53,8 +36,7 @@ class Channel:
     """
 
     def __init__(self, folder: Path) -> None:
-        base = folder.absolute() / "channel"
-        self.flags = channel_flags(base)
+        self.base = base = folder.absolute() / "channel"
         with contextlib.ExitStack() as stack:
             self._questions = _open_fifo(f"{base}.out", stack)
             self._replies = _open_fifo(f"{base}.in", stack)
@@ -66,7 +48,7 @@ class Channel:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def serve(self, process: Process, advisor: Advisor) -> None:
+    def serve(self, process: Process, responder: Responder) -> None:
         """Answers questions until `process` has ended."""
         poller = select.poll()
         poller.register(self._questions, select.POLLIN)
@@ -81,7 +63,7 @@ class Channel:
 
         asked = (self._questions, select.POLLIN)
         pending, size = b"", 0
-        decide: Decide | None = None
+        reply: Callable[[bytes], bytes] | None = None
         while True:
             if asked not in poller.poll(wait_ms):
                 if wait_ms is None or process.poll() is not None:
@@ -89,27 +71,17 @@ class Channel:
                 continue
             pending += os.read(self._questions, 1 << 14)
             while start := pending.find(b"\n") + 1:
-                if decide is not None and pending.startswith(b'{"observation"'):
+                if reply is not None and pending.startswith(b'{"observation"'):
                     # Tensors may hold newline bytes, so they are taken by length.
                     end = start + size
                     if len(pending) <= end:
                         break
-                    os.write(self._replies, REPLIES[decide(pending[start:end])])
+                    os.write(self._replies, reply(pending[start:end]))
                     start = end + 1
                 elif not pending.startswith(b'{"context"'):
                     header = _parse_header(pending[:start])
-                    size, decide = header.size, advisor(header)
+                    size, reply = header.size, responder(header)
                 pending = pending[start:]
-
-
-def advised_compile(
-    argv: Sequence[str], advisor: Advisor, folder: Path, spawner: Spawner = spawn
-) -> None:
-    """Runs the clang command `argv` in the scratch `folder`, with `advisor` as its inliner."""
-    with Channel(folder) as channel:
-        run_tool(
-            [*argv, *channel.flags], folder, spawner, lambda clang: channel.serve(clang, advisor)
-        )
 
 
 def _open_fifo(path: str, stack: contextlib.ExitStack) -> int:
@@ -132,6 +104,6 @@ def _parse_header(line: bytes) -> Header:
             size += count * bits // 8
     except (ValueError, LookupError, TypeError) as error:
         raise ToolError(
-            f"The compiler sent {line[:60]!r} on the inliner's channel, which is not its protocol."
+            f"The compiler sent {line[:60]!r} on the advisor's channel, which is not its protocol."
         ) from error
     return Header(offsets, size)

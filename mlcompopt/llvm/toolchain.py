@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from mlcompopt.errors import UserError
-from mlcompopt.llvm.channel import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Header, advised_compile
+from mlcompopt.llvm.channel import Header
+from mlcompopt.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, advised_compile
 from mlcompopt.llvm.process import Process, ToolError, run_tool
 from mlcompopt.llvm.wheel import wheel_dir, wheel_driver
 

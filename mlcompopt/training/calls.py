@@ -6,9 +6,9 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from mlcompopt.compilation import Compiler
 from mlcompopt.corpus import Module
+from mlcompopt.lending import Task
 from mlcompopt.llvm import ToolError
 from mlcompopt.pool import Call, CallTimeoutError, WorkerCrashError
-from mlcompopt.validation import Task
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from mlcompopt.compilation import Compiler, Episode, Exploration, Job
 from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
+from mlcompopt.lending import Scheduler, Task
 from mlcompopt.pool import SharedFile
 from mlcompopt.training.calls import Failures, task
 from mlcompopt.training.replay import Arrays, Flips, symbols_of
 from mlcompopt.training.settings import Collection
-from mlcompopt.validation import Scheduler, Task
 
 _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0

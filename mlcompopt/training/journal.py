@@ -8,11 +8,12 @@ from collections.abc import Mapping
 import gin
 
 from mlcompopt.files import write_atomically, write_json
+from mlcompopt.lending import Scheduler
 from mlcompopt.pool import ResourceProfiler, WorkerPool
 from mlcompopt.reporting import Scalars
 from mlcompopt.training.folder import log_round
 from mlcompopt.training.trainer import Metrics, Run, Trainer
-from mlcompopt.validation import Report, Scheduler
+from mlcompopt.validation import Report
 
 FORMAT_VERSION = 1
 _STATS_SECONDS = 20

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcompopt.compilation import Episode
-from mlcompopt.training.credit import assign_credit
+from mlcompopt.compilation.credit import assign_credit
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from mlcompopt.errors import UserError
 from mlcompopt.files import write_json
+from mlcompopt.lending import Scheduler
 from mlcompopt.policy import Policy
 from mlcompopt.pool import PoolError, ResourceProfiler, WorkerPool
 from mlcompopt.reporting import Progress, Scalars, write_report
@@ -15,7 +16,7 @@ from mlcompopt.training.checkpoint import Checkpoint
 from mlcompopt.training.journal import Journal
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.trainer import Run, Trainer
-from mlcompopt.validation import Scheduler, ValidationRunner, evaluate, without_overlap
+from mlcompopt.validation import ValidationRunner, evaluate, without_overlap
 
 PoolMaker = Callable[[int | None, WorkerPool | None], WorkerPool]
 """Starts so many `Compiler` workers, or the usual number, on the CPUs of another pool if given."""

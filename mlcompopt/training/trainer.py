@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlcompopt.corpus import Corpus
+from mlcompopt.lending import Scheduler
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import CpuPlan, ResourceProfiler, SharedFile
@@ -23,7 +24,6 @@ from mlcompopt.training.replay import Replay
 from mlcompopt.training.settings import Collection, Learning, WarmStart
 from mlcompopt.training.teacher import teacher_logits
 from mlcompopt.training.warm_start import Tutor, best_threshold
-from mlcompopt.validation import Scheduler
 
 _log = logging.getLogger(__name__)
 

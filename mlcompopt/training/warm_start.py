@@ -12,12 +12,12 @@ import numpy as np
 from mlcompopt.compilation import Compiler, Decisions, Job
 from mlcompopt.corpus import Corpus, Module
 from mlcompopt.errors import UserError
+from mlcompopt.lending import Scheduler
 from mlcompopt.llvm import object_size
 from mlcompopt.pool import PoolError, SharedFile
 from mlcompopt.reporting import Progress
 from mlcompopt.training.calls import Failures, task
 from mlcompopt.training.settings import WarmStart
-from mlcompopt.validation import Scheduler
 
 _MAX_SAMPLES = 10
 

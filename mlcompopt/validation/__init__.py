@@ -6,12 +6,11 @@ ValidationRunner ─▶ Scorer ─▶ Builder ─▶ Scheduler ─▶ workers
    History                                Planner
 """
 
-from mlcompopt.validation.dispatcher import Task
+from mlcompopt.lending import Scheduler, Task
 from mlcompopt.validation.history import current_reports, read_reports
 from mlcompopt.validation.overlap import without_overlap
 from mlcompopt.validation.report import ModuleSizes, Problem, Report, Sizes
 from mlcompopt.validation.runner import ValidationRunner
-from mlcompopt.validation.scheduler import Scheduler
 from mlcompopt.validation.scoring import evaluate
 
 __all__ = [

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from mlcompopt.compilation import Compiled, Compiler, Job
 from mlcompopt.corpus import Module
+from mlcompopt.lending import Task
 from mlcompopt.pool import Call, SharedFile, Worker
-from mlcompopt.validation.dispatcher import Task
 from mlcompopt.validation.report import Problem, by_name
 from mlcompopt.validation.store import Stored
 

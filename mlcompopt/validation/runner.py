@@ -16,15 +16,14 @@ import psutil
 
 from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
+from mlcompopt.lending import LoanEndedError, Scheduler
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import WorkerPool
 from mlcompopt.validation.builder import Builder, OnProgress
-from mlcompopt.validation.dispatcher import LoanEndedError
 from mlcompopt.validation.history import History
 from mlcompopt.validation.overlap import HeldOut
 from mlcompopt.validation.report import Report
-from mlcompopt.validation.scheduler import Scheduler
 from mlcompopt.validation.scoring import Scorer
 
 _log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlcompopt.compilation import Compiled, Compiler, Job
 from mlcompopt.corpus import Corpus
+from mlcompopt.lending import Scheduler
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import Call, SharedFile, Worker, WorkerPool
@@ -22,7 +23,6 @@ from mlcompopt.validation.report import (
     by_name,
     extremes,
 )
-from mlcompopt.validation.scheduler import Scheduler
 from mlcompopt.validation.store import BaselineCache, Recordings, Stored, digest
 
 

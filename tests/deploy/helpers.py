@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlcompopt.llvm.channel import advised_compile
+from mlcompopt.llvm.inliner import advised_compile
 from mlcompopt.policy import Policy
 from tests import programs
 

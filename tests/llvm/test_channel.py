@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from mlcompopt.llvm import ToolError
-from mlcompopt.llvm.channel import advised_compile
+from mlcompopt.llvm.inliner import advised_compile
 from tests import programs
 
 

@@ -1,9 +1,9 @@
 import json
 from html.parser import HTMLParser
 
+from mlcompopt.lending.timeline import USES, Slot, Timeline
 from mlcompopt.reporting import write_report
 from mlcompopt.validation import ModuleSizes
-from mlcompopt.validation.timeline import USES, Slot, Timeline
 from tests.reporting.kit import report, write_run
 from tests.support import mlcompopt
 

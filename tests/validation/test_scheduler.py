@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from mlcompopt.lending import Scheduler, dispatcher
 from mlcompopt.pool import (
     Call,
     CpuPlan,
@@ -17,7 +18,6 @@ from mlcompopt.pool import (
     WorkerStartError,
     plan_cpus,
 )
-from mlcompopt.validation import Scheduler, dispatcher
 from tests.support import wait_until
 from tests.validation.kit import Probe, count_of, release, task
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mlcompopt.compilation import Decisions, Episode
+from mlcompopt.compilation.credit import assign_credit
 from mlcompopt.training import replay
-from mlcompopt.training.credit import assign_credit
 from mlcompopt.training.replay import Flips, Replay, symbols_of
 
 MAIN, OTHER, MIDDLE, LEAF, TWIG = 16, 32, 48, 64, 80

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlcompopt.validation.planner import Lend, Pause, Planner, Start
-from mlcompopt.validation.timeline import Slot
+from mlcompopt.lending.planner import Lend, Pause, Planner, Start
+from mlcompopt.lending.timeline import Slot
 
 simulator = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[2] / "tools/simulate_lending.py"))

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlcompopt.compilation import Episode
 from mlcompopt.compilation.exploration import FEW_USERS
+from mlcompopt.compilation.interface import Episode
 
 
 @dataclass(frozen=True)

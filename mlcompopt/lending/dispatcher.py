@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from mlcompopt.lending.planner import Lend, Pause, Planner, Side
+from mlcompopt.lending.timeline import Slot
 from mlcompopt.pool import (
     Call,
     NodeLostError,
@@ -17,8 +19,6 @@ from mlcompopt.pool import (
     WorkerPool,
     WorkerStartError,
 )
-from mlcompopt.validation.planner import Lend, Pause, Planner, Side
-from mlcompopt.validation.timeline import Slot
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")

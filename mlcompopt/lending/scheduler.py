@@ -19,8 +19,8 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from mlcompopt.lending.dispatcher import Batch, Dispatcher, Task
 from mlcompopt.pool import Call, CpuPlan, WorkerPool
-from mlcompopt.validation.dispatcher import Batch, Dispatcher, Task
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
