@@ -80,6 +80,14 @@ class FlagEdits:
             self, "replace", {name.rstrip("="): value for name, value in self.replace.items()}
         )
 
+    def apply(self, given: Iterable["Option"]) -> list["Option"]:
+        edited = [
+            option.with_value(self.replace[option.name]) if option.name in self.replace else option
+            for option in given
+            if not option.is_any_of(self.delete)
+        ]
+        return [*edited, *options(self.add)]
+
 
 @dataclass(frozen=True)
 class Option:
@@ -142,17 +150,10 @@ class Command:
     def parse(cls, arguments: Sequence[str], edits: FlagEdits) -> "Command":
         """Takes a stored command line, in `-cc1` or driver syntax."""
         is_cc1 = bool(arguments) and arguments[0] == "-cc1"
-        stored = options(word for word in arguments[is_cc1:] if word != MODULE_PLACEHOLDER)
-        edited = [
-            option.with_value(edits.replace[option.name])
-            if option.name in edits.replace
-            else option
-            for option in stored
-            if not option.is_any_of(edits.delete)
-        ]
+        edited = edits.apply(options(w for w in arguments[is_cc1:] if w != MODULE_PLACEHOLDER))
         kept = (
             option
-            for option in (*edited, *options(edits.add))
+            for option in edited
             if option.name not in OURS_TO_SET and not _JOINED_OUTPUT.match(option.flag)
         )
         return cls(tuple(word for option in kept for word in option.words), is_cc1)

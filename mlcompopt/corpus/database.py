@@ -1,33 +1,27 @@
 """Reads compile_commands.json, down to each entry's compiler and its flags."""
 
+import itertools
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mlcompopt.corpus.reader import MAX_COMMAND_BYTES, MAX_MODULES, is_argument
+from mlcompopt.corpus.reader import MAX_MODULES, is_argument
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_json, read_text
+from mlcompopt.files import read_json
+from mlcompopt.words import MAX_COMMAND_BYTES, expand_response_files, split_words
 
 MAX_DATABASE_BYTES = 1 << 30
-MAX_RESPONSE_DEPTH = 16
-MAX_RESPONSE_FILES = 1000
 
-# Each pattern matches blanks or one piece of a word. They are possessive, so that a long or
-# unbalanced line takes linear time, which it doesn't in shlex.
-_PIECE = (
-    r"""(?P<blank>[ \t\n]++)|(?P<plain>[^ \t\n'"\\]++)|\\(?P<escaped>.)"""
-    r"""|"(?P<double>(?:[^"\\]++|\\.)*+)"|{}|(?P<stray>.)"""
-)
-_SHELL_PIECE = re.compile(_PIECE.format(r"'(?P<literal>[^']*+)'"), re.S)
-_RESPONSE_PIECE = re.compile(_PIECE.format(r"'(?P<single>(?:[^'\\]++|\\.)*+)'"), re.S)
 _COMPILER = re.compile(
     r"(?:(?P<prefix>.+)-)?(?P<kind>clang\+\+|clang|gcc|g\+\+|cc|c\+\+)(?:-[\d.]+)?(?:-posix|-win32)?"
 )
-_LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "buildcache", "mlcompopt-cc", "env")
+_LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "buildcache", "mlcompopt-cc")
+_SEPARATORS = ("&&", "||", ";", "|")
+_REDIRECTION = re.compile(r"[12&]?>>?(?P<file>.*)")
 
 
 @dataclass(frozen=True)
@@ -44,10 +38,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Invocation:
-    """An entry's command without launchers, and with its response files read."""
+    """A command without launchers, and with its response files read."""
 
     compiler: str
     flags: tuple[str, ...]
+    directory: str
+    """Where the compiler runs, after any `cd`."""
+    environment: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The variables that the command sets for the compiler."""
 
     @property
     def is_cxx(self) -> bool:
@@ -108,76 +106,86 @@ def _entry(record: object, folder: str, place: str) -> Entry:
     return Entry(directory, os.path.realpath(os.path.join(directory, record["file"])), command)
 
 
-def split_words(line: str, *, response_file: bool = False) -> list[str]:
-    """Splits as a POSIX shell would, but expands nothing.
-
-    In a compiler's response file, a backslash escapes any character, within quotes too.
-    """
-    pieces = _RESPONSE_PIECE if response_file else _SHELL_PIECE
-    escape = r"(?s)\\(.)" if response_file else r'\\([\\"$`])'
-    words: list[list[str]] = [[]]
-    for match in pieces.finditer(line):
-        kind = str(match.lastgroup)
-        if kind == "stray":
-            raise UserError("its command has an unclosed quote")
-        if kind == "blank":
-            words.append([])
-        elif kind in ("double", "single"):
-            words[-1].append(re.sub(escape, r"\1", match[kind]))
-        elif match[0] != "\\\n":
-            words[-1].append(match[kind])
-    return ["".join(word) for word in words if word]
-
-
 def invocation_of(entry: Entry) -> Invocation:
     """Raises a `UserError` that says why, if the entry can't be understood."""
     if len(entry.command) > MAX_COMMAND_BYTES:
         raise UserError(f"its command is past the limit of {MAX_COMMAND_BYTES:,} bytes")
-    words = entry.words()
-    start = _compiler_position(words)
-    if start is None:
+    return parse_invocation(entry.words(), entry.directory)
+
+
+def parse_invocation(words: Sequence[str], directory: str) -> Invocation:
+    """Finds the compiler in a compile or link command, which may be a chain such as `a && b`.
+
+    A `UserError`'s message calls the command "it".
+    """
+    found = []
+    for step in _steps(words):
+        if step[0] == "cd" and len(step) == 2:
+            directory = os.path.realpath(os.path.join(directory, step[1]))
+        elif invocation := _past_launchers(step, directory):
+            found.append(invocation)
+    if not found:
         raise UserError("its command names no compiler")
-    flags = _Expander(entry.directory).expand(words[start + 1 :], 0)
-    return Invocation(words[start], tuple(flags))
+    chosen = next((each for each in found if _is_compiler(each.compiler)), found[0])
+    return replace(chosen, flags=tuple(expand_response_files(chosen.flags, chosen.directory)))
 
 
-def _compiler_position(words: Sequence[str]) -> int | None:
+def _steps(words: Sequence[str]) -> Iterator[list[str]]:
+    """The simple commands of a chain, without their redirections."""
+    step: list[str] = []
+    rest = iter([*words, ";"])
+    for word in rest:
+        if word in _SEPARATORS:
+            if step and step != [":"]:
+                yield step
+            step = []
+        elif redirection := _REDIRECTION.fullmatch(word):
+            if not redirection["file"]:
+                next(rest, None)
+        else:
+            step.append(word)
+
+
+def _past_launchers(words: Sequence[str], directory: str) -> Invocation | None:
     """Launchers come first, so the compiler is the last leading word that looks like one."""
-    candidates = []
-    for position, word in enumerate(words):
-        if word.startswith(("-", "@")):
+    environment: dict[str, str] = {}
+    candidates: list[int] = []
+    in_env = False
+    rest = iter(enumerate(words))
+    for position, word in rest:
+        if re.match(r"\w+=", word):
+            name, _, environment[name] = word.partition("=")
+        elif os.path.basename(word) == "env":
+            in_env = True
+        elif in_env and word.startswith("-"):
+            option, _, value = word.partition("=")
+            if word in ("-u", "--unset", "-C", "--chdir"):
+                _, value = next(rest, (0, ""))
+            if option in ("-C", "--chdir"):
+                directory = os.path.realpath(os.path.join(directory, value))
+        elif word.startswith(("-", "@")):
+            # A wrapper may have options of its own, as Chromium's `rewrapper -cfg=FILE clang` has.
+            if any(_is_compiler(words[n]) for n in candidates):
+                break
+            later = (n for n in range(position, len(words)) if _is_wrapped_compiler(words, n))
+            candidates += itertools.islice(later, 1)
             break
-        if os.path.basename(word) not in _LAUNCHERS and not re.match(r"\w+=", word):
-            candidates.append(position)
-    known = [n for n in candidates if _COMPILER.fullmatch(os.path.basename(words[n]))]
-    return known[-1] if known else next(iter(candidates), None)
+        else:
+            in_env = False
+            if os.path.basename(word) not in _LAUNCHERS:
+                candidates.append(position)
+    if not candidates:
+        return None
+    start = next((n for n in reversed(candidates) if _is_compiler(words[n])), candidates[0])
+    return Invocation(words[start], tuple(words[start + 1 :]), directory, environment)
 
 
-class _Expander:
-    """Reads response files within one budget, since a few that repeat each other could be vast."""
+def _is_wrapped_compiler(words: Sequence[str], position: int) -> bool:
+    """False for a flag's value, as in `-x c++` or `-I third_party/gcc`."""
+    is_value = re.fullmatch(r"-[A-Za-z]+", words[position - 1])
+    return _is_compiler(words[position]) and not words[position].startswith("-") and not is_value
 
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-        self._files = 0
-        self._bytes = 0
 
-    def expand(self, words: Sequence[str], depth: int) -> Iterator[str]:
-        for word in words:
-            if not word.startswith("@") or word.startswith(("@rpath", "@loader_path")):
-                yield word
-                continue
-            text = read_text(Path(self._directory, word[1:]), MAX_COMMAND_BYTES)
-            self._files += 1
-            self._bytes += len(text)
-            if (
-                depth >= MAX_RESPONSE_DEPTH
-                or self._files > MAX_RESPONSE_FILES
-                or self._bytes > MAX_COMMAND_BYTES
-            ):
-                raise UserError(
-                    f"its response files are past the limit of {MAX_RESPONSE_DEPTH} levels, "
-                    f"{MAX_RESPONSE_FILES:,} files or {MAX_COMMAND_BYTES:,} bytes"
-                )
-            if not is_argument(text):
-                raise UserError(f"its response file {word[1:]} is not text")
-            yield from self.expand(split_words(text, response_file=True), depth + 1)
+def _is_compiler(word: str) -> bool:
+    name = os.path.basename(word)
+    return name not in _LAUNCHERS and _COMPILER.fullmatch(name) is not None

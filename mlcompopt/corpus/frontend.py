@@ -13,12 +13,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlcompopt.corpus.command import OURS_TO_SET, Option, options
+from mlcompopt.corpus.command import OURS_TO_SET, FlagEdits, Option, options
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain
 from mlcompopt.llvm.process import Spawner
 
+_NO_EDITS = FlagEdits()
 _LANGUAGES = ("c", "c++", "objective-c", "objective-c++", "cpp-output", "c++-cpp-output")
 # These split a compile into several jobs, or put off its code generation until the link.
 _NOT_ONE_STEP = re.compile(
@@ -45,16 +46,23 @@ _PATH_VALUED = (
 
 @dataclass(frozen=True)
 class Extracted:
-    """A module's `-cc1` line, and the build's flags that this clang doesn't know."""
+    """A module's `-cc1` line, and what became of the build's flags that this clang refuses."""
 
     command: tuple[str, ...]
     dropped_flags: tuple[str, ...]
+    translated_flags: tuple[tuple[str, str], ...]
+    """Each as the build has it, and as clang got it."""
+    sources: tuple[str, ...]
+    """The absolute paths of the source and of the headers that it read, less the system's."""
 
 
 class FrontEnd:
     """Compiles entries to bitcode with one clang. `level` replaces the build's `-O` flag."""
 
-    def __init__(self, toolchain: Toolchain, level: str | None) -> None:
+    def __init__(
+        self, toolchain: Toolchain, level: str | None, edits: FlagEdits = _NO_EDITS
+    ) -> None:
+        self._edits = edits
         self._toolchain = toolchain
         self._level = (level,) if level else ()
         self._header_flags: dict[tuple[str, ...], list[str]] = {}
@@ -83,11 +91,14 @@ class FrontEnd:
                 argv.append(f"-fmodules-cache-path={scratch}")
             # The order of use lists breaks the optimiser's ties, so sizes depend on it.
             argv += ["-emit-llvm-bc", "-emit-llvm-uselists", "-disable-llvm-passes"]
+            argv += ["-dependency-file", f"{scratch}/read", "-MT", "module"]
             argv += ["-o", str(bitcode), "-x", language, source]
             status, output = _run(argv, entry.directory, spawn)
-        if status:
-            raise UserError(_first_error(status, output))
-        return Extracted(("-cc1", "-emit-obj", *_back_end_flags(kept, entry.directory)), dropped)
+            if status:
+                raise UserError(_first_error(status, output))
+            sources = _sources(Path(scratch, "read"), entry)
+        command = ("-cc1", "-emit-obj", *_back_end_flags(kept, entry.directory))
+        return Extracted(command, dropped, (), sources)
 
     def _plan(self, entry: Entry, spawn: Spawner) -> tuple[list[str], tuple[str, ...]]:
         """The entry's `-cc1` line, which ends in `-x LANGUAGE SOURCE`, and the flags left out."""
@@ -96,7 +107,8 @@ class FrontEnd:
         if invocation.target:
             start.append(f"--target={invocation.target}")
             start += self._cross_headers(invocation, entry, spawn)
-        flags = list(_one_step(invocation.flags))
+        flags = [w for o in self._edits.apply(_grouped(invocation.flags, entry)) for w in o.words]
+        flags = list(_one_step(flags))
         # Warnings differ between compilers, and some of clang's are errors by default.
         end = [*self._level, "-c", "-###", "-w", "-Wno-everything", "-fno-color-diagnostics"]
         dropped: list[str] = []
@@ -151,6 +163,23 @@ class FrontEnd:
                     found += ["-isystem" if "/c++/" in f"{folder}/" else "-idirafter", folder]
             self._header_flags[question] = found
         return self._header_flags[question]
+
+
+def _grouped(flags: Sequence[str], entry: Entry) -> Iterator[Option]:
+    """The source stands alone, so that deleting the flag before it doesn't take it too."""
+    for option in options(flags):
+        paths = [os.path.realpath(os.path.join(entry.directory, word)) for word in option.words]
+        at = paths.index(entry.file) if entry.file in paths else 0
+        yield from (Option(words) for words in (option.words[:at], option.words[at:]) if words)
+
+
+def _sources(rule: Path, entry: Entry) -> tuple[str, ...]:
+    """Reads a rule in Make's syntax. There is none for a source that is already preprocessed."""
+    text = os.fsdecode(rule.read_bytes()) if rule.exists() else ""
+    words = re.findall(r"(?:\\[ #]|\S)+", text.replace("\\\n", " "))[1:]
+    names = (re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words)
+    paths = (os.path.realpath(os.path.join(entry.directory, name)) for name in names)
+    return tuple(dict.fromkeys([entry.file, *filter(os.path.isfile, paths)]))
 
 
 def _one_step(flags: Sequence[str]) -> Iterator[str]:

@@ -13,11 +13,11 @@ from pathlib import Path
 from mlcompopt.corpus.command import Command, FlagEdits
 from mlcompopt.errors import UserError
 from mlcompopt.files import read_bytes, read_json
+from mlcompopt.words import MAX_COMMAND_BYTES
 
 DESCRIPTION = "corpus_description.json"
 MAX_MODULES = 2_000_000
 MAX_NAME_LENGTH = 4096
-MAX_COMMAND_BYTES = 4 << 20
 
 _NO_EDITS = FlagEdits()
 

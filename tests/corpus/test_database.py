@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlcompopt.corpus.database import Entry, invocation_of, read_database, split_words
+from mlcompopt.corpus.database import Entry, invocation_of, read_database
 from mlcompopt.errors import UserError
+from mlcompopt.words import split_words
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -34,6 +35,10 @@ def test_a_continued_line_is_one_line():
         ("python3 wrap.py arm-none-eabi-gcc", "arm-none-eabi-gcc", False, "arm-none-eabi"),
         ("aarch64-linux-gnu-g++-12", "aarch64-linux-gnu-g++-12", True, "aarch64-linux-gnu"),
         ("mlcompopt-cc musl-gcc", "musl-gcc", False, None),
+        ("env - PATH=/usr/bin clang", "clang", False, None),
+        ("/usr/bin/env -i -u cc -- A=b mycompiler", "mycompiler", False, None),
+        ("rewrapper -cfg=a/gcc -exec_root=/src ../bin/clang++", "../bin/clang++", True, None),
+        (": && rm -f a.o && g++ 2> log", "g++", True, None),
         ("zig c++", "c++", True, None),
         ("sccache mycompiler", "mycompiler", False, None),
     ],
