@@ -31,6 +31,8 @@ class Ticket(Protocol):
 
     def running(self) -> bool: ...
 
+    def check_owner(self) -> None: ...
+
 
 class Call(Future[T]):
     """A future that can be cancelled while it runs.
@@ -55,6 +57,16 @@ class Call(Future[T]):
     def running(self) -> bool:
         ticket = self._ticket
         return ticket is not None and ticket.running()
+
+    def result(self, timeout: float | None = None) -> T:
+        if (ticket := self._ticket) is not None:
+            ticket.check_owner()  # In a forked copy it would never settle.
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (ticket := self._ticket) is not None:
+            ticket.check_owner()
+        return super().exception(timeout)
 
     def add_done_callback(self, fn: "Callable[[Call[T]], object]") -> None:
         super().add_done_callback(fn)  # type: ignore[arg-type]

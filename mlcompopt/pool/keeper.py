@@ -31,8 +31,9 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
     for signum in _WATCHED:
         signal.signal(signum, signal.SIG_DFL)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # The one signal that also wakes a stopped process.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Without it, orphans are reached through the group alone.
+    # The one signal that also wakes a stopped process.
+    patience = 3600.0 if _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT) else 0.5
     scratch = os.environ["TMPDIR"]
     os.mkdir(scratch, 0o700)
     lifeline, held_end = os.pipe()
@@ -46,7 +47,7 @@ def main() -> None:
     try:
         os.close(channel)
         os.close(lifeline)
-        exit_code = _watch(owner, worker)
+        exit_code = _watch(owner, worker, patience)
     finally:
         _kill_descendants(worker)
         remove_tree(scratch)
@@ -56,9 +57,9 @@ def main() -> None:
     os._exit(0)
 
 
-def _prctl(option: int, value: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
-        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+def _prctl(option: int, value: int) -> bool:
+    """False if it is refused, as some emulators and sandboxes do."""
+    return not ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def _become_worker(lifeline: int, report: int) -> None:
@@ -75,12 +76,12 @@ def _become_worker(lifeline: int, report: int) -> None:
     os.close(report)
 
 
-def _watch(owner: int, worker: int) -> int:
+def _watch(owner: int, worker: int, patience: float) -> int:
     """Reaps orphans until it is time to clean up. Returns the worker's exit code."""
     while os.getppid() == owner:
-        signum = signal.sigwait(_WATCHED)
-        if signum in _ENDING:
-            return -signum
+        received = signal.sigtimedwait(_WATCHED, patience)
+        if received is not None and received.si_signo in _ENDING:
+            return -received.si_signo
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == worker:
                 return os.waitstatus_to_exitcode(ended[1])
@@ -88,6 +89,7 @@ def _watch(owner: int, worker: int) -> int:
 
 
 def _kill_descendants(worker: int) -> None:
+    tree.kill_families(procfs.children(os.getpid()))  # First, while parents lead to children.
     tree.send(-worker, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):
         while True:  # Whoever slips through one round is adopted, and met in the next.

@@ -1,6 +1,6 @@
 """A pool of worker processes on this machine.
 
-    submit() ──▶ Scheduler ──▶ private socket ──▶ worker ──▶ its children
+    submit() ──▶ Router ─────▶ private socket ──▶ worker ──▶ its children
                   │    ▲                            │ ▲
     Call ◀────────┘    └── Supervisor ◀── reply ────┘ └─ pause, pin, kill (ProcessTree)
                             thread  ◀── exit code ── keeper, the worker's parent
@@ -49,9 +49,8 @@ class LocalWorkerPool:
         usable = usable_cpu_count(check_cpus(order, os.sched_getaffinity(0)))
         homes = list(itertools.islice(itertools.cycle(order), count or usable))
         parts = pickling.dump(factory, "the factory for a worker").parts
-        self._owner = os.getpid()
         self._supervisor = Supervisor([bytes(part) for part in parts], homes, timeout)
-        self._scheduler = self._supervisor.scheduler
+        self._router = self._supervisor.router
         self._supervisor.thread.start()
         try:
             atexit.register(self.close)
@@ -70,17 +69,17 @@ class LocalWorkerPool:
     def submit(
         self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Call[T]:
-        return self._scheduler.submit(None, method, args, kwargs)
+        return self._router.submit(None, method, args, kwargs)
 
     def pause(self) -> None:
-        with self._scheduler:
+        with self._router:
             for worker in self._supervisor.workers:
                 worker.set_paused(True)
         for worker in self._supervisor.workers:
             worker.wait_until_stopped()
 
     def resume(self) -> None:
-        with self._scheduler:
+        with self._router:
             for worker in self._supervisor.workers:
                 worker.set_paused(False)
 
@@ -90,16 +89,16 @@ class LocalWorkerPool:
             worker.set_affinity(chosen)
 
     def cancel_all(self) -> None:
-        self._scheduler.cancel_all()
+        self._router.cancel_all()
 
     def stats(self) -> PoolStats:
-        return self._scheduler.stats()
+        return self._router.stats()
 
     def close(self) -> None:
-        if os.getpid() != self._owner:
+        if self._router.forked:
             return  # A forked copy of the program is exiting.
         try:
-            self._scheduler.cancel_all(close=True)
+            self._router.cancel_all(close=True)
         finally:
             self._supervisor.wake()
         if threading.current_thread() is not self._supervisor.thread:
@@ -114,5 +113,5 @@ class LocalWorkerPool:
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._scheduler.closed else f"of {len(self.workers)}"
+        state = "closed" if self._router.closed else f"of {len(self.workers)}"
         return f"<LocalWorkerPool {state}>"

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 from mlcompopt.pool import job_control, messages
 from mlcompopt.pool.checks import check_cpus, check_nice
@@ -13,15 +14,12 @@ from mlcompopt.pool.errors import (
     WorkerCrashError,
     WorkerStartError,
 )
-from mlcompopt.pool.job import Ending, Job
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.process import WorkerProcess
-from mlcompopt.pool.scheduler import Slot
+from mlcompopt.pool.record import CallRecord, Ending
+from mlcompopt.pool.router import BaseWorker, Router
 from mlcompopt.pool.tree import ProcessTree
-
-if TYPE_CHECKING:
-    from mlcompopt.pool.supervisor import Supervisor
 
 UNWIND_SECONDS = 3.0
 START_SECONDS = 600.0
@@ -34,11 +32,31 @@ _STABLE_SECONDS = 30.0
 _log = logging.getLogger(__name__)
 
 
-class LocalWorker(Slot):
+class Supervision(Protocol):
+    """What a worker needs of the pool's thread."""
+
+    router: Router
+    factory: Sequence[Part]
+    timeout: float
+    allowed_cpus: frozenset[int]
+    started: threading.Event
+
+    def send(self, worker: "LocalWorker", header: Any, parts: Sequence[Part] = ()) -> bool: ...
+
+    def watch(self, worker: "LocalWorker") -> None: ...
+
+    def wake(self) -> None: ...
+
+    def on_ready(self, worker: "LocalWorker") -> None: ...
+
+    def on_retired(self, failure: WorkerStartError) -> None: ...
+
+
+class LocalWorker(BaseWorker):
     """Meets the Worker protocol. The other methods are the supervisor's, under the lock."""
 
-    def __init__(self, supervisor: "Supervisor", node: str, home_cpu: int) -> None:
-        super().__init__(supervisor.scheduler)
+    def __init__(self, supervisor: Supervision, node: str, home_cpu: int) -> None:
+        super().__init__(supervisor.router)
         self.node, self.home_cpu, self.pid = node, home_cpu, 0
         self.process: WorkerProcess | None = None
         self.tree: ProcessTree | None = None
@@ -53,21 +71,21 @@ class LocalWorker(Slot):
         self._idle_deaths = self._factory_failures = 0
 
     def __repr__(self) -> str:
-        state = "paused" if self.paused else "busy" if self.job else "idle"
+        state = "paused" if self.paused else "busy" if self.record else "idle"
         return f"<LocalWorker pid={self.pid} {state if self.process else 'ended'}>"
 
     def pause(self) -> None:
-        with self.scheduler:
+        with self.router:
             self.set_paused(True)
         self.wait_until_stopped()
 
     def resume(self) -> None:
-        with self.scheduler:
+        with self.router:
             self.set_paused(False)
 
     def set_affinity(self, cpus: Iterable[int]) -> None:
         chosen = check_cpus(cpus, self._supervisor.allowed_cpus)
-        with self.scheduler:
+        with self.router:
             self._cpus, tree = chosen, self.tree
         if tree is not None:
             with tree.lock:  # Of two threads, the later one applies the later value.
@@ -75,7 +93,7 @@ class LocalWorker(Slot):
 
     def set_nice(self, nice: int) -> None:
         check_nice(nice)
-        with self.scheduler:
+        with self.router:
             if self.tree is not None:
                 self.tree.set_nice(nice)
             self._nice = nice
@@ -94,16 +112,16 @@ class LocalWorker(Slot):
     def is_up(self) -> bool:
         return self.ready
 
-    def start(self, job: Job) -> None:
+    def start(self, record: CallRecord) -> None:
         self._deadline = self.began + self._supervisor.timeout
-        header = (messages.CALL, job.method, job.copies)
-        if not self._supervisor.send(self, header, job.request.parts) and job.attempts == 1:
-            self.job = None  # It was dead already, so this call is not to blame.
-            self.scheduler.requeue(job, self)
+        header = (messages.CALL, record.method, record.copies)
+        if not self._supervisor.send(self, header, record.request.parts) and record.attempts == 1:
+            self.record = None  # It was dead already, so this call is not to blame.
+            self.router.requeue(record, self)
 
-    def abort(self, job: Job) -> None:
+    def abort(self, record: CallRecord) -> None:
         assert self.tree is not None
-        self._account(job, self.tree.cpu_seconds())
+        self._account(record, self.tree.cpu_seconds())
         self._deadline = self.clock() + UNWIND_SECONDS
         self._supervisor.send(self, (messages.CANCEL,))
         # The signal goes first, or the call could take its child's death for a result.
@@ -111,23 +129,23 @@ class LocalWorker(Slot):
         self.tree.kill_offspring(spare=self._latest.survivors)
         self._supervisor.wake()
 
-    def _account(self, job: Job, cpu_seconds_so_far: float) -> None:
-        self.note_times(job)
-        job.cpu_seconds = max(0.0, cpu_seconds_so_far - self._latest.cpu_seconds_so_far)
+    def _account(self, record: CallRecord, cpu_seconds_so_far: float) -> None:
+        self.note_times(record)
+        record.cpu_seconds = max(0.0, cpu_seconds_so_far - self._latest.cpu_seconds_so_far)
 
     def check_deadline(self, overslept: float) -> float:
         """Acts if it has passed. Returns the seconds until the next look is due."""
         self._deadline += overslept
-        remaining, job = self._deadline - self.clock(), self.job
+        remaining, record = self._deadline - self.clock(), self.record
         if self.paused:
             return max(remaining, _REMINDER_SECONDS)
-        if job is not None and job.ending is None and remaining <= 0:
-            self.abort(job)
-            message = f"{job.method}() timed out after {self._supervisor.timeout:g} s"
-            self.scheduler.end(job, Ending("timeout", CallTimeoutError(message)))
+        if record is not None and record.ending is None and remaining <= 0:
+            self.abort(record)
+            message = f"{record.method}() timed out after {self._supervisor.timeout:g} s"
+            self.router.end(record, Ending("timeout", CallTimeoutError(message)))
         elif remaining <= 0:
             self.kill()
-        elif job is not None and job.ending is not None and self.tree is not None:
+        elif record is not None and record.ending is not None and self.tree is not None:
             # Python misses a signal that comes just before it enters a blocking system call.
             self.tree.signal_worker(messages.CANCEL_SIGNAL)
         else:
@@ -170,39 +188,41 @@ class LocalWorker(Slot):
 
     def on_reply(self, reply: Reply, parts: list[Part]) -> None:
         """Takes the lock itself, after unpickling."""
-        job = self.job
-        ending = job.unpack(reply, parts) if job is not None and job.ending is None else None
-        with self.scheduler:
-            if job is None and reply.kind != "result":
+        record = self.record
+        ending = (
+            record.unpack(reply, parts) if record is not None and record.ending is None else None
+        )
+        with self.router:
+            if record is None and reply.kind != "result":
                 self._start_failure = WorkerStartError(f"the factory raised {reply.detail}")
                 self._start_failure.__cause__ = RemoteTraceback(f"\n{reply.traceback.rstrip()}")
                 self.kill()
                 return
-            if job is None:
+            if record is None:
                 self.ready, self._factory_failures = True, 0
                 self._supervisor.on_ready(self)
             else:
                 self._idle_deaths = 0
                 if ending is not None:
-                    self._account(job, reply.cpu_seconds_so_far)
-            self.job, self._latest, self._deadline = None, reply, math.inf
-            self.scheduler.feed(self)  # First, so that the worker doesn't wait for the counters.
-            if job is not None and ending is not None:
-                self.scheduler.end(job, ending)
+                    self._account(record, reply.cpu_seconds_so_far)
+            self.record, self._latest, self._deadline = None, reply, math.inf
+            self.router.feed(self)  # First, so that the worker doesn't wait for the counters.
+            if record is not None and ending is not None:
+                self.router.end(record, ending)
 
     def on_exit(self) -> None:
         assert self.process is not None
-        process, job = self.process, self.job
-        self.process, self.tree, self.job, self.ready = None, None, None, False
+        process, record = self.process, self.record
+        self.process, self.tree, self.record, self.ready = None, None, None, False
         self._deadline = math.inf
         fate = process.release()
-        if job is not None:
-            self._account(job, process.final_cpu_seconds)
-            error = WorkerCrashError(f"worker {self.pid} {fate} during {job.method}()")
-            self.scheduler.end(job, Ending("crash", error))
-        if self.scheduler.closed:
+        if record is not None:
+            self._account(record, process.final_cpu_seconds)
+            error = WorkerCrashError(f"worker {self.pid} {fate} during {record.method}()")
+            self.router.end(record, Ending("crash", error))
+        if self.router.closed:
             return
-        blameless = job is None and self.clock() - self._spawned_at < _STABLE_SECONDS
+        blameless = record is None and self.clock() - self._spawned_at < _STABLE_SECONDS
         self._idle_deaths = self._idle_deaths + 1 if blameless else 0
         self._factory_failures += self._start_failure is not None
         if not self._supervisor.started.is_set():
@@ -212,10 +232,10 @@ class LocalWorker(Slot):
         elif self._idle_deaths >= _MAX_IDLE_DEATHS:
             self._give_up(WorkerStartError(f"workers keep dying; the last one {fate}"))
         else:
-            self.scheduler.replaced_workers += 1
+            self.router.replaced_workers += 1
             self.spawn()
 
     def _give_up(self, failure: WorkerStartError) -> None:
         self._deadline = math.inf
-        self.scheduler.retire(self, failure)
+        self.router.retire(self, failure)
         self._supervisor.on_retired(failure)

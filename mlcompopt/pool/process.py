@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 
-from mlcompopt.pool.channel import Channel
 from mlcompopt.pool.keeper import remove_tree
+from mlcompopt.pool.message_socket import MessageSocket
 from mlcompopt.pool.tree import ProcessTree
 
 # A fresh interpreter: no fork of a process with threads, and no second run of __main__.
@@ -59,7 +59,7 @@ class WorkerProcess:
             raise
         ours.setblocking(False)
         self.report.setblocking(False)
-        self.channel = Channel(ours)
+        self.channel = MessageSocket(ours)
 
     def read_report(self) -> bool:
         """Takes in what the keeper wrote. False once everything has ended."""

@@ -13,8 +13,8 @@ from typing import Any
 
 from mlcompopt.pool import messages, pickling, procfs, shared_file, tree
 from mlcompopt.pool.cancellation import CallInterrupted, CancellationManager
-from mlcompopt.pool.channel import Channel
 from mlcompopt.pool.errors import SerializationError
+from mlcompopt.pool.message_socket import MessageSocket
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part
 
@@ -27,7 +27,7 @@ def serve(descriptor: int) -> None:
     connection = socket.socket(fileno=descriptor)
     connection.setblocking(True)
     with connection, contextlib.suppress(EOFError, ConnectionError):
-        _Server(Channel(connection)).run()
+        _Server(MessageSocket(connection)).run()
 
 
 def _failure(error: BaseException) -> tuple[str, str]:
@@ -35,7 +35,7 @@ def _failure(error: BaseException) -> tuple[str, str]:
 
 
 class _Server:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: MessageSocket) -> None:
         self._channel = channel
         self._manager = CancellationManager.current()
         self._pid, self._keeper = os.getpid(), os.getppid()

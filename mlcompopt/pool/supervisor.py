@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mlcompopt.pool.errors import PoolError, WorkerStartError
-from mlcompopt.pool.job import Ending
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.local_worker import LocalWorker
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
-from mlcompopt.pool.scheduler import Scheduler
+from mlcompopt.pool.record import Ending
+from mlcompopt.pool.router import Router
 
 _LONGEST_SLEEP_SECONDS = 0.5
 # Waking this late means that the whole machine or container was frozen, workers included.
@@ -30,12 +30,12 @@ class Supervisor:
     def __init__(
         self, factory: Sequence[Part], homes: Sequence[int], timeout: float | None
     ) -> None:
-        self.scheduler = Scheduler()
+        self.router = Router()
         self.factory = factory
         self.timeout = math.inf if timeout is None else timeout
         self.allowed_cpus = frozenset(os.sched_getaffinity(0))
         self.workers = tuple(LocalWorker(self, os.uname().nodename, cpu) for cpu in homes)
-        self.scheduler.slots.extend(self.workers)
+        self.router.workers.extend(self.workers)
         self.started = threading.Event()
         self.start_failure: PoolError | None = None
         self.thread = threading.Thread(target=self._run, name="mlcompopt-pool", daemon=True)
@@ -98,16 +98,16 @@ class Supervisor:
         elif self.start_failure is None:
             _log.warning("The pool has lost a worker for good: %s", failure)
         if all(worker.failure for worker in self.workers):
-            self.scheduler.fail(failure)
+            self.router.fail(failure)
 
     def _run(self) -> None:
         try:
             # A keeper's parent-death signal follows the spawning thread, so it must be this one.
-            with self.scheduler:
+            with self.router:
                 for worker in self.workers:
                     if self.start_failure is None:
                         worker.spawn()
-            while self._watched or not self.scheduler.closed:
+            while self._watched or not self.router.closed:
                 self._turn()
         except BaseException as error:
             _log.exception("The pool's thread failed")
@@ -141,12 +141,12 @@ class Supervisor:
         channel = worker.process.channel
         try:
             if events & select.EPOLLOUT:
-                with self.scheduler, contextlib.suppress(ConnectionError):
+                with self.router, contextlib.suppress(ConnectionError):
                     if channel.flush():
                         self._epoll.modify(channel.fileno(), select.EPOLLIN)
             message = channel.receive() if events != select.EPOLLOUT else None
         except (EOFError, OSError, MemoryError):
-            with self.scheduler:
+            with self.router:
                 self._unwatch(channel.fileno())
                 channel.hang_up()
                 worker.expect_exit()
@@ -157,7 +157,7 @@ class Supervisor:
     def _on_report(self, worker: LocalWorker) -> None:
         process = worker.process
         assert process is not None
-        with self.scheduler:
+        with self.router:
             if not process.read_report():
                 self._unwatch(process.channel.fileno())
                 self._unwatch(process.report.fileno())
@@ -166,13 +166,13 @@ class Supervisor:
                 worker.on_pid(process.tree)
 
     def _check(self, overslept: float) -> None:
-        with self.scheduler:
+        with self.router:
             # No call that starts from now on can be due sooner, so submit() need not wake us.
             wait = min(self.timeout, _LONGEST_SLEEP_SECONDS)
             for worker in self.workers:
                 worker.apply_pause()
                 wait = min(wait, worker.check_deadline(overslept))
-            if self.scheduler.closed:
+            if self.router.closed:
                 self._dismiss_workers()
             self._next_check = now() + wait
 
@@ -182,7 +182,7 @@ class Supervisor:
         if first_time:
             self._kill_at = time.monotonic() + _EXIT_SECONDS
         for worker in self.workers:
-            if first_time and worker.process and worker.ready and worker.job is None:
+            if first_time and worker.process and worker.ready and worker.record is None:
                 worker.set_paused(False)
                 worker.process.channel.hang_up()
             elif first_time or time.monotonic() >= self._kill_at:
@@ -190,14 +190,14 @@ class Supervisor:
 
     def _abandon(self, failure: PoolError) -> None:
         """Not meant to happen. If it does, callers get an error and not a hang."""
-        with self.scheduler:
+        with self.router:
             self.start_failure = failure
-            self.scheduler.fail(failure)
+            self.router.fail(failure)
             for worker in self.workers:
                 worker.kill()
-                self.scheduler.retire(worker, failure)
-                if worker.job is not None:
-                    self.scheduler.end(worker.job, Ending("unavailable", failure))
+                self.router.retire(worker, failure)
+                if worker.record is not None:
+                    self.router.end(worker.record, Ending("unavailable", failure))
                 if worker.process is not None:
                     worker.process.release()
                     worker.process = worker.tree = None

@@ -3,9 +3,12 @@
 Usage: python -m tests.pool.owning SCENARIO FOLDER [RAY_ADDRESS]
 """
 
+import ctypes
+import errno
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -53,6 +56,21 @@ def busy(folder):
         os._exit(0)
     tell(folder, pids=[worker.pid for worker in pool.workers], scratch=scratch)
     wait_for(folder / "end")
+
+
+def refused(folder):
+    """As `busy`, under a seccomp filter that fails every further prctl()."""
+    number = {"x86_64": 157, "aarch64": 167}[os.uname().machine]
+    load, jump_if_equal, give, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+    steps = [(load, 0, 0, 0), (jump_if_equal, 0, 1, number)]
+    steps += [(give, 0, 0, fail | errno.EINVAL), (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    prctl = ctypes.CDLL(None).prctl
+    assert prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0  # PR_SET_NO_NEW_PRIVS
+    assert prctl(22, ctypes.c_ulong(2), program) == 0  # PR_SET_SECCOMP, with a filter
+    assert prctl(36, ctypes.c_ulong(1)) == -1  # PR_SET_CHILD_SUBREAPER
+    busy(folder)
 
 
 def suspended(folder):

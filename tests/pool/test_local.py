@@ -91,6 +91,16 @@ def test_a_kernel_without_lists_of_children_will_do(make_pool, tmp_path, monkeyp
     assert len(family(worker)) > 1 and stopped(family(worker))
 
 
+def test_a_kernel_that_refuses_prctl_will_do(tmp_path):
+    with owner("refused", tmp_path) as (process, facts):
+        keepers = [psutil.Process(pid).parent() for pid in facts["pids"]]
+        everyone = keepers + [each for one in keepers for each in one.children(recursive=True)]
+        assert len(everyone) >= 8
+        process.kill()
+        wait_until(lambda: dead(everyone), PATIENCE)
+        assert not any(map(os.path.exists, facts["scratch"]))
+
+
 def test_a_shielded_block_finishes_before_the_interruption(make_pool, tmp_path):
     def careful():
         manager = CancellationManager.current()

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, cast
 
 from mlcompopt.pool import pickling
 from mlcompopt.pool.call import Call, CallTiming
-from mlcompopt.pool.job import Job
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.local import LocalWorkerPool
 from mlcompopt.pool.local_worker import LocalWorker
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.profiler import Usage, tree_usage
+from mlcompopt.pool.record import CallRecord
 from mlcompopt.pool.topology import cpu_order
 
 Order = tuple[Any, ...]
@@ -129,7 +129,7 @@ class Agent:
         return News(
             [answer for answer in answers if answer is not None],
             [worker.pid for worker in self._workers],
-            self._workers[0].scheduler.replaced_workers,
+            self._workers[0].router.replaced_workers,
             self._usage,
         )
 
@@ -141,12 +141,12 @@ class Agent:
             if error := self._failed_stores.get(name):
                 self._answers.put(Answer(index, CallTiming(), error=error))
                 return
-        job = Job(method, worker.scheduler.cancel, now())
-        job.request, job.relayed = pickling.Pickled(parts, (), 0.0), True
-        job.copies = {origin: str(self._folder / name) for origin, name in files.items()}
-        self._calls[index] = job.call
-        job.call.add_done_callback(functools.partial(self._on_done, index))
-        worker.scheduler.enqueue(job, worker)
+        record = CallRecord(method, worker.router, now())
+        record.request, record.relayed = pickling.Pickled(parts, (), 0.0), True
+        record.copies = {origin: str(self._folder / name) for origin, name in files.items()}
+        self._calls[index] = record.call
+        record.call.add_done_callback(functools.partial(self._on_done, index))
+        worker.router.enqueue(record, worker)
 
     def _on_done(self, index: int, call: Call[Any]) -> None:
         del self._calls[index]
@@ -164,7 +164,7 @@ class Agent:
 
     def _pause(self, index: int, paused: bool) -> None:
         (self._paused.add if paused else self._paused.discard)(index)
-        with self._workers[index].scheduler:
+        with self._workers[index].router:
             self._workers[index].set_paused(paused or self._held)
 
     def _hold(self, held: bool) -> None:

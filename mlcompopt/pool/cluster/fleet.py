@@ -12,7 +12,7 @@ from mlcompopt.pool.cluster.link import Link, Recipe
 from mlcompopt.pool.cluster.runtime import Connection, Node
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
-from mlcompopt.pool.scheduler import Scheduler
+from mlcompopt.pool.router import Router
 
 _MAX_LOSSES_PER_NODE = 3
 _STABLE_SECONDS = 600.0
@@ -27,7 +27,7 @@ class Fleet:
         self, connection: Connection, recipe: Recipe, count: int | None, beside: "Fleet | None"
     ) -> None:
         self.connection = connection
-        self.scheduler = Scheduler()
+        self.router = Router()
         self.links: tuple[Link, ...] = ()
         self.ended: list[Link] = []  # Whose threads may still run.
         self.paused = False  # These two are what the workers of a new node inherit.
@@ -40,7 +40,7 @@ class Fleet:
         self._problem: Exception | None = None
         self._lost_cpu_seconds = 0.0
         self._nodes: list[Node] = []
-        self._manned_at = time.monotonic()
+        self._had_workers_at = time.monotonic()
 
     @property
     def starting(self) -> bool:
@@ -53,14 +53,14 @@ class Fleet:
             overdue = time.monotonic() > deadline
             self.reconcile(strict=True, recruit=not overdue)
             if not self.starting:
-                if len(self.scheduler.slots) >= (1 if self._beside else self._count or 1):
+                if len(self.router.workers) >= (1 if self._beside else self._count or 1):
                     return
                 if overdue:
                     raise self._shortfall(self._count or 1)
             time.sleep(0.05)
 
     def _shortfall(self, wanted: int) -> WorkerStartError:
-        have, nodes = len(self.scheduler.slots), self._nodes
+        have, nodes = len(self.router.workers), self._nodes
         return WorkerStartError(
             f"{wanted} workers are wanted, but after {self._recipe.start_timeout:g} s the cluster "
             f"has room for {have}: {wanted - have} short. Its {len(nodes)} nodes have "
@@ -81,11 +81,11 @@ class Fleet:
         for link in self.links:
             if not link.starting and not link.workers:
                 self._open(link)
-        with self.scheduler:
-            if self.scheduler.slots:
-                self._manned_at = time.monotonic()
-            elif time.monotonic() - self._manned_at > self._recipe.start_timeout:
-                self.scheduler.fail(self.scheduler.failure or self._shortfall(1))
+        with self.router:
+            if self.router.workers:
+                self._had_workers_at = time.monotonic()
+            elif time.monotonic() - self._had_workers_at > self._recipe.start_timeout:
+                self.router.fail(self.router.failure or self._shortfall(1))
 
     def _drop_failed(self, strict: bool) -> None:
         alive = {node.id for node in self._nodes}
@@ -99,7 +99,7 @@ class Fleet:
                 continue
             self._problem = link.failure
             self._losses[link.node.id].append(time.monotonic())
-            with self.scheduler:
+            with self.router:
                 self.links = tuple(other for other in self.links if other is not link)
                 if link not in self._descendants:
                     self._lost_cpu_seconds += link.usage.cpu_seconds
@@ -138,24 +138,24 @@ class Fleet:
             self._add(nodes[name], count, count * placement.cpus_per_worker(nodes[name]))
 
     def _add(self, node: Node, count: int, cpus: float) -> Link:
-        link = Link(self.scheduler, self._recipe, node, count, cpus)
+        link = Link(self.router, self._recipe, node, count, cpus)
         self.links += (link,)
         return link
 
     def _open(self, link: Link) -> None:
-        with self.scheduler:
-            if link.failure is not None or self.scheduler.closed:
+        with self.router:
+            if link.failure is not None or self.router.closed:
                 return
             machine = link.machine
             if machine.boot_id == boot_id() and machine.agent_pid in procfs.family([os.getpid()]):
                 self._descendants.add(link)
             link.open(self._homes(link))
-            self.scheduler.failure = None
+            self.router.failure = None
             for worker in link.workers:
                 if self.cpus is not None and self.cpus.issubset(machine.cpus):
                     worker.pin(self.cpus)
                 worker.set_paused(self.paused)
-                self.scheduler.feed(worker)
+                self.router.feed(worker)
 
     def _homes(self, link: Link) -> list[int]:
         if link in self._hosts:

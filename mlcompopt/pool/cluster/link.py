@@ -13,7 +13,7 @@ from mlcompopt.pool.cluster.runtime import Actor, Node
 from mlcompopt.pool.cluster.worker import RemoteWorker
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
-from mlcompopt.pool.scheduler import Scheduler
+from mlcompopt.pool.router import Router
 
 _log = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ class Link:
     machine: Machine
 
     def __init__(
-        self, scheduler: Scheduler, recipe: Recipe, node: Node, count: int, reserved_cpus: float
+        self, router: Router, recipe: Recipe, node: Node, count: int, reserved_cpus: float
     ) -> None:
-        self.scheduler, self.node = scheduler, node
+        self.router, self.node = router, node
         self.count, self.reserved_cpus = count, reserved_cpus
         self.starting = True
         self.failure: NodeLostError | WorkerStartError | None = None
@@ -73,7 +73,7 @@ class Link:
             RemoteWorker(self, index, pid, home)
             for index, (pid, home) in enumerate(zip(self._pids, homes, strict=True))
         ]
-        self.scheduler.slots.extend(self.workers)
+        self.router.workers.extend(self.workers)
         self._receiver.start()
 
     def post(self, *order: object) -> None:
@@ -97,7 +97,7 @@ class Link:
         """Stops using the node. Killing the actor makes sure that its calls don't also finish."""
         self.post("stop")
         self._actor.kill()
-        with self.scheduler:
+        with self.router:
             if self.failure is None:
                 self.failure = failure
                 if self.workers and not self._closing:
@@ -186,11 +186,11 @@ class Link:
             raise
 
     def _take(self, news: News) -> None:
-        with self.scheduler:
+        with self.router:
             # A walk of the tree can miss a process that is being reaped.
             cpu_seconds = max(self.usage.cpu_seconds, news.usage.cpu_seconds)
             self.usage = news.usage._replace(cpu_seconds=cpu_seconds)
-            self.scheduler.replaced_workers += news.replaced_workers - self._replaced
+            self.router.replaced_workers += news.replaced_workers - self._replaced
             self._replaced = news.replaced_workers
             for worker, pid in zip(self.workers, news.pids, strict=True):
                 worker.pid = pid

@@ -1,7 +1,7 @@
 """A pool of workers on the nodes of a Ray cluster.
 
     driver                                            each node
-    submit() ──▶ Scheduler ──▶ Link ── orders, files ──▶ Agent ──▶ LocalWorkerPool
+    submit() ──▶ Router ─────▶ Link ── orders, files ──▶ Agent ──▶ LocalWorkerPool
     Call ◀─────────┘  ▲         ▲───── answers ────────────┘
                     Fleet: follows the cluster's nodes
 
@@ -12,7 +12,6 @@ replacement of workers happen on the node, in the same code as on one machine.
 import atexit
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -70,8 +69,7 @@ class RayWorkerPool:
         address = address if host is None else host.connection.address
         connection = Connection.acquire(address, count or usable_cpu_count())
         self._fleet: Fleet = Fleet(connection, recipe, count, host)
-        self._scheduler = self._fleet.scheduler
-        self._owner = os.getpid()
+        self._router = self._fleet.router
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="mlcompopt-fleet", daemon=True)
         try:
@@ -89,13 +87,13 @@ class RayWorkerPool:
         return self._workers()
 
     def _workers(self) -> tuple[RemoteWorker, ...]:
-        return cast(tuple[RemoteWorker, ...], tuple(self._scheduler.slots))
+        return cast(tuple[RemoteWorker, ...], tuple(self._router.workers))
 
     def submit(
         self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Call[T]:
         """A call whose node is lost runs again on another, so it should be safe to repeat."""
-        return self._scheduler.submit(None, method, args, kwargs)
+        return self._router.submit(None, method, args, kwargs)
 
     def pause(self) -> None:
         self._set_paused(True)
@@ -104,7 +102,7 @@ class RayWorkerPool:
         self._set_paused(False)
 
     def _set_paused(self, paused: bool) -> None:
-        with self._scheduler:
+        with self._router:
             self._fleet.paused, workers = paused, self._workers()
             for worker in workers:
                 worker.set_paused(paused)
@@ -114,7 +112,7 @@ class RayWorkerPool:
     def set_affinity(self, cpus: Iterable[int]) -> None:
         """The CPUs must be allowed on every node."""
         chosen = frozenset(cpus)
-        with self._scheduler:
+        with self._router:
             for worker in self._workers():
                 chosen = check_cpus(chosen, worker.link.machine.cpus)
             self._fleet.cpus = chosen
@@ -123,10 +121,10 @@ class RayWorkerPool:
             receipt.wait()
 
     def cancel_all(self) -> None:
-        self._scheduler.cancel_all()
+        self._router.cancel_all()
 
     def stats(self) -> PoolStats:
-        return self._scheduler.stats()
+        return self._router.stats()
 
     def files_sent(self) -> dict[str, int]:
         """How many shared files each living node has been sent."""
@@ -146,10 +144,10 @@ class RayWorkerPool:
             link.post("hold", False)
 
     def close(self) -> None:
-        if os.getpid() != self._owner:
+        if self._router.forked:
             return  # A forked copy of the program is exiting.
         try:
-            self._scheduler.cancel_all(close=True)
+            self._router.cancel_all(close=True)
         finally:
             self._closing.set()
         links = (*self._fleet.links, *self._fleet.ended)
@@ -187,5 +185,5 @@ class RayWorkerPool:
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._scheduler.closed else f"of {len(self.workers)}"
+        state = "closed" if self._router.closed else f"of {len(self.workers)}"
         return f"<RayWorkerPool {state} at {self._fleet.connection.address}>"

@@ -11,8 +11,8 @@ from mlcompopt.pool.errors import (
     WorkerCrashError,
     WorkerStartError,
 )
-from mlcompopt.pool.job import Ending, Job
-from mlcompopt.pool.scheduler import Slot
+from mlcompopt.pool.record import CallRecord, Ending
+from mlcompopt.pool.router import BaseWorker
 from mlcompopt.pool.stats import Outcome
 
 if TYPE_CHECKING:
@@ -23,28 +23,28 @@ _MAX_ATTEMPTS = 4
 _OUTCOMES: dict[type, Outcome] = {CallTimeoutError: "timeout", WorkerCrashError: "crash"}
 
 
-class RemoteWorker(Slot):
+class RemoteWorker(BaseWorker):
     """Meets the Worker protocol. Once its node is lost, its settings change nothing."""
 
     def __init__(self, link: "Link", index: int, pid: int, home_cpu: int) -> None:
-        super().__init__(link.scheduler)
+        super().__init__(link.router)
         self.node, self.pid, self.home_cpu = link.node.id, pid, home_cpu
         self.link = link
         self.pausing: Receipt | None = None  # For the latest pause or resume.
         self._index = index
 
     def __repr__(self) -> str:
-        state = "paused" if self.paused else "busy" if self.job else "idle"
+        state = "paused" if self.paused else "busy" if self.record else "idle"
         where = self.link.node.address
         return f"<RemoteWorker {where} pid={self.pid} {'lost' if self.failure else state}>"
 
     def pause(self) -> None:
-        with self.scheduler:
+        with self.router:
             self.set_paused(True)
         self.wait_for_node()
 
     def resume(self) -> None:
-        with self.scheduler:
+        with self.router:
             self.set_paused(False)
         self.wait_for_node()
 
@@ -56,10 +56,12 @@ class RemoteWorker(Slot):
         self.pin(check_cpus(cpus, self.link.machine.cpus)).wait()
 
     def pin(self, cpus: Iterable[int]) -> "Receipt":
+        self.router.check_owner()
         return self.link.request("pin", self._index, sorted(cpus))
 
     def set_nice(self, nice: int) -> None:
         check_nice(nice)
+        self.router.check_owner()
         self.link.request("nice", self._index, nice).wait()
 
     def apply_pause(self) -> None:
@@ -68,26 +70,26 @@ class RemoteWorker(Slot):
     def is_up(self) -> bool:
         return self.failure is None
 
-    def start(self, job: Job) -> None:
-        self.link.post("call", self._index, job.method, job.request)
+    def start(self, record: CallRecord) -> None:
+        self.link.post("call", self._index, record.method, record.request)
 
-    def abort(self, job: Job) -> None:
-        self.note_times(job)
+    def abort(self, record: CallRecord) -> None:
+        self.note_times(record)
         self.link.post("cancel", self._index)
 
     def on_answer(self, answer: Answer) -> None:
         """Takes the lock itself, after unpickling."""
-        job, error = self.job, answer.error
-        if job is None:
+        record, error = self.record, answer.error
+        if record is None:
             return  # The node has been given up meanwhile.
-        if answer.reply is not None and job.ending is None:
-            ending = job.unpack(answer.reply, answer.parts)
+        if answer.reply is not None and record.ending is None:
+            ending = record.unpack(answer.reply, answer.parts)
         elif error is not None:
             ending = Ending(_OUTCOMES.get(type(error), "error"), error)
         else:
             ending = Ending("cancelled")
-        with self.scheduler:
-            if self.job is not job:
+        with self.router:
+            if self.record is not record:
                 return
             if isinstance(error, WorkerStartError):
                 self.lose(error)
@@ -95,23 +97,26 @@ class RemoteWorker(Slot):
             if isinstance(error, OSError):
                 self.link.post("forget", self._index)
             timing = answer.timing
-            job.running_seconds, job.paused_seconds = timing.running_seconds, timing.paused_seconds
-            job.cpu_seconds, self.job = timing.cpu_seconds, None
-            self.scheduler.end(job, ending)
-            self.scheduler.feed(self)
+            record.running_seconds, record.paused_seconds = (
+                timing.running_seconds,
+                timing.paused_seconds,
+            )
+            record.cpu_seconds, self.record = timing.cpu_seconds, None
+            self.router.end(record, ending)
+            self.router.feed(self)
 
     def lose(self, failure: NodeLostError | WorkerStartError) -> None:
         """Leaves the pool. A call that any worker may run goes back to the queue."""
         if self.failure is not None:
             return
-        job, self.job = self.job, None
-        self.scheduler.slots.remove(self)
-        self.scheduler.retire(self, failure)
-        if isinstance(failure, WorkerStartError) and not self.scheduler.slots:
-            self.scheduler.fail(failure)  # Unlike a lost node, this isn't worth waiting out.
-        if job is not None and job.ending is None:
-            self.note_times(job)
-            if job.pinned or job.attempts >= _MAX_ATTEMPTS:
-                self.scheduler.refuse(job, failure)
+        record, self.record = self.record, None
+        self.router.workers.remove(self)
+        self.router.retire(self, failure)
+        if isinstance(failure, WorkerStartError) and not self.router.workers:
+            self.router.fail(failure)  # Unlike a lost node, this isn't worth waiting out.
+        if record is not None and record.ending is None:
+            self.note_times(record)
+            if record.pinned or record.attempts >= _MAX_ATTEMPTS:
+                self.router.refuse(record, failure)
             else:
-                self.scheduler.requeue(job, self)
+                self.router.requeue(record, self)

@@ -11,17 +11,53 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 
 import numpy as np
 import psutil
 import pytest
 
-from mlcompopt.pool import CallTimeoutError, PoolClosedError, ResourceProfiler, SharedFile
+from mlcompopt.pool import (
+    CallTimeoutError,
+    PoolClosedError,
+    PoolError,
+    ResourceProfiler,
+    SharedFile,
+)
 from tests.pool.toolbox import Refusal, Toolbox, Unprintable, refuse
 from tests.pool.watching import PATIENCE, dead, family, size, start_ticking, start_waiting
 from tests.support import wait_until
 
 WAYS_TO_START_A_CHILD = ["plain", "managed", "session", "daemon"]
+
+
+def test_a_forked_copy_is_refused_and_disturbs_nothing(make_pool, tmp_path):
+    pool = make_pool()
+    worker, busy = pool.workers
+    waiting = start_waiting(busy, tmp_path / "gate")
+    uses = [
+        lambda: pool.submit(Toolbox.echo, "the child's"),
+        lambda: worker.submit(Toolbox.echo, "the child's"),
+        lambda: worker.set_affinity([worker.home_cpu]),
+        lambda: worker.set_nice(19),
+        *(pool.pause, pool.resume, pool.cancel_all, pool.stats, worker.pause),
+        *(waiting.cancel, waiting.result, waiting.exception),
+    ]
+    with warnings.catch_warnings(action="ignore"):  # Of a fork with threads.
+        child = os.fork()
+    if child == 0:
+        try:
+            for use in uses:
+                with pytest.raises(PoolError, match="after a fork"):
+                    use()
+            pool.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert [pool.submit(Toolbox.echo, each).result() for each in "abc"] == ["a", "b", "c"]
+    (tmp_path / "gate").touch()
+    assert waiting.result() == "released"
 
 
 def test_each_worker_keeps_its_own_state_and_order(make_pool):

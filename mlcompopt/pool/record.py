@@ -1,8 +1,8 @@
 """The pool's record of one call, from its arguments to its outcome."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from mlcompopt.pool import pickling
 from mlcompopt.pool.call import Call, CallTiming
@@ -21,10 +21,18 @@ class Ending(NamedTuple):
     value: Any = None
 
 
-class Job:
-    """Mutable, under its scheduler's lock. The first to give it an ending settles its call."""
+class Owner(Protocol):
+    """The router, as a record needs it."""
 
-    # Defaults on the class keep a queued job small and quick to make.
+    def cancel(self, record: "CallRecord") -> bool: ...
+
+    def check_owner(self) -> None: ...
+
+
+class CallRecord:
+    """Mutable, under its router's lock. The first to give it an ending settles its call."""
+
+    # Defaults on the class keep a queued record small and quick to make.
     ending: Ending | None = None
     request = _NOTHING
     argument_types: tuple[type, ...] = ()
@@ -38,15 +46,18 @@ class Job:
     result_bytes = 0
     result_unpickle_seconds = 0.0
 
-    def __init__(self, method: str, cancel: Callable[["Job"], bool], now: float) -> None:
+    def __init__(self, method: str, owner: Owner, now: float) -> None:
         self.method = method
         self.submitted_at = now
         self.call: Call[Any] = Call(self)
-        self.place: Any = None  # The queue that it waits in, or the slot that runs it.
-        self._cancel = cancel
+        self.place: Any = None  # The queue that it waits in, or the worker that runs it.
+        self._owner = owner
 
     def cancel(self) -> bool:
-        return self._cancel(self)
+        return self._owner.cancel(self)
+
+    def check_owner(self) -> None:
+        self._owner.check_owner()
 
     def running(self) -> bool:
         return self.started_at is not None and self.ending is None

@@ -36,7 +36,7 @@ def _allocate(size: int) -> bytearray | mmap.mmap:
     return memory
 
 
-class Channel:
+class MessageSocket:
     """One thread may send while another receives."""
 
     def __init__(self, connection: socket.socket) -> None:

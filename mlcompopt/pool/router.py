@@ -1,0 +1,257 @@
+"""Queues calls, hands them to free workers and settles each exactly once, for every back end."""
+
+import abc
+import collections
+import copy
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from mlcompopt.pool.call import Call
+from mlcompopt.pool.errors import PoolClosedError, PoolError, SerializationError
+from mlcompopt.pool.job_control import now
+from mlcompopt.pool.record import CallRecord, Ending
+from mlcompopt.pool.stats import PoolStats, Tally
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Ordered, and a cancelled call leaves from the middle in constant time.
+Queue = collections.OrderedDict[CallRecord, None]
+
+_log = logging.getLogger(__name__)
+
+
+class BaseWorker(abc.ABC):
+    """A worker as the router sees it. Its state belongs to the router's lock."""
+
+    def __init__(self, router: "Router") -> None:
+        self.router = router
+        self.queue: Queue = collections.OrderedDict()
+        self.record: CallRecord | None = (
+            None  # Stays, after a cancellation, until the worker has unwound.
+        )
+        self.paused = False
+        self.failure: PoolError | None = None  # Why it will never take a call again.
+        self.began = 0.0  # What clock() read when the call started.
+        self._paused_at = self._paused_seconds = self._paused_before = 0.0
+
+    def submit(
+        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Call[T]:
+        return self.router.submit(self, method, args, kwargs)
+
+    def clock(self) -> float:
+        """Seconds that stand still while the worker is paused."""
+        return (self._paused_at if self.paused else now()) - self._paused_seconds
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            if paused:
+                self._paused_at = now()
+            else:
+                self._paused_seconds += now() - self._paused_at
+            self.paused = paused
+            self.apply_pause()
+            self.router.feed(self)
+
+    def _paused_in_all(self) -> float:
+        return self._paused_seconds + (now() - self._paused_at if self.paused else 0.0)
+
+    def assign(self, record: CallRecord) -> None:
+        self.record, record.place, record.started_at = record, self, now()
+        self.began, self._paused_before = self.clock(), self._paused_seconds
+        record.attempts += 1
+        self.start(record)
+
+    def note_times(self, record: CallRecord) -> None:
+        record.running_seconds = self.clock() - self.began
+        record.paused_seconds = self._paused_in_all() - self._paused_before
+
+    @abc.abstractmethod
+    def apply_pause(self) -> None:
+        """Stops or continues the processes as `paused` says, without blocking."""
+
+    @abc.abstractmethod
+    def is_up(self) -> bool:
+        """Whether a process is there to take calls."""
+
+    @abc.abstractmethod
+    def start(self, record: CallRecord) -> None:
+        """Sends the call on its way, without blocking."""
+
+    @abc.abstractmethod
+    def abort(self, record: CallRecord) -> None:
+        """Interrupts the call, without blocking, and notes its time so far."""
+
+
+class Router:
+    """`with router:` takes the lock. Futures that ended in the block settle after it."""
+
+    def __init__(self) -> None:
+        self.workers: list[BaseWorker] = []
+        self.closed = False
+        self.failure: PoolError | None = None  # Why no worker will ever take a call again.
+        self.replaced_workers = 0
+        self._owner = os.getpid()
+        self._lock = threading.RLock()
+        self._queue: Queue = collections.OrderedDict()
+        self._idle: dict[BaseWorker, None] = {}
+        self._ended: list[CallRecord] = []
+        self._tallies: dict[str, Tally] = collections.defaultdict(Tally)
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._owner
+
+    def check_owner(self) -> None:
+        """A forked copy shares the workers' sockets, but has no thread that reads them."""
+        if os.getpid() != self._owner:
+            raise PoolError(
+                f"this pool belongs to process {self._owner}, and can't be used after a fork. "
+                "Make a new pool in this process."
+            )
+
+    def __enter__(self) -> None:
+        self.check_owner()
+        self._lock.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        ended, self._ended = self._ended, []
+        self._lock.release()
+        escaped = None
+        for record in ended:
+            try:
+                record.deliver()
+            except BaseException as error:  # Future lets a callback's SystemExit and the like out.
+                escaped = error
+        if escaped is not None:
+            if threading.current_thread() is threading.main_thread():
+                raise escaped
+            _log.error("A done-callback raised", exc_info=escaped)
+
+    def submit(
+        self,
+        worker: BaseWorker | None,
+        method: Callable[..., T],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Call[T]:
+        name = getattr(method, "__name__", "")
+        if not name.isidentifier():
+            raise TypeError("submit() takes a method of the worker's class, such as Hasher.digest")
+        record = CallRecord(name, self, now())
+        call = record.call
+        try:
+            record.pack(args, kwargs)
+        except SerializationError as error:
+            with self:
+                self.end(record, Ending("serialization", error))
+        else:
+            record.submitted_at = now()
+            self.enqueue(record, worker)
+        return call
+
+    def enqueue(self, record: CallRecord, worker: BaseWorker | None) -> None:
+        with self:
+            if self.closed:
+                raise PoolClosedError("the pool is closed")
+            record.pinned = worker is not None
+            self._place(record, worker)
+
+    def requeue(self, record: CallRecord, worker: BaseWorker) -> None:
+        """Puts a call that `worker` couldn't run back at the head of its queue."""
+        record.started_at = None
+        self._place(record, worker if record.pinned else None, first=True)
+
+    def _place(self, record: CallRecord, worker: BaseWorker | None, first: bool = False) -> None:
+        failure = self.failure if worker is None else worker.failure
+        if failure is not None:
+            self.refuse(record, failure)
+            return
+        record.place = queue = self._queue if worker is None else worker.queue
+        queue[record] = None
+        if first:
+            queue.move_to_end(record, last=False)
+        if worker is not None:
+            self.feed(worker)
+        while self._queue and self._idle:
+            self.feed(next(iter(self._idle)))
+
+    def feed(self, worker: BaseWorker) -> None:
+        """Gives the worker its next call if it can take one. Call it whenever that may be so."""
+        self._idle.pop(worker, None)
+        if worker.record is not None or worker.paused or not worker.is_up():
+            return
+        queue = worker.queue or self._queue
+        if queue:
+            worker.assign(queue.popitem(last=False)[0])
+        else:
+            self._idle[worker] = None
+
+    def end(self, record: CallRecord, ending: Ending) -> None:
+        """Decides the call's outcome, unless that has been done."""
+        if record.ending is None:
+            record.ending, record.place = ending, None
+            record.call.timing = timing = record.timing(now())
+            self._tallies[record.method].add(ending.outcome, timing)
+            self._ended.append(record)
+
+    def retire(self, worker: BaseWorker, failure: PoolError) -> None:
+        """Fails the calls that wait for this worker, now and later."""
+        worker.failure = failure
+        self._idle.pop(worker, None)
+        while worker.queue:
+            self.refuse(worker.queue.popitem(last=False)[0], failure)
+
+    def fail(self, failure: PoolError) -> None:
+        """Fails the calls that wait for any worker, now and until `failure` is cleared."""
+        self.failure = failure
+        while self._queue:
+            self.refuse(self._queue.popitem(last=False)[0], failure)
+
+    def refuse(self, record: CallRecord, failure: PoolError) -> None:
+        error = copy.copy(failure)  # A shared exception would gather every caller's traceback.
+        error.__cause__ = failure.__cause__
+        self.end(record, Ending("unavailable", error))
+
+    def cancel(self, record: CallRecord) -> bool:
+        with self:
+            self._cancel(record)
+            return record.ending is not None and record.ending.outcome == "cancelled"
+
+    def _cancel(self, record: CallRecord) -> None:
+        if record.ending is None:
+            if isinstance(record.place, BaseWorker):
+                record.place.abort(record)
+            else:
+                del record.place[record]
+            self.end(record, Ending("cancelled"))
+
+    def cancel_all(self, *, close: bool = False) -> None:
+        with self:
+            self.closed |= close
+            running = [worker.record for worker in self.workers if worker.record is not None]
+            waiting = [record for worker in self.workers for record in worker.queue]
+            for record in (*running, *waiting, *self._queue):
+                self._cancel(record)
+
+    def stats(self) -> PoolStats:
+        with self:
+            total = Tally()
+            for tally in self._tallies.values():
+                total.merge(tally)
+            workers = self.workers
+            return PoolStats(
+                workers=sum(worker.failure is None for worker in workers),
+                paused_workers=sum(worker.paused for worker in workers),
+                replaced_workers=self.replaced_workers,
+                queued=len(self._queue) + sum(len(worker.queue) for worker in workers),
+                running=sum(
+                    worker.record is not None and worker.record.running() for worker in workers
+                ),
+                total=total.snapshot(),
+                methods={name: tally.snapshot() for name, tally in self._tallies.items()},
+            )
