@@ -3,15 +3,19 @@
 The compiler launcher may import this module on every compile, so it imports little.
 """
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from mlcompopt.errors import UserError
 
 MAX_COMMAND_BYTES = 4 << 20
 MAX_RESPONSE_DEPTH = 16
 MAX_RESPONSE_FILES = 1000
+# Linux takes 128 KiB of arguments and environment, however small the limit on the stack is.
+_ALWAYS_RUNS = 96 << 10
+_POINTER_BYTES = 8
 
 # Each pattern matches blanks or one piece of a word. They are possessive, so that a long or
 # unbalanced line takes linear time, which it doesn't in shlex.
@@ -71,9 +75,24 @@ def expand_response_files(words: Iterable[str], directory: str | os.PathLike[str
     return list(expand(words, 0))
 
 
-def response_file_bytes(words: Iterable[str]) -> bytes:
-    """The content of a response file that clang and lld read as `words`, if none is empty."""
-    return os.fsencode("".join('"' + re.sub(r'(["\\])', r"\\\1", word) + '"\n' for word in words))
+def shortened(argv: Sequence[str], path: str | os.PathLike[str]) -> list[str]:
+    """Moves the words of a command that may be too long to run into files named `PATH.N`.
+
+    The first two stay, since they may be the program, as in `zig clang`.
+    """
+    if sum(len(os.fsencode(word)) + _POINTER_BYTES for word in argv) < _ALWAYS_RUNS:
+        return list(argv)
+    kept = list(argv[:2])
+    for is_text, words in itertools.groupby(argv[2:], bool):
+        if is_text:
+            name = f"{os.fspath(path)}.{len(kept)}"
+            with open(name, "wb") as file:
+                for word in words:
+                    file.write(b'"%s"\n' % re.sub(rb'(["\\])', rb"\\\1", os.fsencode(word)))
+            kept.append(f"@{name}")
+        else:  # LLVM would pass over an empty word in a file.
+            kept += words
+    return kept
 
 
 def _read(directory: str | os.PathLike[str], name: str) -> str:

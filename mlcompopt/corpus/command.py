@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlcompopt.errors import UserError
+from mlcompopt.words import shortened
 
 MODULE_PLACEHOLDER = "{context.module_full_path}"
 INDEX_PLACEHOLDER = "{context.thinlto_full_path}"
@@ -95,6 +96,9 @@ class Option:
 
     words: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return " ".join(self.words)
+
     @property
     def flag(self) -> str:
         """The flag as written, without any wrapper."""
@@ -105,7 +109,7 @@ class Option:
         return self.flag.partition("=")[0]
 
     def is_any_of(self, names: Iterable[str]) -> bool:
-        spellings = {self.flag, self.name, f"{self.name}=", self.words[0], " ".join(self.words)}
+        spellings = {self.flag, self.name, f"{self.name}=", self.words[0], str(self)}
         return not spellings.isdisjoint(names)
 
     def with_value(self, value: str) -> "Option":
@@ -164,7 +168,10 @@ class Command:
         return optimization_level(self.arguments)
 
     def argv(self, bitcode: Path, thinlto_index: Path | None, output: Path) -> list[str]:
-        """The compiler's arguments for a compile that writes `output` and nothing else."""
+        """The compiler's arguments for a compile that writes `output` and nothing else.
+
+        Those of a very long command are put in a response file beside `output`.
+        """
         module = os.path.abspath(bitcode)
         index = os.path.abspath(thinlto_index) if thinlto_index else ""
         argv = ["-cc1", "-emit-obj"] if self.is_cc1 else ["-c"]
@@ -174,6 +181,7 @@ class Command:
         )
         if index:
             argv += [f"-fthinlto-index={index}", "-mllvm", "-thinlto-assume-merged"]
+        argv = shortened(argv, os.path.abspath(f"{output}.flags"))
         return [*argv, "-x", "ir", module, "-o", str(output)]
 
 

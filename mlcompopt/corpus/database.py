@@ -1,5 +1,6 @@
 """Reads compile_commands.json, down to each entry's compiler and its flags."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -31,6 +32,8 @@ class Entry:
     directory: str
     file: str
     command: str | tuple[str, ...]
+    precompiled: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The source of each header that the build precompiles, by its output less `.gch` or `.pch`."""
 
     def words(self) -> list[str]:
         return split_words(self.command) if isinstance(self.command, str) else list(self.command)
@@ -79,10 +82,26 @@ def read_database(path: Path) -> list[Entry]:
     if len(records) > MAX_MODULES:
         raise UserError(f"{path} is past the limit of {MAX_MODULES:,} entries. Split it.")
     folder = os.path.dirname(os.path.realpath(path))
-    return [_entry(record, folder, f"{path}, entry {n}") for n, record in enumerate(records, 1)]
+    precompiled: dict[str, str] = {}
+    entries = [
+        _entry(record, folder, f"{path}, entry {n}", precompiled)
+        for n, record in enumerate(records, 1)
+    ]
+    precompiled.update(_precompiled_headers(entries))
+    return entries
 
 
-def _entry(record: object, folder: str, place: str) -> Entry:
+def _precompiled_headers(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
+    for entry in entries:
+        if entry.file.endswith((".h", ".hh", ".hpp", ".hxx", ".H")):
+            with contextlib.suppress(UserError):  # The entry is skipped later, with its reason.
+                for flag, value in itertools.pairwise(entry.words()):
+                    if flag == "-o" and value.endswith((".gch", ".pch")):
+                        output = os.path.join(entry.directory, value[: -len(".gch")])
+                        yield os.path.realpath(output), entry.file
+
+
+def _entry(record: object, folder: str, place: str, precompiled: Mapping[str, str]) -> Entry:
     def refuse(key: str, kind: str, value: object) -> UserError:
         return UserError(
             f"{place}: {key} must be {kind}, not {reprlib.repr(value)}. Mend or regenerate it."
@@ -103,7 +122,8 @@ def _entry(record: object, folder: str, place: str) -> Entry:
     else:
         raise refuse('"arguments"', "a list of strings", command)
     directory = os.path.realpath(os.path.join(folder, record["directory"]))
-    return Entry(directory, os.path.realpath(os.path.join(directory, record["file"])), command)
+    file = os.path.realpath(os.path.join(directory, record["file"]))
+    return Entry(directory, file, command, precompiled)
 
 
 def invocation_of(entry: Entry) -> Invocation:

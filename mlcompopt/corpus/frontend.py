@@ -1,38 +1,26 @@
 """Turns one compile of a user's build into bitcode and the command that finishes it.
 
-Clang's driver says (`-###`) which `-cc1` line the build's flags mean. That line is run once, with
-its outputs taken out and the optimiser off. What is left of it without the preprocessor's flags
-is the module's command.
+The `-cc1` line that the build's flags mean is run once, with the optimiser off. What is left of it
+without the preprocessor's flags is the module's command.
 """
 
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlcompopt.corpus.command import OURS_TO_SET, FlagEdits, Option, options
+from mlcompopt.corpus.command import FlagEdits, Option
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
+from mlcompopt.corpus.planning import Planner, words_of
+from mlcompopt.corpus.runner import Runner
 from mlcompopt.errors import UserError
+from mlcompopt.faults import patiently
 from mlcompopt.llvm import Toolchain
 from mlcompopt.llvm.process import Spawner
 
 _NO_EDITS = FlagEdits()
-_LANGUAGES = ("c", "c++", "objective-c", "objective-c++", "cpp-output", "c++-cpp-output")
-# These split a compile into several jobs, or put off its code generation until the link.
-_NOT_ONE_STEP = re.compile(
-    r"-flto(=.*)?|-f(whole-program-vtables|virtual-function-elimination|fat-lto-objects)"
-    r"|--?save-temps(=.*)?|-fembed-bitcode.*|-fno-integrated-as|-no-integrated-(as|cpp)"
-    r"|-emit-llvm|-S|-v"
-)
-_REFUSED_FLAG = re.compile(
-    r"error: (?:(?:unknown argument:?|unsupported option) '(?P<flag>-[^\n']*)'"
-    r"|unsupported argument '(?P<value>[^\n']*)' to option '(?P<option>-[^\n']*)')"
-)
-_JOB = re.compile(r'^(?: "(?:[^"\\]|\\.)*+")++$', re.S | re.M)
-_JOB_WORD = re.compile(r'"((?:[^"\\]|\\.)*+)"', re.S)
 _FRONT_END_ONLY = re.compile(
     r"-([DUIFW]|include|imacros|isys|iquote|idirafter|iframework|ivfsoverlay|internal-|c-isystem"
     r"|cxx-isystem|resource-dir|fmodule-(file|map-file)|fprebuilt-module-path)"
@@ -57,154 +45,83 @@ class Extracted:
 
 
 class FrontEnd:
-    """Compiles entries to bitcode with one clang. `level` replaces the build's `-O` flag."""
+    """Compiles entries to bitcode with one clang.
+
+    `edits` apply to the build's driver flags, and `level` replaces its `-O` flag.
+    """
 
     def __init__(
         self, toolchain: Toolchain, level: str | None, edits: FlagEdits = _NO_EDITS
     ) -> None:
-        self._edits = edits
         self._toolchain = toolchain
-        self._level = (level,) if level else ()
-        self._header_flags: dict[tuple[str, ...], list[str]] = {}
+        self._planner = Planner(toolchain, level, edits)
 
     def compile(self, entry: Entry, bitcode: Path, spawn: Spawner) -> Extracted:
-        """Writes `bitcode`, or raises a `UserError` that says why the entry is skipped."""
+        """Writes `bitcode`, or raises a `UserError` that says why the entry is skipped.
+
+        A `MachineError` says nothing of the entry: the machine kept failing.
+        """
         if entry.file.endswith((".s", ".S", ".sx", ".asm", ".nasm")):
             raise UserError("it is assembly")
         if not os.path.isfile(entry.file):
             raise UserError("the file is missing; if the build generates it, build first")
-        job, dropped = self._plan(entry, spawn)
-        language, source = job[-2:]
-        if language.startswith("assembler"):
-            raise UserError("it is assembly")
-        if language.endswith("header"):
-            raise UserError("it is a precompiled header")
-        if language not in _LANGUAGES:
-            raise UserError("it is not C or C++")
-        if "-emit-obj" not in job:
-            raise UserError("its command makes no object file")
+        invocation = invocation_of(entry)
+        if not os.path.isdir(invocation.directory):
+            raise UserError(f"its folder {invocation.directory} is missing; build first")
+        return patiently(lambda: self._compile(entry, invocation, bitcode, spawn))
 
-        kept = list(_headers_as_text(job[1:-3], entry.directory))
+    def _compile(
+        self, entry: Entry, invocation: Invocation, bitcode: Path, spawn: Spawner
+    ) -> Extracted:
+        directory = invocation.directory
         with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
-            argv = [*self._toolchain.clang, "-cc1", *(w for option in kept for w in option.words)]
-            if "-fmodules" in job:
+            runner = Runner(invocation, Path(scratch), spawn)
+            plan = self._planner.plan(entry.file, runner)
+            kept = list(_headers_as_text(plan.job.options, entry, directory))
+            argv = [*self._toolchain.clang, "-cc1", *words_of(kept)]
+            if "-fmodules" in argv:
                 argv.append(f"-fmodules-cache-path={scratch}")
             # The order of use lists breaks the optimiser's ties, so sizes depend on it.
             argv += ["-emit-llvm-bc", "-emit-llvm-uselists", "-disable-llvm-passes"]
             argv += ["-dependency-file", f"{scratch}/read", "-MT", "module"]
-            argv += ["-o", str(bitcode), "-x", language, source]
-            status, output = _run(argv, entry.directory, spawn)
-            if status:
-                raise UserError(_first_error(status, output))
-            sources = _sources(Path(scratch, "read"), entry)
-        command = ("-cc1", "-emit-obj", *_back_end_flags(kept, entry.directory))
-        return Extracted(command, dropped, (), sources)
-
-    def _plan(self, entry: Entry, spawn: Spawner) -> tuple[list[str], tuple[str, ...]]:
-        """The entry's `-cc1` line, which ends in `-x LANGUAGE SOURCE`, and the flags left out."""
-        invocation = invocation_of(entry)
-        start = [*self._toolchain.driver, f"--driver-mode={'g++' if invocation.is_cxx else 'gcc'}"]
-        if invocation.target:
-            start.append(f"--target={invocation.target}")
-            start += self._cross_headers(invocation, entry, spawn)
-        flags = [w for o in self._edits.apply(_grouped(invocation.flags, entry)) for w in o.words]
-        flags = list(_one_step(flags))
-        # Warnings differ between compilers, and some of clang's are errors by default.
-        end = [*self._level, "-c", "-###", "-w", "-Wno-everything", "-fno-color-diagnostics"]
-        dropped: list[str] = []
-        while True:
-            status, output = _run([*start, *flags, *end], entry.directory, spawn)
-            refused = {
-                match["flag"] or match["option"] + match["value"]
-                for match in _REFUSED_FLAG.finditer(output)
-            }
-            unknown = [f for f in flags if f in refused or f"{f.partition('=')[0]}=" in refused]
-            if not unknown:
-                break
-            dropped += unknown
-            flags = [flag for flag in flags if flag not in unknown]
-        if status:
-            raise UserError(_first_error(status, output))
-        for line in _JOB.findall(output):
-            words = [re.sub(r"(?s)\\(.)", r"\1", word) for word in _JOB_WORD.findall(line)]
-            if "-cc1as" in words[:3]:
-                raise UserError("it is assembly")
-            source = os.path.realpath(os.path.join(entry.directory, words[-1]))
-            if "-cc1" in words[:3] and words[-3] == "-x" and source == entry.file:
-                return words[words.index("-cc1") :], tuple(dropped)
-        raise UserError("its command doesn't compile it as C or C++")
-
-    def _cross_headers(self, invocation: Invocation, entry: Entry, spawn: Spawner) -> list[str]:
-        """Asks a cross GCC where its libraries' headers are, which clang seldom can guess."""
-        if not invocation.is_gcc or "-nostdinc" in invocation.flags:
-            return []
-        is_cxx = invocation.is_cxx or not entry.file.endswith(".c")
-        question = (
-            invocation.compiler,
-            *(
-                word
-                for before, word in zip(("", *invocation.flags), invocation.flags, strict=False)
-                if word.startswith(("-m", "--sysroot", "--specs=", "-specs=", "-nostdinc++"))
-                or before == "--sysroot"
-            ),
-            *("-E", "-v", "-x", "c++" if is_cxx else "c", os.devnull),
-        )
-        if question not in self._header_flags:
-            try:
-                _, output = _run(question, entry.directory, spawn)
-            except UserError:  # Not installed here. Clang's own search may still do.
-                output = ""
-            listing = output.partition("<...> search starts here:\n")[2].partition("\nEnd of")[0]
-            found = ["-nostdlibinc"] if listing else []
-            for line in listing.splitlines():
-                folder = os.path.realpath(line.strip())
-                # Clang brings its own stddef.h and intrinsics.
-                if not re.search(r"/gcc(-cross)?/[^/]+/[^/]+/include(-fixed)?$", folder):
-                    found += ["-isystem" if "/c++/" in f"{folder}/" else "-idirafter", folder]
-            self._header_flags[question] = found
-        return self._header_flags[question]
+            runner.run([*argv, "-o", str(bitcode), "-x", plan.job.language, plan.job.source])
+            sources = _sources(Path(scratch, "read"), entry.file, directory)
+        command = ("-cc1", "-emit-obj", *_back_end_flags(kept, directory))
+        return Extracted(command, plan.dropped_flags, plan.translated_flags, sources)
 
 
-def _grouped(flags: Sequence[str], entry: Entry) -> Iterator[Option]:
-    """The source stands alone, so that deleting the flag before it doesn't take it too."""
-    for option in options(flags):
-        paths = [os.path.realpath(os.path.join(entry.directory, word)) for word in option.words]
-        at = paths.index(entry.file) if entry.file in paths else 0
-        yield from (Option(words) for words in (option.words[:at], option.words[at:]) if words)
-
-
-def _sources(rule: Path, entry: Entry) -> tuple[str, ...]:
+def _sources(rule: Path, source: str, directory: str) -> tuple[str, ...]:
     """Reads a rule in Make's syntax. There is none for a source that is already preprocessed."""
     text = os.fsdecode(rule.read_bytes()) if rule.exists() else ""
     words = re.findall(r"(?:\\[ #]|\S)+", text.replace("\\\n", " "))[1:]
     names = (re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words)
-    paths = (os.path.realpath(os.path.join(entry.directory, name)) for name in names)
-    return tuple(dict.fromkeys([entry.file, *filter(os.path.isfile, paths)]))
+    paths = (os.path.realpath(os.path.join(directory, name)) for name in names)
+    return tuple(dict.fromkeys([source, *filter(os.path.isfile, paths)]))
 
 
-def _one_step(flags: Sequence[str]) -> Iterator[str]:
-    """The flags without the output, and without those that make a compile more than one job."""
-    words = iter(flags)
-    for word in words:
-        if word == "-o":
-            next(words, None)
-        elif word in ("-Xclang", "-mllvm", "-Xassembler", "-Xlinker"):
-            yield from (word, next(words, ""))
-        elif not _NOT_ONE_STEP.fullmatch(word):
-            yield word
-
-
-def _headers_as_text(arguments: Sequence[str], directory: str) -> Iterator[Option]:
-    """Drops the outputs, and precompiled headers, which only their own compiler and level read."""
-    for option in options(arguments):
+def _headers_as_text(given: Sequence[Option], entry: Entry, directory: str) -> Iterator[Option]:
+    """Reads headers in place of precompiled ones, which only their own compiler and level read."""
+    folders = ["", *(option.words[-1] for option in given if option.name == "-I")]
+    for option in given:
+        header = None
         if option.name == "-include-pch":
-            header = re.sub(r"\.[pg]ch$", "", option.words[-1])
-            if header == option.words[-1] or not os.path.isfile(os.path.join(directory, header)):
-                yield option
-            elif header not in arguments:
-                yield Option(("-include", header))
-        elif option.name not in OURS_TO_SET:
-            yield option
+            header = _header(re.sub(r"\.[pg]ch$", "", option.words[-1]), [""], entry, directory)
+            if header == option.words[-1]:  # Its name tells of no header.
+                header = None
+        elif option.name == "-include":
+            header = _header(option.words[-1], folders, entry, directory)
+        include = Option(("-include", header)) if header else option
+        if include == option or include not in given:
+            yield include
+
+
+def _header(name: str, folders: Sequence[str], entry: Entry, directory: str) -> str | None:
+    """Meson names a header that is only found precompiled. Another entry tells its true place."""
+    paths = [os.path.join(directory, folder, name) for folder in folders]
+    if any(map(os.path.isfile, paths)):
+        return name
+    origins = (entry.precompiled.get(os.path.realpath(path)) for path in paths)
+    return next(filter(None, origins), None)
 
 
 def _back_end_flags(kept: Sequence[Option], directory: str) -> Iterator[str]:
@@ -214,18 +131,3 @@ def _back_end_flags(kept: Sequence[Option], directory: str) -> Iterator[str]:
             yield from option.with_value(path).words
         elif not _FRONT_END_ONLY.match(option.words[0]):
             yield from option.words
-
-
-def _run(argv: Sequence[str], directory: str, spawn: Spawner) -> tuple[int, str]:
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    try:
-        with spawn(argv, cwd=directory, env={**os.environ, "LC_ALL": "C"}, **streams) as process:
-            _, output = process.communicate()
-            return process.returncode, os.fsdecode(output)
-    except OSError as error:
-        raise UserError(f"{argv[0]} can't be run in {directory}: {error.strerror}") from error
-
-
-def _first_error(status: int, output: str) -> str:
-    errors = (line.strip() for line in output.splitlines() if "error: " in line)
-    return next(errors, f"clang ended with status {status}")[:500]
