@@ -1,24 +1,18 @@
 """Turns flags and gin bindings into corpora and pools."""
 
-import difflib
-import tokenize
 from collections.abc import Sequence
 from pathlib import Path
 
 import gin
 
-import mlcompopt.training.settings
-import mlcompopt.validation
+import mlcompopt.training.settings  # noqa: F401  Gin must know every setting that a file may bind.
+from mlcompopt import config
 from mlcompopt.cli.options import FLAGS, as_path
 from mlcompopt.compilation import InliningCompiler
 from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_text
 from mlcompopt.llvm import Toolchain
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
-
-_MAX_GIN_BYTES = 1 << 20
-_PACKAGE = Path(mlcompopt.__file__).parent
 
 
 @gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]
@@ -37,45 +31,8 @@ def _cpu_layout(
 
 def load_gin() -> None:
     """Reads the defaults, then --gin_files, then --gin_bindings."""
-    # The defaults are inside an installed package, and beside the package in a checkout.
-    folder = _PACKAGE / "gin_configs"
-    defaults = (folder if folder.is_dir() else _PACKAGE.parent / "gin_configs") / "defaults.gin"
-    gin.parse_config(read_text(defaults))
-    known = [line.partition(" =")[0] for line in gin.config_str().splitlines() if " =" in line]
-    files = [as_path(name) for name in FLAGS.gin_files]
-    sources = [(str(file), read_text(file, _MAX_GIN_BYTES)) for file in files]
-    sources += [(f"--gin_bindings={binding!r}", binding.strip()) for binding in FLAGS.gin_bindings]
-    for origin, text in sources:
-        try:
-            gin.parse_config(text)
-        except (
-            ValueError,
-            SyntaxError,
-            TypeError,
-            ImportError,
-            OSError,
-            RecursionError,
-            tokenize.TokenError,
-        ) as error:
-            raise UserError(
-                f"{origin} is not valid gin: {_first_line(error)}. {_advice(text, known)} "
-                f"{defaults} lists every setting."
-            ) from error
-    try:
-        gin.finalize()
-    except ValueError as error:
-        raise UserError(f"The gin settings are incomplete: {_first_line(error)}.") from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(getattr(error, "msg", error)).partition("\n")[0][:200].rstrip(". ")
-
-
-def _advice(text: str, known: list[str]) -> str:
-    for name in (line.partition("=")[0].strip() for line in text.splitlines()):
-        if name not in known and (near := difflib.get_close_matches(name[:100], known, 1, 0.75)):
-            return f"Did you mean {near[0]}?"
-    return "Write Name.setting = value, with strings in quotes."
+    config.load([as_path(name) for name in FLAGS.gin_files], FLAGS.gin_bindings)
+    config.finalize()
 
 
 def open_corpora(paths: Sequence[str | Path]) -> list[Corpus]:

@@ -6,6 +6,7 @@ ROOT_DIR/best_policy is the best of them. Running the same command again resumes
 
 import logging
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def define_run_flags(time_budget: float) -> None:
 
 
 def run() -> None:
+    started = time.monotonic()
     root_dir = options.as_path(options.required("root_dir"))
     data = options.required("data_path")
 
@@ -58,7 +60,7 @@ def run() -> None:
 
     settings.load_gin()
     toolchain = find_toolchain(FLAGS.clang_path)
-    train_on(root_dir, toolchain, data, FLAGS.validation_data_path, FLAGS.test_data_path)
+    train_on(root_dir, toolchain, data, FLAGS.validation_data_path, FLAGS.test_data_path, started)
 
 
 def train_on(
@@ -67,10 +69,11 @@ def train_on(
     data: Sequence[str | Path],
     validation: Sequence[str | Path],
     test: Sequence[str | Path],
+    started: float | None = None,
 ) -> None:
     """Runs the training that the flags and gin describe, and prints its summary."""
     from mlcompopt.cli import settings
-    from mlcompopt.reporting import print_summary
+    from mlcompopt.reporting import print_next_step, print_summary
     from mlcompopt.training import Run, train
 
     plan = Run(
@@ -82,6 +85,7 @@ def train_on(
         time_budget=FLAGS.time_budget,
         seed=FLAGS.seed,
         cpus=settings.cpu_plan(),
+        started=started,
     )
     _log.info("Compiler: %s", toolchain)
     try:
@@ -90,3 +94,4 @@ def train_on(
         _log.info("Run the same command again to resume.")
         raise
     print_summary(root_dir)
+    print_next_step(root_dir)

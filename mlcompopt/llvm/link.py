@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.llvm.elf import object_size
-from mlcompopt.llvm.process import Spawner, run_tool, spawn
+from mlcompopt.llvm.process import Spawner, ToolError, run_tool, spawn
 from mlcompopt.llvm.toolchain import Toolchain
 
 # A final link, since only that merges template copies and strings as a real program's link does.
@@ -27,6 +27,9 @@ def linked_size(
     """Links `objects` in the scratch `folder`. Their order can move the size by a few bytes."""
     if not objects:
         return 0
+    # Told to press on, lld would leave out the objects for another target than the first.
+    if len({_target(path) for path in objects}) > 1:
+        raise ToolError("The modules are for several targets. Make a corpus for each target.")
     # Numbered links spare the response file from quoting users' paths.
     names = [f"{number}.o" for number in range(len(objects))]
     for name, path in zip(names, objects, strict=True):
@@ -34,3 +37,10 @@ def linked_size(
     (folder / "objects").write_text("\n".join(names))
     run_tool([*toolchain.linker, *_FLAGS, "@objects", "-o", "linked"], folder, spawner)
     return object_size((folder / "linked").read_bytes())
+
+
+def _target(path: Path) -> bytes:
+    """An ELF file's word size, byte order and machine."""
+    with path.open("rb") as file:
+        header = file.read(20)
+    return header[4:6] + header[18:]

@@ -7,6 +7,14 @@ from mlcompopt.reporting.page import write_report
 from mlcompopt.reporting.progress import Progress
 from mlcompopt.reporting.scalars import Scalars
 from mlcompopt.reporting.scores import write_scores
-from mlcompopt.reporting.summary import print_report, print_summary
+from mlcompopt.reporting.summary import print_next_step, print_report, print_summary
 
-__all__ = ["Progress", "Scalars", "print_report", "print_summary", "write_report", "write_scores"]
+__all__ = [
+    "Progress",
+    "Scalars",
+    "print_next_step",
+    "print_report",
+    "print_summary",
+    "write_report",
+    "write_scores",
+]

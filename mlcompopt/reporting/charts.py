@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mlcompopt.reporting.run import Round, Run
+from mlcompopt.reporting.record import LoggedRound, RunRecord
 
 _BLUE, _PALE, _GREEN, _AMBER, _RED, _INK = (
     "#2f6fb3",
@@ -42,7 +42,7 @@ _MAX_POINTS = 600
 _SHOWN_ROUNDS = 4
 
 
-def validation_curve(run: Run) -> str:
+def validation_curve(run: RunRecord) -> str:
     reports = sorted({r.step: r for r in run.reports}.values(), key=lambda report: report.step)
     whole = [report for report in reports if not report.failed]
     whole = [*whole[: -1 : len(whole) // _MAX_POINTS + 1], *whole[-1:]]
@@ -66,7 +66,7 @@ def validation_curve(run: Run) -> str:
         return _svg(figure)
 
 
-def training_curve(rounds: Sequence[Round]) -> str:
+def training_curve(rounds: Sequence[LoggedRound]) -> str:
     """`rounds` must each have a reduction."""
     steps = np.array([entry.step for entry in rounds])
     values = np.array([entry.reduction for entry in rounds], float)

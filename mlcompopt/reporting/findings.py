@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlcompopt.reporting.run import Run
+from mlcompopt.reporting.record import RunRecord
 from mlcompopt.validation import Problem, Report, Sizes
 
 _TREND_REPORTS = 8
@@ -22,9 +22,9 @@ class Row:
     linked_reduction: float | None
 
 
-def change(reduction: float | None) -> str:
-    """A reduction as a signed change in size: 0.05 is `-5.0%`."""
-    return "" if reduction is None else f"{-reduction + 0.0:+.1%}"
+def saving(reduction: float | None) -> str:
+    """A reduction as the share saved: 0.05 is `5.0%`, and growth is negative."""
+    return "" if reduction is None else f"{reduction + 0.0:.1%}"
 
 
 def rows(report: Report) -> list[Row]:
@@ -45,13 +45,15 @@ def _group(name: str, s: Sizes, threshold: int | None) -> list[Row]:
     return [*group, Row("", "policy", *policy)]
 
 
-def verdict(run: Run) -> list[str]:
+def verdict(run: RunRecord) -> list[str]:
     """Is it good, and can I stop? The first sentence is the headline."""
     best = run.best
     if not run.reports:
+        validated = run.facts.get("validated", run.folder.validation_cache.is_dir())
+        pending = validated and not run.facts.get("stop_reason")
         said = [
             "No snapshot has been validated yet."
-            if (run.root_dir / "validation_cache").is_dir() and not run.facts.get("stop_reason")
+            if pending
             else "There was no validation, so no held-out figure chose this policy."
         ]
     elif best is None:
@@ -62,7 +64,7 @@ def verdict(run: Run) -> list[str]:
     elif best.linked_reduction <= 0:
         said = [
             "No policy beat clang's default inliner on the held-out code.",
-            f"The best, from step {best.step}, is {_compared(best.linked_reduction)} once linked.",
+            f"The best, from round {best.step}, is {_compared(best.linked_reduction)} once linked.",
             *_against_threshold(best),
         ]
     else:
@@ -96,7 +98,7 @@ def _against_threshold(report: Report) -> list[str]:
     return [f"{flag} {_compared(tuned)}{', and no policy has beaten that' if wins else ''}."]
 
 
-def _trend(run: Run) -> list[str]:
+def _trend(run: RunRecord) -> list[str]:
     if run.best is None or len(run.reports) < _TREND_REPORTS:
         return []
     last = run.reports[-1].step
@@ -115,8 +117,8 @@ def remarks(report: Report) -> list[str]:
     said = []
     if report.sizes.modules > 1:
         said.append(
-            f"Over {report.sizes.modules:,} modules, the 95% interval for the change in object "
-            f"size is {change(high)} to {change(low)}."
+            f"Over {report.sizes.modules:,} modules, the 95% interval for the saving in object "
+            f"size is {saving(low)} to {saving(high)}."
         )
     if report.failed:
         names = _named(report.failures, report.failed)
@@ -131,7 +133,7 @@ def remarks(report: Report) -> list[str]:
     return said
 
 
-def run_remarks(run: Run) -> list[str]:
+def run_remarks(run: RunRecord) -> list[str]:
     if failed := sum(bool(report.failed) for report in run.reports):
         return [
             f"{failed} of {len(run.reports)} snapshots could not be the best, since something "

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlcompopt.files import write_atomically
 from mlcompopt.reporting import findings
-from mlcompopt.reporting.run import Run
+from mlcompopt.reporting.record import RunRecord
 
 _log = logging.getLogger(__name__)
 
@@ -19,13 +19,13 @@ def write_report(root_dir: Path) -> Path:
 
     from mlcompopt.reporting import charts
 
-    run = Run.read(root_dir)
+    run = RunRecord.read(root_dir)
     rounds = [entry for entry in run.rounds if entry.reduction is not None]
     try:
         timeline = charts.cpu_timeline(run.timeline) if run.timeline.get("spans") else None
         shares = _shares(run.timeline["seconds"]) if timeline else {}
     except (AttributeError, LookupError, TypeError, ValueError):
-        _log.warning("%s is damaged, and is left out.", root_dir / "timeline.json")
+        _log.warning("%s is damaged, and is left out.", run.folder.timeline)
         timeline, shares = None, {}
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -40,7 +40,7 @@ def write_report(root_dir: Path) -> Path:
         timeline=timeline,
         shares=[(charts.USES.get(use, (use,))[0], share) for use, share in shares.items()],
     )
-    path = root_dir / "report.html"
+    path = run.folder.report
     write_atomically(path, page.encode(errors="backslashreplace"))
     return path
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from mlcompopt.run_folder import RunFolder
+
 _log = logging.getLogger(__name__)
 
 
@@ -16,7 +18,7 @@ class Scalars:
     """Writes a new event file under `root_dir`. If that fails, it warns and the run goes on."""
 
     def __init__(self, root_dir: Path) -> None:
-        self._folder = root_dir / "tensorboard"
+        self._folder = RunFolder(root_dir).tensorboard
         self._lock = threading.Lock()
         self._writer: Any = None
 

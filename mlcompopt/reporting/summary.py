@@ -1,12 +1,13 @@
 """The closing tables and verdict, on standard output."""
 
 import re
+import shlex
 import sys
 import textwrap
 from pathlib import Path
 
 from mlcompopt.reporting import findings
-from mlcompopt.reporting.run import Run
+from mlcompopt.reporting.record import RunRecord
 from mlcompopt.validation import Report
 
 _WIDTH = 88
@@ -15,11 +16,11 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 def print_summary(root_dir: Path) -> None:
     """Prints what the run in `root_dir` has found so far."""
-    run = Run.read(root_dir)
+    run = RunRecord.read(root_dir)
     if run.best:
         print()
         print_report(
-            run.best, f"Held-out size in bytes, for the best policy (step {run.best.step})"
+            run.best, f"Held-out size in bytes, for the best policy (round {run.best.step})"
         )
     if run.test:
         print()
@@ -29,16 +30,29 @@ def print_summary(root_dir: Path) -> None:
     sys.stdout.flush()
 
 
+def print_next_step(root_dir: Path) -> None:
+    """Names a finished run's policy, and the command that its figures call for."""
+    run = RunRecord.read(root_dir)
+    policy = shlex.quote(str(run.folder.best_policy.absolute()))
+    if run.best and run.best.linked_reduction > 0:
+        advice = "build with it, by putting this in front of your compiler"
+        command = f"MLCOMPOPT_POLICY={policy} mlcompopt-cc"
+    else:
+        advice = "see whether it helps your code before you build with it"
+        command = f"mlcompopt evaluate --policy_path={policy} --data_path=CORPUS"
+    print(f"\nPolicy: {_plain(policy)}\nNext, {advice}:\n  {_plain(command)}", flush=True)
+
+
 def print_report(report: Report, title: str) -> None:
     """Prints one report's table. It is never cut to fit, as a figure could lose digits."""
-    table = [["corpus", "inliner", "objects", "", "linked", ""]] + [
+    table = [["corpus", "inliner", "objects", "saved", "linked", "saved"]] + [
         [
             _plain(row.corpus),
             row.inliner,
             f"{row.size:,}",
-            findings.change(row.reduction),
+            findings.saving(row.reduction),
             f"{row.linked_size:,}",
-            findings.change(row.linked_reduction),
+            findings.saving(row.linked_reduction),
         ]
         for row in findings.rows(report)
     ]

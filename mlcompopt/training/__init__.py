@@ -1,6 +1,6 @@
-"""Training: a warm start that imitates the heuristic, then rounds of exploration and PPO."""
+"""Training: a warm start that imitates the heuristic, then rounds of exploration and updates."""
 
-from mlcompopt.training.session import train
-from mlcompopt.training.trainer import Run
+from mlcompopt.training.loop import train
+from mlcompopt.training.run import Run
 
 __all__ = ["Run", "train"]

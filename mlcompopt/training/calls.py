@@ -1,14 +1,15 @@
-"""Training's calls to its workers, and how their failures are told."""
+"""Training's calls to its workers, and the modules that it has to do without."""
 
 import logging
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from mlcompopt.compilation import Compiler
+from mlcompopt import faults
+from mlcompopt.compilation import Compiler, Job
 from mlcompopt.corpus import Module
+from mlcompopt.errors import MachineError, UserError
 from mlcompopt.lending import Task
-from mlcompopt.llvm import ToolError
-from mlcompopt.pool import Call, CallTimeoutError, WorkerCrashError
+from mlcompopt.pool import Call, CallTimeoutError, Worker
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -25,27 +26,62 @@ def task(
 
 
 class Failures:
-    """The modules that would not compile in this run. The first few are named in the log."""
+    """The modules that fail by their own fault. The first few are named in the log."""
 
     def __init__(self) -> None:
         self.modules: set[Module] = set()
+        """Those that are left out until the command ends."""
         self.last = ""
+        self._named: set[Module] = set()
+        self._hung: dict[Module, CallTimeoutError] = {}
 
-    def result(self, call: Call[_T], module: Module, fatal: bool = True) -> _T | None:
-        """A call's result, or None if its module is to blame. Other errors are raised."""
+    def job(self, module: Module) -> Job | None:
+        """The module's job, or None if it is left out."""
+        if module in self.modules:
+            return None
         try:
-            return call.result()
-        except (ToolError, CallTimeoutError, WorkerCrashError, FileNotFoundError) as error:
-            if fatal:
-                self.add(module, error)
+            return faults.patiently(lambda: Job.of(module))
+        except MachineError:
+            raise
+        except UserError as error:
+            self.add(module, error)
             return None
 
-    def add(self, module: Module, error: Exception) -> None:
-        if module in self.modules:
-            return
+    def unless_hung(self, module: Module, inner: Task[_T], decisive: bool = True) -> Task[_T]:
+        """Once a `decisive` task has timed out, the module's other tasks fail without a wait."""
+
+        def note(call: Call[_T]) -> None:
+            if not call.cancelled() and isinstance(error := call.exception(), CallTimeoutError):
+                self._hung[module] = error
+
+        def start(worker: Worker) -> Call[_T]:
+            if module in self._hung:
+                raise CallTimeoutError(*self._hung[module].args)
+            call = inner(worker)
+            if decisive:
+                call.add_done_callback(lambda _: note(call))
+            return call
+
+        return start
+
+    def result(self, call: Call[_T], module: Module) -> _T | None:
+        """The result of a call from `RunFrame.run`. If it failed, its module is left out."""
+        if error := call.exception():
+            self.add(module, error)
+            return None
+        return call.result()
+
+    def add(self, module: Module, error: BaseException) -> None:
         self.modules.add(module)
-        self.last = f"{module.name}: {error}"
-        if len(self.modules) <= _MAX_WARNINGS:
+        self.name(module, error)
+
+    def name(self, module: Module, cause: object) -> None:
+        """Tells of a module that may yet work under another policy."""
+        self.last = f"{module.name}: {cause}"
+        if module in self._named:
+            return
+        self._named.add(module)
+        if len(self._named) <= _MAX_WARNINGS:
             _log.warning("Training leaves out %s", self.last)
-        elif len(self.modules) == _MAX_WARNINGS + 1:
+        elif len(self._named) == _MAX_WARNINGS + 1:
             _log.warning("More modules fail. `mlcompopt check` lists them all.")

@@ -9,7 +9,7 @@ import json
 import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from mlcompopt.files import write_atomically
 from mlcompopt.training.replay import Arrays
 
 FORMAT_VERSION = 1
-FILE_NAME = "checkpoint.npz"
 
 
 @dataclass(frozen=True)
-class Header:
+class Manifest:
+    """What a checkpoint says besides its arrays."""
+
     step: int
     compiles: int
     elapsed_seconds: float
@@ -36,25 +37,28 @@ class Header:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    header: Header
+    manifest: Manifest
     parts: dict[str, Arrays]
 
-    def save(self, root_dir: Path) -> None:
-        arrays = {f"{p}/{name}": a for p, part in self.parts.items() for name, a in part.items()}
-        arrays["header"] = np.array(json.dumps({"version": FORMAT_VERSION, **asdict(self.header)}))
+    def save(self, path: Path) -> None:
+        arrays: dict[str, Any] = {
+            f"{p}/{name}": a for p, part in self.parts.items() for name, a in part.items()
+        }
+        header = {"version": FORMAT_VERSION, **asdict(self.manifest)}
+        arrays["header"] = np.array(json.dumps(header))
         content = io.BytesIO()
-        np.savez(content, allow_pickle=False, **arrays)
-        write_atomically(root_dir / FILE_NAME, content.getvalue())
+        np.savez(content, **arrays)
+        write_atomically(path, content.getvalue())
 
     @classmethod
-    def load(cls, root_dir: Path) -> Self | None:
-        """The folder's checkpoint, if it has one."""
-        path = root_dir / FILE_NAME
+    def load(cls, path: Path) -> Self | None:
+        """The checkpoint at `path`, if there is one."""
         if not path.exists():
             return None
         try:
             with np.load(path, allow_pickle=False) as archive:
                 arrays = dict(archive)
+            arrays.pop("allow_pickle", None)  # numpy before 2.2 stored that argument of `savez`.
             header = json.loads(str(arrays.pop("header")))
             if (version := header.pop("version")) > FORMAT_VERSION:
                 raise UserError(
@@ -65,7 +69,7 @@ class Checkpoint:
             for key, array in arrays.items():
                 part, name = key.split("/")
                 parts.setdefault(part, {})[name] = array
-            return cls(Header(**header), parts)
+            return cls(Manifest(**header), parts)
         except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
             raise UserError(
                 f"{path} is damaged. Restore it from a backup, or train in a new --root_dir; "
@@ -74,14 +78,14 @@ class Checkpoint:
 
     def check_fits(self, features: list[str], hidden_layers: list[int]) -> None:
         """Refuses to go on with a network other than the one that was trained."""
-        header = self.header
-        if header.hidden_layers != hidden_layers:
+        manifest = self.manifest
+        if manifest.hidden_layers != hidden_layers:
             raise UserError(
-                f"The run in --root_dir has Learning.hidden_layers = {header.hidden_layers}, not "
-                f"{hidden_layers}. Bind the same value to resume it, or use a new --root_dir."
+                f"The run in --root_dir has Learning.hidden_layers = {manifest.hidden_layers}, "
+                f"not {hidden_layers}. Bind the same value to resume it, or use a new --root_dir."
             )
-        if header.features != features:
-            difference = ", ".join(sorted({*header.features} ^ {*features})) or "their order"
+        if manifest.features != features:
+            difference = ", ".join(sorted({*manifest.features} ^ {*features})) or "their order"
             raise UserError(
                 f"The run in --root_dir has other features (they differ in {difference}). "
                 "Resume it with its own compiler and Learning.ignored_features, or use a new "

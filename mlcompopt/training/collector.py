@@ -1,30 +1,37 @@
 """A round of training compiles: which modules, and what their episodes taught."""
 
 import contextlib
+import functools
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mlcompopt import faults
 from mlcompopt.compilation import Compiler, Episode, Exploration, Job
-from mlcompopt.corpus import Corpus
+from mlcompopt.corpus import Module
 from mlcompopt.errors import UserError
-from mlcompopt.lending import Scheduler, Task
-from mlcompopt.pool import SharedFile
+from mlcompopt.lending import Task
+from mlcompopt.pool import Call, CallTimeoutError, SharedFile
 from mlcompopt.training.calls import Failures, task
+from mlcompopt.training.epochs import Epochs
+from mlcompopt.training.languages import TrainingSet
 from mlcompopt.training.replay import Arrays, Flips, symbols_of
 from mlcompopt.training.settings import Collection
+from mlcompopt.validation.store import digest
 
 _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0
-_MAX_BARREN_ROUNDS = 50
+_MAX_BARREN_BATCHES = 50
 _LEAST_SAMPLES = 2
-_MAX_VISITS = 4
-_SIZED_MODULES = 500
+_NO_REMARKS = (
+    "clang's optimisation remarks don't match its inlining decisions, so nothing can be learnt "
+    "from them. Delete any remark options with FlagEdits.delete, or try another compiler."
+)
 
 
 @dataclass
@@ -44,6 +51,9 @@ class _Visit:
     """One module's compiles in a round."""
 
     index: int
+    position: int
+    job: Job
+    byte_size: int
     default_size: int
     greedy: Episode | None = None
     explored: dict[int, Episode] = field(default_factory=dict)
@@ -51,136 +61,147 @@ class _Visit:
 
 
 class Collector:
-    """Goes through the modules in seeded laps, so a corpus's bytes all get the same attention."""
+    """Takes the next modules that work, so a round is the same whichever were known to fail."""
 
     def __init__(
         self,
         settings: Collection,
-        scheduler: Scheduler,
-        corpora: Sequence[Corpus],
+        run: faults.RunTasks,
+        training_set: TrainingSet,
         failures: Failures,
         seed: int,
     ) -> None:
-        self._settings = settings
-        self._scheduler = scheduler
-        self._failures = failures
-        self._seed = seed
-        self._modules = [module for corpus in corpora for module in corpus.modules]
-        self._corpus_of = np.repeat(np.arange(len(corpora)), [len(c.modules) for c in corpora])
-        self._lap = np.repeat(np.arange(len(self._modules)), _visits(corpora)[self._corpus_of])
+        self._settings, self._run, self._failures, self._seed = settings, run, failures, seed
+        self._modules, self._sizes = training_set.modules, training_set.sizes
+        self._epochs = Epochs(training_set, seed)
         names = "\0".join(module.name for module in self._modules)
         self.fingerprint = hashlib.sha256(names.encode(errors="surrogateescape")).hexdigest()
         self._default_sizes = np.full(len(self._modules), _UNSEEN, np.int32)
+        self._keys = np.zeros(len(self._modules), np.int64)
         self._drawn = 0
-        self._order = -1, np.zeros(0, np.int64)
-        self._barren_rounds = 0
 
     def collect(self, policy: SharedFile, step: int, deadline: float) -> Round | None:
         """Compiles each of the round's modules greedily, and then with exploration.
 
         Gives None if `time.monotonic()` passes `deadline` first.
         """
-        visits, plan = self._plan(policy, step)
-        result = Round(compiles=len(plan))
-        running = self._scheduler.run([entry[2] for entry in plan])
-        with contextlib.closing(running):
-            for number, call in running:
-                if time.monotonic() > deadline:
-                    return None
-                visit, kind, _ = plan[number]
-                value = self._failures.result(call, self._modules[visit.index], kind <= _GREEDY)
-                if value is None:
-                    result.failed += 1
-                elif kind == _PLAIN:
-                    visit.default_size = value.size
-                elif kind == _GREEDY:
-                    visit.greedy = value
-                else:
-                    visit.explored[kind] = value
-                while visit.greedy and visit.explored:
-                    kind, explored = visit.explored.popitem()
-                    corpus = int(self._corpus_of[visit.index])
-                    visit.flips[kind] = Flips.between(visit.greedy, explored, corpus)
-        for visit in visits:
-            self._conclude(visit, result)
-        self._barren_rounds = 0 if result.greedy_size else self._barren_rounds + 1
-        if self._barren_rounds >= _MAX_BARREN_ROUNDS:
+        result, upcoming, batches = Round(), self._upcoming(), 0
+        done: list[_Visit] = []
+        while done or batches < _MAX_BARREN_BATCHES:
+            lacking = self._settings.modules_per_round - len(done)
+            if not (visits := [visit for _, visit in zip(range(lacking), upcoming, strict=False)]):
+                break
+            batches += 1
+            # Long first, for a short tail.
+            plan = [
+                (visit, *each)
+                for visit in sorted(visits, key=_rank)
+                for each in self._tasks(visit, policy, step)
+            ]
+            result.compiles += len(plan)
+            with contextlib.closing(self._run([entry[2] for entry in plan])) as calls:
+                for number, call in calls:
+                    if time.monotonic() > deadline:
+                        return None
+                    result.failed += call.exception() is not None
+                    self._take(*plan[number][:2], call)
+            done += [visit for visit in visits if visit.greedy and visit.default_size != _UNSEEN]
+        if not done:
             raise UserError(
-                f"No training module compiles any more. {self._failures.last}\n"
-                "Check the corpus and the free disk space, then run the command again."
+                f"No training module is left to learn from. {self._failures.last}\n"
+                "`mlcompopt check` tells what is wrong with a corpus."
             )
+        self._drawn = done[-1].position + 1
+        for visit in sorted(done, key=_rank):
+            self._conclude(visit, result)
         return result
 
     def state(self) -> Arrays:
-        return {"default_sizes": self._default_sizes, "drawn": np.array(self._drawn)}
+        drawn = np.array(self._drawn)
+        return {"default_sizes": self._default_sizes, "keys": self._keys, "drawn": drawn}
 
-    def restore(self, state: Arrays) -> None:
-        self._default_sizes, self._drawn = state["default_sizes"], int(state["drawn"])
+    def restore(self, state: Arrays) -> bool:
+        """Refuses the state if a module that it has seen has other content or another command."""
+        sizes = state["default_sizes"]
+        seen = np.flatnonzero(sizes != _UNSEEN).tolist()
+        readable = [index for index in seen if self._modules[index] in self._sizes]
+        now, _ = faults.read_each(readable, lambda index: _key(self._modules[index]))
+        keys = state.get("keys", self._keys).copy()
+        for index, key in now.items():
+            if keys[index] not in (0, key):  # The first checkpoints had no keys.
+                return False
+            keys[index] = key
+        self._default_sizes, self._keys, self._drawn = sizes, keys, int(state["drawn"])
+        return True
 
-    def _plan(
-        self, policy: SharedFile, step: int
-    ) -> tuple[list[_Visit], list[tuple[_Visit, int, Task[Any]]]]:
-        settings = self._settings
-        ready = []
-        for index in self._draw():
-            module = self._modules[index]
-            try:
-                if module not in self._failures.modules:
-                    ready.append((module.byte_size(), index, Job.of(module)))
-            except UserError as error:
+    def _upcoming(self) -> Iterator[_Visit]:
+        """The next modules, without repeats or any that are known to fail or to ask nothing."""
+        passed = self._default_sizes == _SILENT
+        left, position = int(np.sum(~passed)), self._drawn
+        while left:
+            if not passed[index := self._epochs[position]]:
+                passed[index], left = True, left - 1
+                module = self._modules[index]
+                if job := self._failures.job(module):
+                    default_size = int(self._default_sizes[index])
+                    yield _Visit(index, position, job, self._sizes[module], default_size)
+            position += 1
+
+    def _tasks(
+        self, visit: _Visit, policy: SharedFile, step: int
+    ) -> Iterator[tuple[int, Task[Any]]]:
+        settings, job = self._settings, visit.job
+        guarded = functools.partial(self._failures.unless_hung, self._modules[visit.index])
+        yield _GREEDY, guarded(task(Compiler.explore, job, policy, Exploration()))
+        affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), _LEAST_SAMPLES)
+        for kind in range(1, min(settings.samples_per_module, affordable) + 1):
+            seeds = np.random.SeedSequence([self._seed, step, visit.index, kind])
+            exploration = Exploration(
+                int(seeds.generate_state(1)[0]),
+                settings.explored_share,
+                settings.flip_floor,
+                settings.temperature,
+            )
+            yield kind, guarded(task(Compiler.explore, job, policy, exploration), decisive=False)
+        if visit.default_size == _UNSEEN:
+            yield _PLAIN, guarded(task(Compiler.compile_plain, job))
+
+    def _take(self, visit: _Visit, kind: int, call: Call[Any]) -> None:
+        module = self._modules[visit.index]
+        if error := call.exception():
+            if kind == _PLAIN or (kind == _GREEDY and isinstance(error, CallTimeoutError)):
                 self._failures.add(module, error)
-        visits = []
-        plan: list[tuple[_Visit, int, Task[Any]]] = []
-        for size, index, job in sorted(ready, reverse=True):  # Long first, for a short tail.
-            visit = _Visit(index, int(self._default_sizes[index]))
-            visits.append(visit)
-            plan.append((visit, _GREEDY, task(Compiler.explore, job, policy, Exploration())))
-            affordable = max(settings.bytes_per_module // max(size, 1), _LEAST_SAMPLES)
-            for kind in range(1, min(settings.samples_per_module, affordable) + 1):
-                seed = int(
-                    np.random.SeedSequence([self._seed, step, index, kind]).generate_state(1)[0]
-                )
-                exploration = Exploration(
-                    seed, settings.explored_share, settings.flip_floor, settings.temperature
-                )
-                plan.append((visit, kind, task(Compiler.explore, job, policy, exploration)))
-            if visit.default_size == _UNSEEN:
-                plan.append((visit, _PLAIN, task(Compiler.compile_plain, job)))
-        return visits, plan
-
-    def _draw(self) -> list[int]:
-        """The next modules, without repeats or any that are known to ask nothing."""
-        wanted = min(self._settings.modules_per_round, np.sum(self._default_sizes != _SILENT))
-        chosen: dict[int, None] = {}
-        while len(chosen) < wanted:
-            lap, place = divmod(self._drawn, len(self._lap))
-            if self._order[0] != lap:
-                self._order = (
-                    lap,
-                    np.random.default_rng([self._seed, lap, 1]).permutation(self._lap),
-                )
-            self._drawn += 1
-            if self._default_sizes[index := int(self._order[1][place])] != _SILENT:
-                chosen[index] = None
-        return list(chosen)
+            elif kind == _GREEDY:
+                self._failures.name(module, error)
+        elif kind == _PLAIN:
+            visit.default_size = call.result().size
+        elif kind != _GREEDY:
+            visit.explored[kind] = call.result()
+        elif call.result().decisions and not call.result().sites.any():
+            self._failures.name(module, _NO_REMARKS)
+        else:
+            visit.greedy = call.result()
+        while visit.greedy and visit.explored:
+            kind, explored = visit.explored.popitem()
+            corpus = int(self._epochs.corpus_of[visit.index])
+            visit.flips[kind] = Flips.between(visit.greedy, explored, corpus)
 
     def _conclude(self, visit: _Visit, result: Round) -> None:
-        if visit.greedy is None or visit.default_size == _UNSEEN:
-            return
-        if self._default_sizes[visit.index] == _UNSEEN:
-            result.new_modules.append(symbols_of(visit.greedy, int(self._corpus_of[visit.index])))
-        self._default_sizes[visit.index] = visit.default_size if visit.greedy.decisions else _SILENT
+        index, greedy = visit.index, visit.greedy
+        assert greedy is not None
+        if self._default_sizes[index] == _UNSEEN:
+            self._keys[index] = faults.patiently(lambda: _key(self._modules[index]))
+            result.new_modules.append(symbols_of(greedy, int(self._epochs.corpus_of[index])))
+        self._default_sizes[index] = visit.default_size if greedy.decisions else _SILENT
         result.default_size += visit.default_size
-        result.greedy_size += visit.greedy.size
+        result.greedy_size += greedy.size
         result.flips += [visit.flips[kind] for kind in sorted(visit.flips)]
 
 
-def _visits(corpora: Sequence[Corpus]) -> NDArray[np.int64]:
-    """How often a lap visits each corpus. Small ones come up more, lest large ones drown them."""
-    totals = np.ones(len(corpora))
-    for number, corpus in enumerate(corpora):
-        stride = len(corpus.modules) // _SIZED_MODULES + 1
-        for module in corpus.modules[::stride]:
-            with contextlib.suppress(UserError):
-                totals[number] += module.byte_size() * stride
-    return np.array(np.sqrt(totals.max() / totals).round().clip(max=_MAX_VISITS), np.int64)
+def _rank(visit: _Visit) -> tuple[int, int]:
+    return -visit.byte_size, -visit.index
+
+
+def _key(module: Module) -> int:
+    """Stands for a module's content and its command."""
+    return int(digest(module.digest(), module.command())[:15], 16)

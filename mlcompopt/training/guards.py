@@ -13,6 +13,8 @@ _VETO_WEIGHTS = (1.0, 1.3)
 _STEEPNESS = 50.0
 # Costs come in fives, and -Oz inlines those under 5.
 _OZ_LIMIT = 2.5
+_FLOOR = 4.5
+_LIFT = 1000.0  # Outweighs the veto at a cost of 4, for any number of users.
 
 Layers = list[tuple[Floats, Floats]]
 
@@ -22,11 +24,22 @@ def with_veto(layers: Layers, features: Sequence[str], max_cost: float) -> Layer
 
     Inlining a huge function, or a sizeable one with dozens of users, can save a few bytes or cost
     tens of thousands. Such calls are too rare to learn from, and a guess is sometimes yes.
+    A call that is cheap enough for -Oz is never refused, however many users its callee has.
     """
     unit = np.zeros(len(features))
     unit[[features.index(name) for name in FEATURES]] = _VETO_WEIGHTS
     limit = float(np.arcsinh([max_cost, 2]) @ _VETO_WEIGHTS)
-    return _plus_unit(layers, unit, -limit, -_STEEPNESS)
+    cheap = np.zeros(len(features))
+    cheap[features.index("cost_estimate")] = -1.0
+    if len(layers) < 3:  # The floor acts in a second hidden layer, which here only passes on.
+        width = len(layers[0][1])
+        layers = [layers[0], (np.eye(width), np.zeros(width)), *layers[1:]]
+    vetoing = _plus_unit(layers, unit, -limit, -_STEEPNESS)
+    (weights, biases), (second, second_biases), *rest = vetoing
+    first = np.column_stack([weights, cheap]), np.append(biases, np.arcsinh(_FLOOR))
+    second = np.pad(second, ((0, 1), (0, 0)))
+    second[-1, -1] = -_LIFT
+    return [first, (second, second_biases), *rest]
 
 
 def with_margin(layers: Layers, features: Sequence[str], margin: float) -> Layers:

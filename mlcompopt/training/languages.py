@@ -4,12 +4,12 @@ LLVM's features don't tell a template, whose body goes with its last call, from 
 body stays. So a policy that is bold enough for C++ makes C grow, and C has little to gain anyway.
 """
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from mlcompopt.corpus import Corpus
+from mlcompopt import faults
+from mlcompopt.corpus import Corpus, Module
 from mlcompopt.errors import UserError
 from mlcompopt.llvm.bitcode import is_c
 
@@ -20,27 +20,29 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Material:
+class TrainingSet:
     """What a run learns from."""
 
     corpora: Sequence[Corpus]
+    sizes: Mapping[Module, int]
+    """The bytes of each module that could be read as the run started."""
+    unreadable: Mapping[Module, Exception]
     mostly_c: bool
     skips_c: bool
 
+    @property
+    def modules(self) -> list[Module]:
+        return [module for corpus in self.corpora for module in corpus.modules]
 
-def choose_material(corpora: Sequence[Corpus], skip_c: bool | None) -> Material:
+
+def select_modules(corpora: Sequence[Corpus], skip_c: bool | None) -> TrainingSet:
     """A `skip_c` of None skips C unless the bitcode is mostly C."""
-    in_c = set()
-    total = c_bytes = 0
-    for module in (module for corpus in corpora for module in corpus.modules):
-        with contextlib.suppress(UserError):  # Whoever compiles it reports that.
-            total += (size := module.byte_size())
-            if is_c(module.bitcode):
-                in_c.add(module)
-                c_bytes += size
-    mostly_c = c_bytes > _MOSTLY * total
+    found, unreadable = faults.read_each((m for c in corpora for m in c.modules), _inspect)
+    sizes = {module: size for module, (size, _) in found.items()}
+    in_c = {module for module, (_, c) in found.items() if c}
+    mostly_c = sum(sizes[module] for module in in_c) > _MOSTLY * sum(sizes.values())
     if skip_c is False or (skip_c is None and mostly_c):
-        return Material(corpora, mostly_c, skips_c=False)
+        return TrainingSet(corpora, sizes, unreadable, mostly_c, skips_c=False)
     rest = [
         dataclasses.replace(corpus, modules=kept)
         for corpus in corpora
@@ -54,4 +56,13 @@ def choose_material(corpora: Sequence[Corpus], skip_c: bool | None) -> Material:
             "Learning.skip_c=False takes them in.",
             len(in_c),
         )
-    return Material(rest, mostly_c=False, skips_c=True)
+    return TrainingSet(rest, sizes, unreadable, mostly_c=False, skips_c=True)
+
+
+def _inspect(module: Module) -> tuple[int, bool]:
+    for path in filter(None, (module.command_file, module.thinlto_index)):
+        path.stat()
+    # `is_c` says no of a file that is away, so that is looked for both before and after.
+    module.byte_size()
+    in_c = is_c(module.bitcode)
+    return module.byte_size(), in_c

@@ -1,4 +1,4 @@
-"""Turns examples into policies: imitation first, then PPO."""
+"""Turns examples into policies: imitation first, then cost-sensitive classification."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -69,10 +69,11 @@ class Learner:
         return {"loss": loss, "entropy": _entropy(logits), "accuracy": accuracy}
 
     def update(self, raw: NDArray[Any], savings: NDArray[Any], step: int) -> dict[str, float]:
-        """A PPO update. Each example is a decision, and the bytes that inlining there saved.
+        """Fits the network to examples: each a decision, and the bytes that inlining there saved.
 
-        Both answers' sizes are known, so the action is the better one, and its advantage is the
-        difference. The ratio to the last policy is clipped, in log space.
+        Both answers' sizes are known, so this is classification: the label is the better answer,
+        and its weight the difference. An example stops pulling once its label's probability has
+        risen by the share `clip`.
         """
         settings = self._settings
         if not savings.any():

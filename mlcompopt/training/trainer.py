@@ -4,65 +4,45 @@ import ctypes
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-from mlcompopt.corpus import Corpus
-from mlcompopt.lending import Scheduler
-from mlcompopt.llvm import Toolchain
+from mlcompopt.frame import RunFrame
 from mlcompopt.policy import Policy
-from mlcompopt.pool import CpuPlan, ResourceProfiler, SharedFile
-from mlcompopt.reporting import Progress
+from mlcompopt.pool import SharedFile
 from mlcompopt.training.calls import Failures
-from mlcompopt.training.checkpoint import Checkpoint, Header
+from mlcompopt.training.checkpoint import Checkpoint, Manifest
 from mlcompopt.training.collector import Collector
-from mlcompopt.training.folder import SCRATCH
-from mlcompopt.training.languages import choose_material
+from mlcompopt.training.languages import select_modules
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.replay import Replay
-from mlcompopt.training.settings import Collection, Learning, WarmStart
+from mlcompopt.training.run import Run
 from mlcompopt.training.teacher import teacher_logits
-from mlcompopt.training.warm_start import Tutor, best_threshold
+from mlcompopt.training.warm_start import Demonstrator, best_threshold
 
 _log = logging.getLogger(__name__)
 
 Metrics = dict[str, float | None]
 
 
-@dataclass(frozen=True)
-class Run:
-    """What to train on, where and for how long. The three settings come from gin by default."""
-
-    root_dir: Path
-    toolchain: Toolchain
-    corpora: Sequence[Corpus]
-    validation_corpora: Sequence[Corpus]
-    test_corpora: Sequence[Corpus]
-    time_budget: float
-    seed: int
-    cpus: CpuPlan
-    warm_start: WarmStart = dataclasses.field(default_factory=WarmStart)  # type: ignore[arg-type]
-    collection: Collection = dataclasses.field(default_factory=Collection)  # type: ignore[arg-type]
-    learning: Learning = dataclasses.field(default_factory=Learning)  # type: ignore[arg-type]
-
-
 class Trainer:
     """Nothing that it learns depends on timing, on the workers or on validation."""
 
-    def __init__(
-        self, run: Run, learner: Learner, scheduler: Scheduler, profiler: ResourceProfiler
-    ) -> None:
-        self._run, self._learner = run, learner
-        self._scheduler, self._profiler = scheduler, profiler
+    def __init__(self, run: Run, learner: Learner, frame: RunFrame) -> None:
+        self._run, self._learner, self._frame = run, learner, frame
+        if (workers := len(frame.pool.workers)) > 2 * run.collection.modules_per_round:
+            _log.warning(
+                "A round is too small to keep %d workers busy. Add "
+                "--gin_bindings=Collection.modules_per_round=%d",
+                workers,
+                workers,
+            )
+        self._data = select_modules(run.corpora, run.learning.skip_c)
         self._failures = Failures()
-        self._material = choose_material(run.corpora, run.learning.skip_c)
+        for module, error in self._data.unreadable.items():
+            self._failures.add(module, error)
         collection = run.collection
-        if self._material.mostly_c:
+        if self._data.mostly_c:
             collection = dataclasses.replace(collection, temperature=collection.c_temperature)
-        self._collector = Collector(
-            collection, scheduler, self._material.corpora, self._failures, run.seed
-        )
+        self._collector = Collector(collection, frame.run, self._data, self._failures, run.seed)
         self._replay = Replay(
             len(run.toolchain.features), run.learning.window, run.learning.sharing
         )
@@ -75,36 +55,33 @@ class Trainer:
         return best_threshold(self.thresholds)
 
     def policy(self) -> Policy:
-        policy = self._learner.policy(self.step, self._material.mostly_c)
-        return dataclasses.replace(policy, skips_c=self._material.skips_c)
+        policy = self._learner.policy(self.step, self._data.mostly_c)
+        return dataclasses.replace(policy, skips_c=self._data.skips_c)
 
-    def warm_start(self, progress: Progress) -> Metrics:
-        run, material = self._run, self._material
-        scratch = run.root_dir / SCRATCH
-        tutor = Tutor(run.warm_start, self._scheduler, self._failures, progress, scratch)
-        with self._profiler.phase("warm_start"):
+    def warm_start(self) -> Metrics:
+        run = self._run
+        demonstrator = Demonstrator(run.warm_start, self._frame, self._failures)
+        with self._frame.profiler.phase("warm_start"):
             # TensorFlow takes seconds to load, which the workers needn't wait for.
-            lesson = tutor.teach(
-                material.corpora, run.seed, meanwhile=lambda: self._learner.network
-            )
-            self.thresholds, self.compiles = lesson.reductions, lesson.compiles
-            bonus = 0 if material.mostly_c else run.warm_start.last_call_bonus
-            examples = teacher_logits(lesson.demonstrations, bonus)
-            with self._scheduler.trainer_busy():
+            shown = demonstrator.record(self._data, run.seed, lambda: self._learner.network)
+            self.thresholds, self.compiles = shown.reductions, shown.compiles
+            bonus = 0 if self._data.mostly_c else run.warm_start.last_call_bonus
+            examples = teacher_logits(shown.decisions, bonus)
+            with self._frame.scheduler.trainer_busy():
                 return {**self._learner.imitate(*examples)}
 
     def train_round(self, deadline: float) -> Metrics | None:
         """Collects and updates. Gives None, having learnt nothing, if `deadline` comes first."""
         started = time.monotonic()
-        snapshot = self._run.root_dir / SCRATCH / f"policy-{self.step}.json"
+        snapshot = self._frame.folder.scratch / f"policy-{self.step}.json"
         snapshot.write_bytes(self.policy().to_bytes())
-        with self._profiler.phase("collect"):
+        with self._frame.profiler.phase("collect"):
             collected = self._collector.collect(SharedFile(snapshot), self.step, deadline)
         if collected is None:
             return None
         snapshot.unlink()
         updating = time.monotonic()
-        with self._profiler.phase("update"), self._scheduler.trainer_busy():
+        with self._frame.profiler.phase("update"), self._frame.scheduler.trainer_busy():
             self._replay.add(collected.flips, collected.new_modules)
             metrics = self._learner.update(*self._replay.examples(), self.step + 1)
             _return_free_memory()
@@ -121,7 +98,7 @@ class Trainer:
         }
 
     def checkpoint(self, elapsed_seconds: float) -> Checkpoint:
-        header = Header(
+        manifest = Manifest(
             step=self.step,
             compiles=self.compiles,
             elapsed_seconds=elapsed_seconds,
@@ -135,20 +112,22 @@ class Trainer:
             "collector": self._collector.state(),
             "replay": self._replay.state(),
         }
-        return Checkpoint(header, parts)
+        return Checkpoint(manifest, parts)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        header = checkpoint.header
-        self.step, self.compiles = header.step, header.compiles
-        self.thresholds = {int(threshold): gain for threshold, gain in header.thresholds.items()}
+        manifest = checkpoint.manifest
+        _log.info("Resuming after round %d", manifest.step)
+        self.step, self.compiles = manifest.step, manifest.compiles
+        self.thresholds = {int(threshold): gain for threshold, gain in manifest.thresholds.items()}
         self._learner.restore(checkpoint.parts["learner"])
-        if header.origin == self._origin:
-            self._collector.restore(checkpoint.parts["collector"])
+        if manifest.origin == self._origin and self._collector.restore(
+            checkpoint.parts["collector"]
+        ):
             self._replay.restore(checkpoint.parts["replay"])
         else:
             _log.warning(
-                "The compiler or the training modules have changed since the last round. "
-                "The network is kept, and its examples are collected afresh."
+                "The compiler, the training modules or their commands have changed since the last "
+                "round. The network is kept, and its examples are collected afresh."
             )
 
 

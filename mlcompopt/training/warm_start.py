@@ -3,20 +3,20 @@
 import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from mlcompopt.compilation import Compiler, Decisions, Job
-from mlcompopt.corpus import Corpus, Module
+from mlcompopt.corpus import Module
 from mlcompopt.errors import UserError
-from mlcompopt.lending import Scheduler
+from mlcompopt.frame import RunFrame
 from mlcompopt.llvm import object_size
-from mlcompopt.pool import PoolError, SharedFile
-from mlcompopt.reporting import Progress
+from mlcompopt.pool import SharedFile
 from mlcompopt.training.calls import Failures, task
+from mlcompopt.training.languages import TrainingSet
 from mlcompopt.training.settings import WarmStart
 
 _MAX_SAMPLES = 10
@@ -25,12 +25,12 @@ _Sample = list[tuple[Module, Job]]
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What the heuristic had to teach."""
+class Demonstrations:
+    """What the heuristic did with a sample of the modules."""
 
     reductions: dict[int, float]
     """For each threshold, how much smaller than with the default the sample was once linked."""
-    demonstrations: list[Decisions]
+    decisions: list[Decisions]
     compiles: int
 
 
@@ -38,28 +38,50 @@ def best_threshold(reductions: dict[int, float]) -> int | None:
     return max(reductions, key=reductions.__getitem__, default=None)
 
 
+def samples(training_set: TrainingSet, settings: WarmStart, seed: int) -> Iterator[list[Module]]:
+    """Seeded samples of bounded cost, largest module first. Giants come only at the end."""
+    modules, sizes = training_set.modules, training_set.sizes
+    order = np.random.default_rng(seed).permutation(len(modules)).tolist()
+    modules = [modules[index] for index in order if modules[index] in sizes]
+    if not modules:
+        return
+    # A size that is typical of the corpus, by modules or by bytes, makes no giant.
+    ranked = np.sort([sizes[module] for module in modules])
+    by_bytes = ranked[np.searchsorted(ranked.cumsum(), ranked.sum() * 0.75)]
+    usual = max(ranked[len(ranked) // 2], min(by_bytes, settings.max_bytes))
+    limit = max(settings.max_bytes / 4, usual)
+    sample: list[Module] = []
+    for module in (module for module in modules if sizes[module] <= limit):
+        sample.append(module)
+        if len(sample) >= settings.modules or sum(sizes[m] for m in sample) >= settings.max_bytes:
+            yield sorted(sample, key=lambda member: -sizes[member])
+            sample = []
+    if sample:
+        yield sorted(sample, key=lambda member: -sizes[member])
+    for giant in sorted((m for m in modules if sizes[m] > limit), key=sizes.__getitem__):
+        yield [giant]
+
+
 @dataclass(frozen=True)
-class Tutor:
+class Demonstrator:
     """Runs the warm start's compiles."""
 
     settings: WarmStart
-    scheduler: Scheduler
+    frame: RunFrame
     failures: Failures
-    progress: Progress
-    scratch: Path
 
-    def teach(
-        self, corpora: Sequence[Corpus], seed: int, meanwhile: Callable[[], object]
-    ) -> Lesson:
+    def record(
+        self, training_set: TrainingSet, seed: int, meanwhile: Callable[[], object]
+    ) -> Demonstrations:
         """`meanwhile` is called as compiles finish, so that slow set-up can overlap them."""
         compiles = 0
-        for sample in itertools.islice(self._samples(corpora, seed), _MAX_SAMPLES):
+        for sample in itertools.islice(self._samples(training_set, seed), _MAX_SAMPLES):
             compiles += len(sample) * (len(self.settings.thresholds) + 2)
             reductions = self._sweep(sample, meanwhile)
             best = best_threshold(reductions)
             teacher = best if best is not None and reductions[best] > 0 else None
             if shown := self._demonstrate(sample, teacher):
-                return Lesson(reductions, shown, compiles)
+                return Demonstrations(reductions, shown, compiles)
         if self.failures.modules:
             raise UserError(
                 f"No training module both compiles and has calls to inline. {self.failures.last}\n"
@@ -70,44 +92,35 @@ class Tutor:
             "Check that they are built at -Oz or -Os; `mlcompopt check` tells."
         )
 
-    def _samples(self, corpora: Sequence[Corpus], seed: int) -> Iterator[_Sample]:
-        """Seeded samples of bounded cost, largest module first. Giants come only at the end."""
-        modules = [module for corpus in corpora for module in corpus.modules]
-        giants: _Sample = []
-        sizes: dict[Module, int] = {}
-        sample: _Sample = []
-        for index in np.random.default_rng(seed).permutation(len(modules)).tolist():
-            module = modules[index]
-            try:
-                sizes[module], job = module.byte_size(), Job.of(module)
-            except UserError as error:
-                self.failures.add(module, error)
-                continue
-            (giants if sizes[module] > self.settings.max_bytes / 4 else sample).append(
-                (module, job)
-            )
-            total = sum(sizes[member] for member, _ in sample)
-            if len(sample) >= self.settings.modules or total >= self.settings.max_bytes:
-                yield sorted(sample, key=lambda entry: -sizes[entry[0]])
-                sample = []
-        if sample:
-            yield sorted(sample, key=lambda entry: -sizes[entry[0]])
-        for giant in sorted(giants, key=lambda entry: sizes[entry[0]]):
-            yield [giant]
+    def _samples(self, training_set: TrainingSet, seed: int) -> Iterator[_Sample]:
+        for modules in samples(training_set, self.settings, seed):
+            yield [(module, job) for module in modules if (job := self.failures.job(module))]
 
     def _sweep(self, sample: _Sample, meanwhile: Callable[[], object]) -> dict[int, float]:
         thresholds = [None, *dict.fromkeys(self.settings.thresholds)]
         trials = list(itertools.product(sample, thresholds))
-        tasks = [task(Compiler.compile_plain, job, threshold) for (_, job), threshold in trials]
         with (
-            tempfile.TemporaryDirectory(dir=self.scratch) as folder,
-            self.progress.bar("Trying thresholds", len(tasks)) as update,
+            tempfile.TemporaryDirectory(dir=self.frame.folder.scratch) as folder,
+            self.frame.progress.bar("Trying thresholds", len(trials)) as update,
         ):
-            for done, (index, call) in enumerate(self.scheduler.run(tasks), 1):
-                if compiled := self.failures.result(call, trials[index][0][0]):
-                    Path(folder, f"{index}.o").write_bytes(compiled.object_file)
-                meanwhile()
-                update(done)
+            done = itertools.count(1)
+            # The default goes first, so that a module that hangs is waited for only once.
+            for tuned in (False, True):
+                tasks = {
+                    index: self.failures.unless_hung(
+                        module, task(Compiler.compile_plain, job, threshold)
+                    )
+                    for index, ((module, job), threshold) in enumerate(trials)
+                    if (threshold is not None) == tuned and module not in self.failures.modules
+                }
+                indices = list(tasks)
+                for place, call in self.frame.run(list(tasks.values())):
+                    index = indices[place]
+                    if compiled := self.failures.result(call, trials[index][0][0]):
+                        Path(folder, f"{index}.o").write_bytes(compiled.object_file)
+                    if tuned:
+                        meanwhile()
+                    update(next(done))
             programs: defaultdict[tuple[Path, int | None], list[SharedFile]] = defaultdict(list)
             for index, ((module, _), threshold) in enumerate(trials):
                 if module not in self.failures.modules:
@@ -124,11 +137,11 @@ class Tutor:
         keys = list(programs)
         sizes = {}
         unlinkable = set()
-        for index, call in self.scheduler.run([task(Compiler.link, programs[key]) for key in keys]):
-            try:
-                sizes[keys[index]] = call.result()
-            except (UserError, PoolError):
+        for index, call in self.frame.run([task(Compiler.link, programs[key]) for key in keys]):
+            if call.exception():
                 unlinkable.add(keys[index][0])
+            else:
+                sizes[keys[index]] = call.result()
         # A corpus of several targets can't be linked, yet it can be learnt from.
         for key in keys:
             if key[0] in unlinkable:
@@ -139,8 +152,8 @@ class Tutor:
         sample = [(module, job) for module, job in sample if module not in self.failures.modules]
         tasks = [task(Compiler.demonstrate, job, threshold) for _, job in sample]
         shown = {}
-        with self.progress.bar("Watching the heuristic", len(tasks)) as update:
-            for done, (index, call) in enumerate(self.scheduler.run(tasks), 1):
+        with self.frame.progress.bar("Watching the heuristic", len(tasks)) as update:
+            for done, (index, call) in enumerate(self.frame.run(tasks), 1):
                 if decisions := self.failures.result(call, sample[index][0]):
                     shown[index] = decisions
                 update(done)

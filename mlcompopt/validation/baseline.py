@@ -3,11 +3,13 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 
+from mlcompopt import faults
 from mlcompopt.compilation import Compiled, Compiler, Job
+from mlcompopt.corpus import Module
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain
 from mlcompopt.pool import Call, Worker
-from mlcompopt.validation.builder import Build, Builder, Entry, by_corpus, warn
+from mlcompopt.validation.builder import Build, Builder, HeldModule, by_corpus, warn
 from mlcompopt.validation.overlap import HeldOut
 from mlcompopt.validation.report import Problem
 from mlcompopt.validation.store import BaselineCache, Stored, digest
@@ -24,16 +26,17 @@ class Baseline:
         self.tuned: dict[int, Build] = {}
         self.left_out: list[Problem] = []
 
-        entries = []
-        for name, corpus in held_out.corpora.items():
-            for module in corpus.modules:
-                try:
-                    key = digest(module.digest(), module.command(), toolchain.identity)
-                    entries.append(Entry(name, module, key, module.byte_size()))
-                except UserError as error:
-                    self.left_out.append(Problem(name, module.name, str(error)))
-                    builder.advance(1)
-        objects = self._compile(entries, None, self.left_out)
+        def read(named: tuple[str, Module]) -> HeldModule:
+            name, module = named
+            key = digest(module.digest(), module.command(), toolchain.identity)
+            return HeldModule(name, module, key, module.byte_size())
+
+        listed = [(name, m) for name, corpus in held_out.corpora.items() for m in corpus.modules]
+        entries, unreadable = faults.read_each(listed, read)
+        for (name, module), error in unreadable.items():
+            self.left_out.append(Problem(name, module.name, str(error)))
+        builder.advance(len(unreadable))
+        objects = self._compile(list(entries.values()), None, self.left_out)
         if not objects:
             first = self.left_out[0]
             raise UserError(
@@ -61,8 +64,8 @@ class Baseline:
         self.tuned[threshold] = Build(objects, linked)
 
     def _compile(
-        self, entries: Sequence[Entry], threshold: int | None, problems: list[Problem]
-    ) -> dict[Entry, Stored]:
+        self, entries: Sequence[HeldModule], threshold: int | None, problems: list[Problem]
+    ) -> dict[HeldModule, Stored]:
         def submit(worker: Worker, job: Job) -> Call[Compiled]:
             return worker.submit(Compiler.compile_plain, job, threshold)
 
@@ -74,7 +77,7 @@ class Baseline:
         return {entry: stored for entry, stored in known.items() if stored}
 
     def _link(
-        self, objects: Mapping[Entry, Stored], names: Collection[str], problems: list[Problem]
+        self, objects: Mapping[HeldModule, Stored], names: Collection[str], problems: list[Problem]
     ) -> dict[str, int]:
         sizes, missing = {}, {}
         for name, group in by_corpus(objects).items():

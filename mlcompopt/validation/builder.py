@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from mlcompopt import faults
 from mlcompopt.compilation import Compiled, Compiler, Job
 from mlcompopt.corpus import Module
 from mlcompopt.lending import Task
@@ -17,13 +18,12 @@ from mlcompopt.validation.store import Stored
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-Run = Callable[[Sequence[Task[Any]]], Generator[tuple[int, Call[Any]], None, None]]
 OnProgress = Callable[[int, int], None]
 """Takes the number of compiles done, and their total."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Entry:
+class HeldModule:
     """A held-out module."""
 
     corpus: str
@@ -37,7 +37,7 @@ class Entry:
 class Build:
     """An object for each scored module, and the size of each corpus that could be linked."""
 
-    objects: Mapping[Entry, Stored]
+    objects: Mapping[HeldModule, Stored]
     linked: Mapping[str, int]
 
     @functools.cached_property
@@ -51,7 +51,7 @@ class Build:
         return self.linked[corpus] if corpus in self.linked else self.size(corpus)
 
 
-def by_corpus(objects: Mapping[Entry, Stored]) -> dict[str, tuple[Stored, ...]]:
+def by_corpus(objects: Mapping[HeldModule, Stored]) -> dict[str, tuple[Stored, ...]]:
     groups: dict[str, list[Stored]] = {}
     for entry, stored in objects.items():
         groups.setdefault(entry.corpus, []).append(stored)
@@ -59,9 +59,9 @@ def by_corpus(objects: Mapping[Entry, Stored]) -> dict[str, tuple[Stored, ...]]:
 
 
 class Builder:
-    """Starts the longest work first. What fails is added to the caller's `problems`."""
+    """Starts the longest work first. What fails by its own fault joins the caller's `problems`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: faults.RunTasks) -> None:
         self.progress: OnProgress | None = None
         self.active_seconds = self.paused_seconds = self.cpu_seconds = 0.0
         self._run = run
@@ -81,11 +81,11 @@ class Builder:
 
     def compile(
         self,
-        entries: Sequence[Entry],
+        entries: Sequence[HeldModule],
         submit: Callable[[Worker, Job], Call[Compiled]],
         problems: list[Problem],
-    ) -> Iterator[tuple[Entry, Compiled]]:
-        def start(entry: Entry, worker: Worker) -> Call[Compiled]:
+    ) -> Iterator[tuple[HeldModule, Compiled]]:
+        def start(entry: HeldModule, worker: Worker) -> Call[Compiled]:
             return submit(worker, Job.of(entry.module))
 
         order = sorted(entries, key=lambda entry: -entry.cost)
@@ -115,7 +115,7 @@ class Builder:
         return sizes
 
     def _outcomes(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | BaseException]]:
-        with contextlib.closing(self._run(tasks)) as calls:
+        with contextlib.closing(faults.settle(self._run, tasks)) as calls:
             for index, call in calls:
                 self.active_seconds += call.timing.running_seconds
                 self.paused_seconds += call.timing.paused_seconds

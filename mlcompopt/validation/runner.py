@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import enum
 import logging
 import shutil
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
@@ -19,7 +21,8 @@ from mlcompopt.errors import UserError
 from mlcompopt.lending import LoanEndedError, Scheduler
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
-from mlcompopt.pool import WorkerPool
+from mlcompopt.pool import PoolError, WorkerPool
+from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation.builder import Builder, OnProgress
 from mlcompopt.validation.history import History
 from mlcompopt.validation.overlap import HeldOut
@@ -28,6 +31,22 @@ from mlcompopt.validation.scoring import Scorer
 
 _log = logging.getLogger(__name__)
 _BYTES_PER_COMPILER = 512 << 20
+
+
+class _State(enum.Enum):
+    DUE = "something was asked for that the thread has yet to look at"
+    WORKING = "the thread is doing all that was asked for"
+    IDLE = "it has done so, or has run into trouble"
+    CLOSED = "the `with` block has ended"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Offer:
+    """A snapshot, or with no policy a request to score only those that are stored."""
+
+    policy: Policy | None
+    number: int = 0
+    made: float = dataclasses.field(default_factory=time.monotonic)
 
 
 @gin.configurable(allowlist=["cpu_share", "max_paused", "patience"])
@@ -60,22 +79,22 @@ class ValidationRunner:
         self._history = History(self._root_dir)
         self._builder = Builder(scheduler.run_on_loan)
         self._stack = contextlib.ExitStack()
-        self._resumed = False
+        self._unread: deque[Report] = deque()
 
-        self._changed = threading.Condition()  # Guards all below.
-        self._asked = True  # The baselines are work from the start.
-        self._may_score = False  # Until the first snapshot, the threshold may be yet to come.
-        self._busy = self._closing = False
+        # The caller's to change, and then to announce by `_set_state`.
         self._threshold: int | None = None
-        self._waiting: tuple[Policy, float] | None = None
-        self._newest: Policy | None = None
-        self._skipped = 0
-        self._unread: list[Report] = []
+        self._newest: _Offer | None = None
+        # The thread's to change.
+        self._stored: list[Policy] | None = None
+        self._last_taken = 0
         self._trouble: Exception | None = None
+
+        self._changed = threading.Condition()
+        self._state = _State.DUE  # The baselines are work from the start.
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            cache = self._root_dir / "validation_cache"
+            cache = RunFolder(self._root_dir).validation_cache
             cache.mkdir(parents=True, exist_ok=True)
             for leftover in cache.glob("scratch-*"):
                 shutil.rmtree(leftover)
@@ -88,7 +107,7 @@ class ValidationRunner:
             )
             stack.callback(lambda: thread.join() if thread.ident else None)
             stack.enter_context(self._scheduler.lending(self._pool))
-            stack.callback(self._stop)
+            stack.callback(self._set_state, _State.CLOSED)
             self._scheduler.set_limits(self._cpu_share, self._max_paused)
             thread.start()
             self._stack = stack.pop_all()
@@ -114,23 +133,17 @@ class ValidationRunner:
 
     def set_threshold(self, threshold: int | None) -> None:
         """Names the `-inline-threshold` that later reports show beside the policy."""
-        with self._changed:
-            self._threshold = threshold
-            self._ask()
+        self._threshold = threshold
+        self._set_state(_State.DUE)
 
     def submit(self, policy: Policy) -> None:
         """Offers a snapshot. It takes the place of any that is still waiting."""
-        with self._changed:
-            self._skipped += self._waiting is not None
-            self._waiting, self._newest = (policy, time.monotonic()), policy
-            self._may_score = True
-            self._ask()
+        self._newest = _Offer(policy, self._newest.number + 1 if self._newest else 1)
+        self._set_state(_State.DUE)
 
     def poll(self) -> list[Report]:
         """The reports that have arrived since the last call."""
-        with self._changed:
-            reports, self._unread = self._unread, []
-        return reports
+        return [self._unread.popleft() for _ in range(len(self._unread))]
 
     def finish(self, progress: OnProgress | None = None) -> None:
         """Returns once the last snapshot is validated. Training must have nothing running.
@@ -140,82 +153,76 @@ class ValidationRunner:
         self._builder.progress = progress
         self._scheduler.set_limits(self._cpu_share, None)  # Nothing will have to pause now.
         try:
-            with self._changed:
-                self._may_score = True
-                self._ask()
-                self._changed.wait_for(lambda: not (self._asked or self._busy))
-                if self._trouble:
-                    raise self._trouble
+            self._newest = self._newest or _Offer(None)
+            self._set_state(_State.DUE)
+            self._await_state(_State.IDLE)
+            if self._trouble:
+                raise self._trouble
         finally:
             self._builder.progress = None
             self._scheduler.set_limits(self._cpu_share, self._max_paused)
 
-    def _ask(self) -> None:
-        self._asked = True
-        self._changed.notify_all()
-
-    def _stop(self) -> None:
+    def _set_state(self, state: _State, only_from: _State | None = None) -> bool:
         with self._changed:
-            self._closing = True
+            if self._state is _State.CLOSED or only_from not in (None, self._state):
+                return False
+            self._state = state
             self._changed.notify_all()
+            return True
+
+    def _await_state(self, state: _State) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._state in (state, _State.CLOSED))
 
     def _serve(self, scorer: Scorer) -> None:
-        while True:
-            if not self._asked:
-                self._scheduler.set_behind(False)
-            with self._changed:
-                self._changed.wait_for(lambda: self._asked or self._closing)
-                if self._closing:
-                    return
-                self._asked, self._busy = False, True
+        while self._set_state(_State.WORKING):
             self._scheduler.set_behind(True)
-            trouble = None
             try:
                 self._work(scorer)
+                self._trouble = None
             except LoanEndedError:
                 return
             except Exception as error:
-                trouble = error
                 if str(error) != str(self._trouble):
-                    foreseen = isinstance(error, UserError | OSError)
+                    foreseen = isinstance(error, UserError | PoolError | OSError)
                     _log.warning("Validation failed: %s", error, exc_info=not foreseen)
-            with self._changed:
-                self._trouble, self._busy = trouble, False
-                self._changed.notify_all()
+                self._trouble = error
+            if self._set_state(_State.IDLE, only_from=_State.WORKING):
+                self._scheduler.set_behind(False)
+            self._await_state(_State.DUE)
 
     def _work(self, scorer: Scorer) -> None:
+        """Whatever raises is left undone, and is tried again when the thread is next due."""
         basis = scorer.baseline(self._threshold).basis
-        if not self._may_score:
+        if self._newest is None:  # The threshold may be yet to come.
             return
-        if not self._resumed:
-            if stored := self._history.resume(basis):
-                self._validate(scorer, stored, time.monotonic(), 0)
-            self._resumed = True
-        with self._changed:
-            waiting, self._waiting = self._waiting, None
-            skipped, self._skipped = self._skipped, 0
-        try:
-            if waiting and not self._history.knows(waiting[0], self._threshold):
-                self._validate(scorer, *waiting, skipped)
-        except Exception:
-            with self._changed:  # If it stays the newest, `finish` tries it again.
-                self._waiting = self._waiting or waiting
-            raise
+        if self._stored is None:
+            self._stored = self._history.resume(basis)
+        while self._stored:
+            self._validate(scorer, self._stored[0], time.monotonic(), 0)
+            del self._stored[0]
+        offer = self._newest
+        if offer.policy and offer.number > self._last_taken:
+            if not self._history.knows(offer.policy, self._threshold):
+                skipped = offer.number - self._last_taken - 1
+                self._validate(scorer, offer.policy, offer.made, skipped)
+            self._last_taken = offer.number
         self._history.flush()
 
-    def _validate(self, scorer: Scorer, policy: Policy, submitted: float, skipped: int) -> None:
+    def _validate(self, scorer: Scorer, policy: Policy, offered: float, skipped: int) -> None:
+        report = scorer.score(policy, self._threshold)
+        newest = (self._newest.policy if self._newest else None) or policy
         report = dataclasses.replace(
-            scorer.score(policy, self._threshold),
-            lag_steps=max((self._newest or policy).step - policy.step, 0),
-            lag_seconds=time.monotonic() - submitted,
+            report,
+            lag_steps=max(newest.step - policy.step, 0),
+            lag_seconds=time.monotonic() - offered,
             skipped=skipped,
         )
         report = self._history.add(report, policy)
         try:
             self._history.flush()
         finally:
-            with self._changed:
-                self._unread.append(report)
+            self._unread.append(report)
 
 
 def _affordable_compilers() -> int:

@@ -12,7 +12,7 @@ from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import Call, SharedFile, Worker, WorkerPool
 from mlcompopt.validation.baseline import Baseline
-from mlcompopt.validation.builder import Build, Builder, Entry, OnProgress, by_corpus, warn
+from mlcompopt.validation.builder import Build, Builder, HeldModule, OnProgress, by_corpus, warn
 from mlcompopt.validation.overlap import HeldOut
 from mlcompopt.validation.report import (
     ModuleSizes,
@@ -82,7 +82,7 @@ class Scorer:
         self._builder.advance(len(reused))
         fresh = self._compile([entry for entry in known if entry not in reused], policy, failures)
         build = self._link({**default.objects, **reused, **fresh}, default, failures)
-        warn(failures, f"fails under the policy of step {policy.step}")
+        warn(failures, f"fails under the policy of round {policy.step}")
 
         by_module = [
             ModuleSizes(entry.corpus, entry.module.name, default.objects[entry].size, stored.size)
@@ -114,8 +114,8 @@ class Scorer:
         )
 
     def _compile(
-        self, entries: Sequence[Entry], policy: Policy, failures: list[Problem]
-    ) -> dict[Entry, Stored]:
+        self, entries: Sequence[HeldModule], policy: Policy, failures: list[Problem]
+    ) -> dict[HeldModule, Stored]:
         content = policy.to_bytes()
         path = self._scratch / f"{digest(content)}.json"
 
@@ -131,7 +131,9 @@ class Scorer:
         finally:
             path.unlink(missing_ok=True)
 
-    def _link(self, objects: dict[Entry, Stored], default: Build, failures: list[Problem]) -> Build:
+    def _link(
+        self, objects: dict[HeldModule, Stored], default: Build, failures: list[Problem]
+    ) -> Build:
         corpora, latest = by_corpus(objects), self._latest
         same = {
             name: n for name, n in latest.linked.items() if latest.corpora[name] == corpora[name]

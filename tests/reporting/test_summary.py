@@ -21,12 +21,12 @@ def summary(tmp_path, capsys):
 
 def test_the_table_has_each_corpus_and_the_total(summary):
     text = summary(report(7, 9_000, ["app", "lib"]), report(8, 9_500, best=False))
-    assert "(step 7)" in text
+    assert "(round 7)" in text
     assert (
-        "lib default 20,000 10,000 threshold 25 19,000 -5.0% 9,700 -3.0% "
-        "policy 18,000 -10.0% 9,000 -10.0% total default 40,000 20,000"
+        "lib default 20,000 10,000 threshold 25 19,000 5.0% 9,700 3.0% "
+        "policy 18,000 10.0% 9,000 10.0% total default 40,000 20,000"
     ) in text
-    assert "held-out code 10.0% smaller once linked" in text and "-12.0% to -8.0%" in text
+    assert "held-out code 10.0% smaller once linked" in text and "8.0% to 12.0%" in text
 
 
 @pytest.mark.parametrize(

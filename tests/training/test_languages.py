@@ -5,7 +5,7 @@ import pytest
 from mlcompopt.corpus import open_corpus
 from mlcompopt.errors import UserError
 from mlcompopt.policy import Policy
-from mlcompopt.training.languages import choose_material
+from mlcompopt.training.languages import select_modules
 from tests import programs
 from tests.support import mlcompopt
 from tests.training.runs import train
@@ -30,15 +30,15 @@ def test_c_is_skipped_unless_it_is_nearly_all_of_the_code(
     wheel, c_corpus, tmp_path, cpp_modules, skip_c, expected
 ):
     mixed = programs.make_corpus(tmp_path / "mixed", wheel, range(cpp_modules), c_seeds=[9])
-    material = choose_material([open_corpus(mixed), open_corpus(c_corpus)], skip_c)
-    counts = [len(corpus.modules) for corpus in material.corpora]
-    assert (sum(counts), material.mostly_c, material.skips_c) == expected
+    chosen = select_modules([open_corpus(mixed), open_corpus(c_corpus)], skip_c)
+    counts = [len(corpus.modules) for corpus in chosen.corpora]
+    assert (sum(counts), chosen.mostly_c, chosen.skips_c) == expected
     assert all(counts)
 
 
 def test_skipping_everything_is_refused(c_corpus):
     with pytest.raises(UserError, match="every module is C"):
-        choose_material([open_corpus(c_corpus)], True)
+        select_modules([open_corpus(c_corpus)], True)
 
 
 def test_a_policy_from_cpp_leaves_c_as_it_is(train_corpus, c_corpus, tmp_path):

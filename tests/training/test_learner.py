@@ -48,10 +48,13 @@ def test_numpy_agrees_with_tensorflow(clone, shown):
 
 @pytest.mark.parametrize(
     ("cost", "users", "allowed"),
-    [(900, 2, True), (1500, 2, False), (200, 5, True), (70, 85, False), (-30, 5000, True)],
+    [
+        *[(900, 2, True), (1500, 2, False), (200, 5, True), (70, 85, False), (-30, 5000, True)],
+        *[(0, 500, True), (4, 10**9, True), (5, 500, False)],
+    ],
 )
-def test_the_veto_overrules_a_network_that_always_inlines(cost, users, allowed):
-    shapes = [(2, 3), (3, 4), (4, 1)]
+@pytest.mark.parametrize("shapes", [[(2, 3), (3, 1)], [(2, 3), (3, 4), (4, 1)]])
+def test_the_veto_overrules_a_network_that_always_inlines(shapes, cost, users, allowed):
     layers = [(np.zeros(shape), np.full(shape[1], 5.0)) for shape in shapes]
     policy = Policy(
         guards.FEATURES, tuple(guards.with_veto(layers, guards.FEATURES, max_cost=1000))

@@ -77,6 +77,7 @@ def test_the_output_names_the_compiler_and_has_no_tensorflow_noise(run):
     )
     assert all(line.startswith(expected) for line in run.output.stderr.splitlines())
     assert "-inline-threshold" in run.output.stdout
+    assert f"Policy: '{run.root / 'best_policy'}'\nNext, " in run.output.stdout
 
 
 def test_evaluate_repeats_the_validation_figures(run, held_out_corpus, tmp_path):

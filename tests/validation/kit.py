@@ -61,6 +61,8 @@ class Faulty(InliningCompiler):
 
     def compile_plain(self, job, threshold=None):
         self._note("plain")
+        if (self._faults / "bug").exists():
+            raise TypeError("a bug of ours")
         return super().compile_plain(job, threshold)
 
     def compile(self, job, policy):

@@ -11,7 +11,7 @@ from mlcompopt.llvm import object_size
 from mlcompopt.llvm.link import linked_size
 from mlcompopt.validation import ModuleSizes, Report, evaluate, without_overlap
 from mlcompopt.validation.report import bootstrap_interval
-from tests.programs import cost_policy
+from tests.programs import cost_policy, source
 from tests.support import mlcompopt
 from tests.validation.kit import corpus_of, files_of, validate
 
@@ -74,6 +74,19 @@ def test_what_plain_clang_fails_on_is_left_out_and_named(pool, wheel, held, tmp_
     assert report.failed == 0 and "held/garbage" in caplog.text and "held/missing" in caplog.text
     with pytest.raises(UserError, match="No held-out module compiles"):
         evaluate(pool, wheel, [corpus_of(tmp_path / "bad", {"x": b"BC\xc0\xde"})], cost_policy(10))
+
+
+def test_modules_for_several_targets_get_no_false_linked_size(pool, wheel, tmp_path, caplog):
+    for number, target in enumerate(["x86_64", "aarch64", "aarch64"]):
+        path = tmp_path / f"m{number}.bc"
+        argv = [*wheel.clang, f"--target={target}-linux-gnu", "-xc++", "-Oz", "-emit-llvm", "-c"]
+        subprocess.run([*argv, "-", "-o", path], input=source(number), text=True, check=True)
+        command = ["-cc1", "-triple", f"{target}-unknown-linux-gnu", "-emit-obj", "-Oz"]
+        (tmp_path / f"m{number}.cmd").write_text("\0".join(command))
+    (tmp_path / "corpus_description.json").write_text(json.dumps({"modules": ["m0", "m1", "m2"]}))
+    report = evaluate(pool, wheel, [open_corpus(tmp_path)], cost_policy(10))
+    assert report.sizes.modules == 3 and report.unlinked and "several targets" in caplog.text
+    assert report.sizes.default_linked_size == report.sizes.default_size
 
 
 def test_overlap_is_found_by_content(running, pool, wheel, held, train_corpus, tmp_path, caplog):

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from mlcompopt import faults as blaming
 from mlcompopt.corpus import open_corpus
 from mlcompopt.errors import UserError
 from mlcompopt.policy import Policy
@@ -97,7 +98,7 @@ def test_a_failing_snapshot_is_never_the_best(running, held, tmp_path, caplog, f
         assert failed.sizes.default_size == first.sizes.default_size
         assert (failed.failed, failed.failures[0].module) == (1, "unit101")
         assert runner.best.step == best_step(tmp_path) == 1
-        assert "held/unit101 fails under the policy of step 2" in caplog.text
+        assert "held/unit101 fails under the policy of round 2" in caplog.text
         assert validate(runner, snapshot(GOOD, 3)).best
 
 
@@ -172,6 +173,33 @@ def test_a_resume_on_other_terms_scores_the_best_again(running, held, tmp_path, 
         after = validate(runner, snapshot(BAD, 2))
         assert runner.best.step == best_step(tmp_path) == 1
         assert runner.best.basis == after.basis != before.basis
+
+
+def test_the_earlier_best_wins_again_once_a_module_is_back(running, held, tmp_path, monkeypatch):
+    corpus = corpus_of(tmp_path / "held", files_of(held))
+    with running([corpus]) as runner:
+        validate(runner, snapshot(GOOD, 1))
+    monkeypatch.setattr(blaming, "ABSENT_SECONDS", 0)
+    away = corpus.modules[0].bitcode.rename(tmp_path / "away")
+    (tmp_path / "fail-1-unit101").touch()  # So that a worse policy wins meanwhile.
+    with running([corpus]) as runner:
+        assert validate(runner, snapshot(BAD, 2)).left_out == 1 and best_step(tmp_path) == 2
+    (tmp_path / "fail-1-unit101").unlink()
+    away.rename(corpus.modules[0].bitcode)
+    for expected in ([2, 1], []):
+        with running([corpus]) as runner:
+            runner.finish()
+            assert [report.step for report in runner.poll()] == expected
+            assert runner.best.step == best_step(tmp_path) == 1
+
+
+def test_our_own_bug_is_put_on_no_module(running, held, tmp_path):
+    (tmp_path / "bug").touch()
+    with running([held]) as runner:
+        with pytest.raises(TypeError):
+            validate(runner, snapshot(GOOD, 1))
+        (tmp_path / "bug").unlink()
+        assert validate(runner, snapshot(GOOD, 1)).left_out == 0
 
 
 def test_a_full_disk_is_told_and_outlived(running, held, tmp_path, caplog, monkeypatch):

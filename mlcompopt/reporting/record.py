@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from mlcompopt.errors import UserError
 from mlcompopt.files import read_json
+from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation import Report, current_reports, read_reports
 
 _log = logging.getLogger(__name__)
-_LOGS = ("run.json", "training.jsonl", "validation.jsonl")
 
 
 @dataclass(frozen=True)
-class Round:
+class LoggedRound:
     """What the report shows of a line of training.jsonl."""
 
     step: int
@@ -26,12 +26,12 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     """Whatever the run has written so far."""
 
-    root_dir: Path
+    folder: RunFolder
     facts: Mapping[str, Any]
-    rounds: Sequence[Round]
+    rounds: Sequence[LoggedRound]
     reports: Sequence[Report]
     """Those that compare with the latest, oldest first."""
     best: Report | None
@@ -41,21 +41,26 @@ class Run:
 
     @classmethod
     def read(cls, root_dir: Path) -> Self:
-        if not any((root_dir / name).is_file() for name in _LOGS):
+        folder = RunFolder(root_dir)
+        logs = folder.description, folder.training_log, folder.validation_log
+        if not any(path.is_file() for path in logs):
             raise UserError(
                 f"{root_dir} holds no training run. Give the --root_dir of `mlcompopt train`."
             )
-        reports = current_reports(list(read_reports(root_dir)))
+        facts = _optional(folder.description)
+        # Once a run goes on without validation, its reports no longer speak of its best policy.
+        validated = facts.get("validated", True)
+        reports = current_reports(list(read_reports(root_dir))) if validated else []
         best = next((report for report in reversed(reports) if report.best), None)
         return cls(
-            root_dir=root_dir,
-            facts=_optional(root_dir / "run.json"),
-            rounds=list(_rounds(root_dir / "training.jsonl")),
+            folder=folder,
+            facts=facts,
+            rounds=list(_rounds(folder.training_log)),
             reports=reports,
             best=best,
-            test=_test(root_dir / "test.json", best),
-            stats=_optional(root_dir / "stats.json"),
-            timeline=_optional(root_dir / "timeline.json"),
+            test=_test(folder.test, best),
+            stats=_optional(folder.stats),
+            timeline=_optional(folder.timeline),
         )
 
 
@@ -79,7 +84,7 @@ def _test(path: Path, best: Report | None) -> Report | None:
     return test if best is None or best.policy_digest == test.policy_digest else None
 
 
-def _rounds(path: Path) -> Iterator[Round]:
+def _rounds(path: Path) -> Iterator[LoggedRound]:
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -87,7 +92,7 @@ def _rounds(path: Path) -> Iterator[Round]:
             try:
                 line = json.loads(text)
                 reduction = line.get("reduction")
-                yield Round(
+                yield LoggedRound(
                     int(line["step"]),
                     int(line["compiles"]),
                     float(line["elapsed_seconds"]),
