@@ -1,6 +1,6 @@
 """Reads and compiles each module of a corpus, and reports what would spoil training.
 
-The exit status is 1 if a module can't be compiled, or if none asks the inliner anything.
+The exit status is 1 if a module can't be compiled to ELF, or if none asks the inliner anything.
 """
 
 import logging
@@ -29,7 +29,8 @@ def define_flags() -> None:
 def run() -> None:
     from mlcompopt.cli import settings
     from mlcompopt.corpus import open_corpus
-    from mlcompopt.corpus.check import Problem, check
+    from mlcompopt.corpus.check import check
+    from mlcompopt.corpus.inspection import Flaw
     from mlcompopt.llvm import find_toolchain
     from mlcompopt.pool import usable_cpu_count
     from mlcompopt.reporting.progress import Progress
@@ -48,10 +49,10 @@ def run() -> None:
         )
 
     shown = options.FLAGS.examples
-    for problem in Problem:
-        if found := [finding for finding in verdict.findings if finding.problem is problem]:
-            title, advice = problem.value
-            print(f"{'error' if problem.is_fatal else 'note'}: {title} ({len(found):,}). {advice}")
+    for flaw in Flaw:
+        if found := [finding for finding in verdict.findings if finding.flaw is flaw]:
+            title, advice = flaw.value
+            print(f"{'error' if flaw.is_fatal else 'note'}: {title} ({len(found):,}). {advice}")
             for finding in found[:shown]:
                 detail = finding.detail.partition("\n")[0]
                 print(f"  {finding.module}: {detail}" if detail else f"  {finding.module}")
@@ -61,7 +62,7 @@ def run() -> None:
         f"{verdict.usable:,} of {len(corpus.modules):,} modules can be trained on, "
         f"with {verdict.decisions:,} inlining decisions."
     )
-    if broken := sum(finding.problem.is_fatal for finding in verdict.findings):
-        raise UserError(f"{broken:,} of the modules can't be compiled. The fixes are above.")
+    if broken := sum(finding.flaw.is_fatal for finding in verdict.findings):
+        raise UserError(f"{broken:,} of the modules can't be trained on. The fixes are above.")
     if not verdict.usable:
         raise UserError("No module asks the inliner anything. Extract with --opt_level=Oz.")

@@ -1,24 +1,13 @@
-"""Picks the command, parses its flags, and turns the way it ends into an exit status.
+"""The `mlcompopt` program: picks the command to run.
 
 A command is a module of this package with `define_flags()` and `run()`. Its docstring is its
 help. Only the chosen one is imported, and it leaves slow imports to `run()`.
 """
 
-import difflib
-import errno
-import importlib
-import logging
+# Until `main` starts, Ctrl-C shows a traceback. So the other imports wait until then.
 import os
 import signal
 import sys
-import textwrap
-from types import ModuleType
-from typing import NoReturn
-
-from absl import app, flags
-from absl import logging as absl_logging
-
-from mlcompopt.errors import UserError
 
 _COMMANDS = {
     "demo": "train on bundled sources and show the result, in a few minutes",
@@ -30,14 +19,18 @@ _COMMANDS = {
     "evaluate": "score a stored policy on a corpus",
     "export": "turn a policy into a clang plugin, a SavedModel or a TFLite model",
 }
-_HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def main() -> NoReturn:
-    """The `mlcompopt` program."""
+def main() -> None:
+    """Ends the process, with the command's exit status."""
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _leave_at_once)
+    import difflib
+
+    from mlcompopt.cli.running import HELP, fail, run_command
+
     name, *arguments = sys.argv[1:] or ["--help"]
-    if name in _HELP or name == "help":
+    if name in HELP or name == "help":
         print("Usage: mlcompopt COMMAND [FLAGS]\n")
         print("\n".join(f"  {command:9} {summary}" for command, summary in _COMMANDS.items()))
         print("\n`mlcompopt COMMAND --help` lists a command's flags.")
@@ -49,100 +42,13 @@ def main() -> NoReturn:
         sys.exit(0)
     if name not in _COMMANDS:
         hint = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, _COMMANDS, 1))
-        _fail(f"There is no command {name!r}.{hint} `mlcompopt --help` lists them.", 2)
+        fail(f"There is no command {name!r}.{hint} `mlcompopt --help` lists them.", 2)
     if sys.platform != "linux":
-        _fail("mlcompopt runs on Linux only. Use a Linux container, a virtual machine or WSL 2.")
-
-    command = importlib.import_module(f"mlcompopt.cli.{name}")
-    inherited = set(flags.FLAGS)
-    command.define_flags()
-    own = [flag for flag in flags.FLAGS if flag not in inherited]
-    if _HELP.intersection(arguments):
-        print(_describe(name, command, own))
-        sys.exit(0)
-    app.run(
-        lambda _: _run(command),
-        argv=["mlcompopt", *arguments],
-        flags_parser=lambda argv: _parse(name, argv, own),
-    )
-    sys.exit(0)
+        fail("mlcompopt runs on Linux only. Use a Linux container, a virtual machine or WSL 2.")
+    run_command(name, arguments)
 
 
-def _describe(name: str, command: ModuleType, own: list[str]) -> str:
-    lines = [f"Usage: mlcompopt {name} [FLAGS]", "", (command.__doc__ or "").strip(), ""]
-    for flag in (flags.FLAGS[flag_name] for flag_name in own):
-        text = flag.help.partition(";\n    repeat this option")[0]
-        if flag.default not in (None, [], "", False):
-            text += f" Default: {flag.default}."
-        lines += [f"  --{flag.name}", textwrap.indent(textwrap.fill(text, 72), " " * 6)]
-    return "\n".join(lines)
-
-
-def _parse(name: str, argv: list[str], own: list[str]) -> list[str]:
-    see = f"`mlcompopt {name} --help` lists the flags."
-    try:
-        rest: list[str] = flags.FLAGS(argv)
-    except flags.UnrecognizedFlagError as error:
-        near = difflib.get_close_matches(error.flagname, own, 1)
-        hint = "".join(f" Did you mean --{flag}?" for flag in near)
-        _fail(f"{name} has no flag --{error.flagname}.{hint} {see}", 2)
-    except flags.Error as error:
-        _fail(f"{str(error).rstrip('.')}. {see}", 2)
-    if rest[1:]:
-        _fail(f"{rest[1]!r} belongs to no flag. Write it as --flag=value. {see}", 2)
-    return rest
-
-
-def _run(command: ModuleType) -> None:
-    from mlcompopt.pool import PoolError
-
-    logging.root.removeHandler(absl_logging.get_absl_handler())
-    logging.root.addHandler(_PlainLines())
-    logging.root.setLevel(logging.WARNING)
-    logging.getLogger("mlcompopt").setLevel(logging.INFO)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # File names need not be valid text.
-            stream.reconfigure(errors="backslashreplace")
-    received: list[int] = []
-
-    def interrupt(number: int, _: object) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
-
-    for number in _SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, interrupt)
-    try:
-        try:
-            command.run()
-        except Exception:
-            if received:  # Native code, TensorFlow's import for one, wraps what interrupts it.
-                raise KeyboardInterrupt from None
-            raise
-    except (UserError, PoolError) as error:
-        _fail(str(error).partition("\n  In call to configurable")[0])  # Gin appends that.
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = "Free some space" if full else "Check the path and its permissions"
-        place = f"{error.filename}: " if error.filename else ""
-        _fail(f"{place}{error.strerror or error}. {fix}, then run the command again.")
-    except KeyboardInterrupt:
-        _fail("Interrupted.", 128 + (received[0] if received else signal.SIGINT))
-
-
-class _PlainLines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        try:
-            # Looked up each time, since a progress bar replaces the stream while it shows.
-            print(label + self.format(record), file=sys.stderr, flush=True)
-        except OSError:
-            self.handleError(record)
-
-
-def _fail(message: str, status: int = 1) -> NoReturn:
-    print(f"mlcompopt: {message}", file=sys.stderr)
-    sys.exit(status)
+def _leave_at_once(number: int, _: object) -> None:
+    """Before a command runs there is nothing to clean up, and an import could wrap an exception."""
+    os.write(2, b"mlcompopt: Interrupted.\n")
+    os._exit(128 + number)

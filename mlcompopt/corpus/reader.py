@@ -177,7 +177,7 @@ def _inside_name(name: object, source: Path) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not is_argument(name):
         raise UserError(
             f"{source} lists {reprlib.repr(name)}, which is no module name. "
-            f"A name is a relative path of 1 to {MAX_NAME_LENGTH:,} characters."
+            f"A name is a relative path, and the system allows under {MAX_NAME_LENGTH:,} bytes."
         )
     plain = posixpath.normpath(name)
     if plain.startswith("/"):

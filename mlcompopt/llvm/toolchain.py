@@ -1,31 +1,28 @@
 """Choosing a clang, and finding out by trial what it can do."""
 
-import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
-import signal
-import subprocess
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+import time
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from mlcompopt.errors import UserError
+from mlcompopt.errors import MachineError, UserError
 from mlcompopt.llvm.channel import Header
 from mlcompopt.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, advised_compile
-from mlcompopt.llvm.process import Process, ToolError, run_tool
+from mlcompopt.llvm.process import ToolError, run_tool
+from mlcompopt.llvm.scratch import watched_scratch
 from mlcompopt.llvm.wheel import wheel_dir, wheel_driver
 
+_OLDEST, _NEWEST_TESTED = 19, 22
+_FIRST_WITH_CHANNEL = 17
 _PROBE_SECONDS = 60
 # One call, which any heuristic inlines.
 _PROBE_SOURCE = "static int next(int x) { return x + 1; }\nint f(int x) { return next(x); }\n"
 _WHAT_WORKS = (
-    "Use clang 19 or later (on Debian, apt install clang-19 and pass --clang_path=clang-19), "
-    "or --clang_path=wheel for the clang that came with mlcompopt."
+    f"Use clang {_OLDEST} or later (on Debian, apt install clang-{_OLDEST} and pass "
+    f"--clang_path=clang-{_OLDEST}), or --clang_path=wheel for the clang that came with mlcompopt."
 )
 
 
@@ -47,6 +44,10 @@ class Toolchain:
     labels_are_sound: bool
     """False where asking for the heuristic's answer overwrites a feature, as in clang 19."""
 
+    @property
+    def major_version(self) -> int | None:
+        return _major_version(self.version)
+
     def __str__(self) -> str:
         place = "the ziglang wheel" if self.request == "wheel" else self.clang[0]
         return f"{self.version} from {place}"
@@ -55,12 +56,10 @@ class Toolchain:
 def find_toolchain(clang_path: str | None = None) -> Toolchain:
     """Returns the clang at `clang_path`, which may be a name on PATH or `wheel`.
 
-    By default, that is `clang` on PATH if it can do the job, and else the wheel's.
+    By default, that is `clang` on PATH if its version is tested and it works, and else the wheel's.
     """
     if clang_path is None:
-        with contextlib.suppress(UserError):
-            return find_toolchain("clang")
-        clang_path = "wheel"
+        return _tested_clang_on_path() or find_toolchain("wheel")
     if clang_path == "wheel":
         driver = wheel_driver()
         return _probe(clang_path, driver[:2], driver)
@@ -69,6 +68,21 @@ def find_toolchain(clang_path: str | None = None) -> Toolchain:
         raise UserError(f"There is no program {clang_path!r} to compile with. {_WHAT_WORKS}")
     found = os.path.abspath(found)
     return _probe(found if os.sep in clang_path else clang_path, (found,), (found,))
+
+
+def _tested_clang_on_path() -> Toolchain | None:
+    try:
+        toolchain = find_toolchain("clang")
+    except MachineError:  # A passing fault must not decide which compiler is used.
+        raise
+    except UserError:
+        return None
+    return toolchain if _OLDEST <= (toolchain.major_version or 0) <= _NEWEST_TESTED else None
+
+
+def _major_version(banner: str) -> int | None:
+    match = re.search(r"clang version (\d+)", banner)
+    return int(match[1]) if match else None
 
 
 @functools.cache
@@ -82,20 +96,28 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Too
 
         return decide
 
-    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
-        folder = Path(scratch)
+    deadline = time.monotonic() + _PROBE_SECONDS
+    with watched_scratch(_PROBE_SECONDS) as (folder, spawner):
         (folder / "probe.c").write_text(_PROBE_SOURCE)
         argv = [*driver, "-x", "c", "-Oz", "-c", "probe.c", "-o", "probe.o", *INCLUDE_DEFAULT]
         try:
-            banner = run_tool([*clang, "--version"], folder, _spawn_briefly)
-            advised_compile(argv, advisor, folder, _spawn_briefly)
+            banner = run_tool([*clang, "--version"], folder, spawner)
+            title = banner.decode(errors="replace").partition("\n")[0]
+            if (major := _major_version(title)) and major < _FIRST_WITH_CHANNEL:
+                raise ToolError(f"it is clang {major}, which is too old.")
+            advised_compile(argv, advisor, folder, spawner)
             if not seen:
                 raise ToolError("its inliner asked for no advice")
-        except ToolError as error:
+        except (ToolError, MachineError) as error:
+            hung = time.monotonic() >= deadline
+            # A script whose interpreter is gone looks like a file that is briefly away.
+            cannot_start = isinstance(error.__cause__, FileNotFoundError)
+            if isinstance(error, MachineError) and not (hung or cannot_start):
+                raise
+            why = f"it ran for over {_PROBE_SECONDS} s" if hung else error
             raise UserError(
-                f"{clang[0]} can't take inlining advice: {error}\n{_WHAT_WORKS}"
-            ) from error
-    title = banner.decode(errors="replace").partition("\n")[0]
+                f"{clang[0]} can't take inlining advice: {why}\n{_WHAT_WORKS}"
+            ) from None
     fingerprint = f"{title} {os.path.getsize(clang[0])} {list(seen[0])}"
     return Toolchain(
         request=request,
@@ -107,23 +129,3 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Too
         features=tuple(name for name in seen[0] if name != DEFAULT_FEATURE),
         labels_are_sound=any(seen[0].get(DEFAULT_FEATURE, b"")),
     )
-
-
-@contextlib.contextmanager
-def _spawn_briefly(argv: Sequence[str], **options: Any) -> Iterator[Process]:
-    """Runs a program that may hang, or be a script around the real one."""
-    with subprocess.Popen(argv, process_group=0, **options) as process:
-
-        def kill() -> None:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-
-        timer = threading.Timer(_PROBE_SECONDS, kill)
-        timer.start()
-        try:
-            yield process
-        finally:
-            timer.cancel()
-            timer.join()
-            kill()

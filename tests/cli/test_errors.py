@@ -61,3 +61,19 @@ def test_a_gin_file_is_read_whatever_its_spelling(train_corpus, tmp_path, encodi
     flags = "--root_dir=run", f"--data_path={train_corpus}", "--gin_files=a.gin"
     done = mlcompopt("train", *flags, "--gin_bindings=Learning.window=9", check=False, cwd=tmp_path)
     assert "Learning.batch_size is -8" in done.stderr
+
+
+@pytest.mark.parametrize("module", ["difflib", "absl.app", "mlcompopt.cli.check", "psutil", "gin"])
+def test_ctrl_c_during_any_import_shows_no_traceback(module):
+    code = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Interrupter())
+import mlcompopt.__main__
+"""
+    done = subprocess.run([sys.executable, "-c", code, "check"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "mlcompopt: Interrupted.\n")

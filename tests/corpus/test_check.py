@@ -1,8 +1,13 @@
 import dataclasses
 import shutil
 
+import pytest
+
+from mlcompopt import faults
 from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.check import Problem, check
+from mlcompopt.corpus.check import check
+from mlcompopt.corpus.inspection import Flaw
+from mlcompopt.errors import MachineError
 from mlcompopt.llvm import find_toolchain
 from mlcompopt.llvm.bitcode import producer_version
 from tests import programs
@@ -12,7 +17,7 @@ from tests.support import mlcompopt, require
 
 def problems(folder, toolchain, timeout=120):
     verdict = check(open_corpus(folder), toolchain, workers=2, timeout=timeout)
-    return {(finding.module, finding.problem) for finding in verdict.findings}
+    return {(finding.module, finding.flaw) for finding in verdict.findings}
 
 
 def test_each_kind_of_problem_is_told_apart(tmp_path, toolchain):
@@ -33,29 +38,53 @@ def test_each_kind_of_problem_is_told_apart(tmp_path, toolchain):
         (tmp_path / f"{name}.bc").write_bytes(content)
         (tmp_path / f"{name}.cmd").write_text("" if name == "no_flags" else "-Oz\0")
     expected = {
-        "quiet": Problem.SILENT,
-        "fast": Problem.LEVEL,
-        "made_fast": Problem.LEVEL,
-        "bad_flag": Problem.FAILS,
-        "copy": Problem.DUPLICATE,
-        "gone": Problem.MISSING,
-        "good": Problem.DUPLICATE,
-        **dict.fromkeys(["cut", "text", "empty", "no_flags"], Problem.CORRUPT),
+        "quiet": Flaw.SILENT,
+        "fast": Flaw.LEVEL,
+        "made_fast": Flaw.LEVEL,
+        "bad_flag": Flaw.FAILS,
+        "copy": Flaw.DUPLICATE,
+        "gone": Flaw.MISSING,
+        "good": Flaw.DUPLICATE,
+        **dict.fromkeys(["cut", "text", "empty", "no_flags"], Flaw.CORRUPT),
     }
     assert problems(describe(tmp_path, ["good", *expected]), toolchain) == set(expected.items())
     assert f"version {producer_version(tmp_path / 'good.bc')}." in toolchain.version
 
 
+def test_other_formats_mixed_targets_and_the_longest_name(tmp_path, wheel):
+    (tmp_path / "a.c").write_text("static int g(int x) { return x; } int f(int x) { return g(x); }")
+    targets = ["x86_64-linux", "aarch64-linux", "aarch64-none-elf", "wasm32", "arm64-apple-macos"]
+    for target in targets:
+        front_end = ["-Oz", "-c", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "a.c"]
+        run(*wheel.driver, f"--target={target}", *front_end, "-o", f"{target}.bc", cwd=tmp_path)
+        (tmp_path / f"{target}.cmd").write_text(f"-Oz\0--target={target}\0")
+    assert problems(describe(tmp_path, [*targets, "n" * 4096]), wheel) == {
+        ("x86_64-linux", Flaw.TARGET),
+        ("wasm32", Flaw.NOT_ELF),
+        ("arm64-apple-macos", Flaw.NOT_ELF),
+        ("n" * 4096, Flaw.MISSING),
+    }
+
+
+def test_a_full_disk_is_no_finding(tmp_path, wheel, train_corpus, monkeypatch):
+    shutil.copy(train_corpus / "unit0.bc", tmp_path)
+    describe(tmp_path, ["unit0"], global_command_override=["-Oz"])
+    monkeypatch.setattr(faults, "RETRY_SECONDS", 0)
+    full = ("sh", "-c", "echo error: No space left on device; exit 1")
+    with pytest.raises(MachineError, match="No space left"):
+        problems(tmp_path, dataclasses.replace(wheel, driver=full))
+
+
 def test_bitcode_from_a_newer_compiler(held_out_corpus):
     found = problems(held_out_corpus, find_toolchain(require("clang-19")))
-    assert [problem for _, problem in found] == [Problem.TOO_NEW] * 4
+    assert [problem for _, problem in found] == [Flaw.TOO_NEW] * 4
 
 
 def test_a_compile_that_hangs_is_a_finding(tmp_path, wheel, train_corpus):
     shutil.copy(train_corpus / "unit0.bc", tmp_path)
     describe(tmp_path, ["unit0"], global_command_override=["-Oz"])
     hanging = dataclasses.replace(wheel, driver=("sh", "-c", "exec sleep 600"))
-    assert problems(tmp_path, hanging, timeout=0.5) == {("unit0", Problem.FAILS)}
+    assert problems(tmp_path, hanging, timeout=0.5) == {("unit0", Flaw.FAILS)}
 
 
 def test_the_command_fails_only_on_what_stops_training(held_out_corpus, tmp_path):

@@ -115,7 +115,7 @@ def test_local_thinlto_needs_its_override_filled_in(build, wheel):
     build.rename(build.with_name("moved"))
     corpus = open_corpus(folder)
     assert sorted(sizes(corpus, wheel)) == ["a.o", "b.o"]
-    assert not any(f.problem.is_fatal for f in check(corpus, wheel, workers=1, timeout=99).findings)
+    assert not any(f.flaw.is_fatal for f in check(corpus, wheel, workers=1, timeout=99).findings)
 
 
 def test_make_corpus_with_flags_from_either_side(build, wheel):
