@@ -24,9 +24,9 @@ def flag_edits(
 
 @gin.configurable("CpuLayout")  # type: ignore[untyped-decorator]
 def _cpu_layout(
-    order: Sequence[int] | None = None, trainer_cpus: int = 1
-) -> tuple[Sequence[int] | None, int]:
-    return order, trainer_cpus
+    order: Sequence[int] | None = None, trainer_cpus: int = 1, pin: bool | None = None
+) -> tuple[Sequence[int] | None, int, bool | None]:
+    return order, trainer_cpus, pin
 
 
 def load_gin() -> None:
@@ -44,13 +44,16 @@ def open_corpora(paths: Sequence[str | Path]) -> list[Corpus]:
 
 def cpu_plan() -> CpuPlan:
     """Who runs on which of this machine's CPUs."""
-    order, trainer_cpus = _cpu_layout()
+    order, trainer_cpus, pin = _cpu_layout()
+    if FLAGS.ray_address is not None:
+        order = None  # Each node has its own.
     try:
-        return plan_cpus(FLAGS.num_workers, trainer_cpus, order)
+        return plan_cpus(FLAGS.num_workers, trainer_cpus, order, pin=pin)
     except (TypeError, ValueError) as error:
         raise UserError(
             f"CpuLayout doesn't fit this machine: {error}. Bind CpuLayout.order to a list of CPU "
-            "numbers or None, and CpuLayout.trainer_cpus to a whole number."
+            "numbers or None, CpuLayout.trainer_cpus to a whole number, and CpuLayout.pin to "
+            "True, False or None."
         ) from error
 
 

@@ -53,7 +53,9 @@ class Planner(Generic[W]):
     def __init__(self, clock: Callable[[], float]) -> None:
         self.cpu_share = 0.0
         self.max_paused: int | None = None
-        """On each machine. Any started compile may have to pause, so this limits starts."""
+        """On each machine. Any started task may have to pause, so this limits starts."""
+        self.affordable: dict[str, int] = {}
+        """What each machine's memory allows, which is the limit where `max_paused` is None."""
         self.queued: dict[Side, int] = {"training": 0, "validation": 0}
         self._clock = clock
         self._now = clock()
@@ -194,7 +196,8 @@ class Planner(Generic[W]):
         actions: list[Start[W] | Lend[W]] = []
         for slot in list(self._vacant):
             node = slot.node
-            has_room = self.max_paused is None or self._started[node] < self.max_paused
+            limit = self.affordable.get(node) if self.max_paused is None else self.max_paused
+            has_room = limit is None or self._started[node] < limit
             if self._paused[node]:
                 worker = self._take(self._paused[node], slot)
                 actions.append(Lend(worker, slot.cpu))

@@ -11,16 +11,17 @@ leave a change half made. The thread ends whenever there is nothing to attend to
 
 import contextlib
 import logging
+import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from mlcompopt.lending.dispatcher import Batch, Dispatcher, Task
-from mlcompopt.pool import Call, CpuPlan, WorkerPool
+from mlcompopt.lending.pinning import process_pinned
+from mlcompopt.pool import Call, CpuPlan, PoolError, WorkerPool
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,18 +34,19 @@ class Scheduler:
 
     def __init__(self, pool: WorkerPool, plan: CpuPlan | None) -> None:
         self._trainer_cpus = plan.trainer if plan else ()
-        self._dispatcher = Dispatcher(pool, plan is not None, self._post)
+        self._dispatcher = Dispatcher(pool, plan, self._post)
         self._planner = self._dispatcher.planner
         self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.RLock()  # A generator may be finalised while this is held.
         self._serving = False
-        self._reserved: Counter[int] = Counter()
+        self._owner = os.getpid()
+        self._reservations: dict[object, Collection[int] | None] = {}
         self._ask(lambda: None)
 
     def run(self, tasks: Sequence[Task[T]]) -> Generator[tuple[int, Call[T]], None, None]:
         """Starts the tasks in order, and yields each one's index and call once that has settled.
 
-        A task whose machine is lost runs again elsewhere. Leaving early cancels the rest.
+        The pool retries a call whose machine is lost. Leaving early cancels the rest.
         """
         return self._run(Batch("training", list(tasks)))
 
@@ -54,13 +56,18 @@ class Scheduler:
 
     @contextlib.contextmanager
     def trainer_busy(self, cpus: Collection[int] | None = None) -> Iterator[None]:
-        """Keeps validation off these CPUs, by default the trainer's own."""
-        kept = self._trainer_cpus if cpus is None else tuple(cpus)
-        try:
-            self._ask(lambda: self._reserve(kept, 1))
+        """Keeps validation off these CPUs.
+
+        By default they are the trainer's, with the cores and caches that the plan keeps for it.
+        Where the workers are pinned, this process is then pinned there too.
+        """
+        key, kept = object(), None if cpus is None else tuple(cpus)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._post, lambda: self._release(key))
+            self._ask(lambda: self._reserve(key, kept))
+            if cpus is None and self._dispatcher.pins_here:
+                stack.enter_context(process_pinned(self._trainer_cpus))
             yield
-        finally:
-            self._post(lambda: self._reserve(kept, -1))
 
     @contextlib.contextmanager
     def lending(self, pool: WorkerPool) -> Iterator[None]:
@@ -72,6 +79,8 @@ class Scheduler:
             self._ask(lambda: self._dispatcher.set_borrower(None))
 
     def set_limits(self, cpu_share: float, max_paused: int | None) -> None:
+        """`max_paused` is for each machine. None works it out from that machine's memory."""
+
         def change() -> None:
             self._planner.cpu_share, self._planner.max_paused = cpu_share, max_paused
 
@@ -85,11 +94,17 @@ class Scheduler:
         """Who had the CPUs, ready for JSON and of bounded size."""
         return self._ask(self._planner.timeline)
 
-    def _reserve(self, cpus: Collection[int], change: int) -> None:
-        self._reserved.update(dict.fromkeys(cpus, change))
-        # A pool doesn't say which machine is the trainer's, so all keep those CPUs.
-        slots = self._dispatcher.slots
-        self._planner.reserve([slot for slot in slots if self._reserved[slot.cpu] > 0])
+    def _reserve(self, key: object, cpus: Collection[int] | None) -> None:
+        self._reservations[key] = cpus
+        self._apply_reservations()
+
+    def _release(self, key: object) -> None:
+        self._reservations.pop(key, None)
+        self._apply_reservations()
+
+    def _apply_reservations(self) -> None:
+        kept = map(self._dispatcher.slots, self._reservations.values())
+        self._planner.reserve([slot for slots in kept for slot in slots])
 
     def _run(self, batch: Batch) -> Generator[tuple[int, Call[Any]], None, None]:
         try:
@@ -118,6 +133,10 @@ class Scheduler:
         return answer.result()
 
     def _post(self, event: Callable[[], object]) -> None:
+        if os.getpid() != self._owner:
+            raise PoolError(
+                "a scheduler can't be used after a fork. Make a new one, with its pool."
+            )
         with self._lock:
             self._events.put(event)
             if not self._serving:

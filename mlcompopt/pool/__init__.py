@@ -14,6 +14,8 @@ from mlcompopt.pool.errors import (
     WorkerStartError,
 )
 from mlcompopt.pool.local import LocalWorkerPool
+from mlcompopt.pool.machine import Machine
+from mlcompopt.pool.movable import movable
 from mlcompopt.pool.profiler import PhaseUsage, ResourceProfiler
 from mlcompopt.pool.protocols import Worker, WorkerPool
 from mlcompopt.pool.shared_file import SharedFile
@@ -42,6 +44,7 @@ __all__ = [
     "CancellationManager",
     "CpuPlan",
     "LocalWorkerPool",
+    "Machine",
     "NodeLostError",
     "Percentiles",
     "PhaseUsage",
@@ -57,6 +60,7 @@ __all__ = [
     "WorkerPool",
     "WorkerStartError",
     "cpu_order",
+    "movable",
     "plan_cpus",
     "usable_cpu_count",
 ]

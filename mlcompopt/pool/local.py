@@ -64,7 +64,7 @@ class LocalWorkerPool:
 
     @property
     def workers(self) -> Sequence[Worker]:
-        return self._supervisor.workers
+        return tuple(worker for worker in self._supervisor.workers if worker.failure is None)
 
     def submit(
         self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
@@ -84,7 +84,7 @@ class LocalWorkerPool:
                 worker.set_paused(False)
 
     def set_affinity(self, cpus: Iterable[int]) -> None:
-        chosen = check_cpus(cpus, self._supervisor.allowed_cpus)
+        chosen = check_cpus(cpus, self._supervisor.machine.cpus)
         for worker in self.workers:
             worker.set_affinity(chosen)
 

@@ -14,6 +14,7 @@ from mlcompopt.pool.errors import (
     WorkerCrashError,
     WorkerStartError,
 )
+from mlcompopt.pool.machine import Machine
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.process import WorkerProcess
@@ -38,7 +39,7 @@ class Supervision(Protocol):
     router: Router
     factory: Sequence[Part]
     timeout: float
-    allowed_cpus: frozenset[int]
+    machine: Machine
     started: threading.Event
 
     def send(self, worker: "LocalWorker", header: Any, parts: Sequence[Part] = ()) -> bool: ...
@@ -62,7 +63,8 @@ class LocalWorker(BaseWorker):
         self.tree: ProcessTree | None = None
         self.ready = False
         self._supervisor = supervisor
-        self._cpus = supervisor.allowed_cpus
+        self.machine = supervisor.machine
+        self._cpus = frozenset(self.machine.cpus)
         self._nice: int | None = None
         self._spawned_at = 0.0  # These two are readings of clock().
         self._deadline = math.inf
@@ -84,7 +86,7 @@ class LocalWorker(BaseWorker):
             self.set_paused(False)
 
     def set_affinity(self, cpus: Iterable[int]) -> None:
-        chosen = check_cpus(cpus, self._supervisor.allowed_cpus)
+        chosen = check_cpus(cpus, self.machine.cpus)
         with self.router:
             self._cpus, tree = chosen, self.tree
         if tree is not None:

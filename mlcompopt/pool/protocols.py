@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from mlcompopt.pool.call import Call
+from mlcompopt.pool.machine import Machine
 from mlcompopt.pool.stats import PoolStats
 
 P = ParamSpec("P")
@@ -20,6 +21,10 @@ class Worker(Protocol):
     @property
     def node(self) -> str:
         """A name that the workers of one machine share."""
+
+    @property
+    def machine(self) -> Machine:
+        """The CPUs and memory of that machine."""
 
     @property
     def home_cpu(self) -> int:
@@ -48,7 +53,7 @@ class WorkerPool(Protocol):
 
     @property
     def workers(self) -> Sequence[Worker]:
-        """The workers as of now. On a cluster they come and go with their nodes."""
+        """Those that haven't been given up. On a cluster they come and go with their nodes."""
 
     def submit(
         self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs

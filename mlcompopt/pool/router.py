@@ -138,6 +138,7 @@ class Router:
         method: Callable[..., T],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        movable: bool = False,
     ) -> Call[T]:
         name = getattr(method, "__name__", "")
         if not name.isidentifier():
@@ -151,14 +152,14 @@ class Router:
                 self.end(record, Ending("serialization", error))
         else:
             record.submitted_at = now()
-            self.enqueue(record, worker)
+            self.enqueue(record, worker, movable)
         return call
 
-    def enqueue(self, record: CallRecord, worker: BaseWorker | None) -> None:
+    def enqueue(self, record: CallRecord, worker: BaseWorker | None, movable: bool = False) -> None:
         with self:
             if self.closed:
                 raise PoolClosedError("the pool is closed")
-            record.pinned = worker is not None
+            record.pinned = worker is not None and not movable
             self._place(record, worker)
 
     def requeue(self, record: CallRecord, worker: BaseWorker) -> None:
@@ -167,6 +168,8 @@ class Router:
         self._place(record, worker if record.pinned else None, first=True)
 
     def _place(self, record: CallRecord, worker: BaseWorker | None, first: bool = False) -> None:
+        if worker is not None and worker.failure is not None and not record.pinned:
+            worker = None
         failure = self.failure if worker is None else worker.failure
         if failure is not None:
             self.refuse(record, failure)
@@ -200,11 +203,11 @@ class Router:
             self._ended.append(record)
 
     def retire(self, worker: BaseWorker, failure: PoolError) -> None:
-        """Fails the calls that wait for this worker, now and later."""
+        """Moves or fails the calls that wait for this worker, now and later."""
         worker.failure = failure
         self._idle.pop(worker, None)
         while worker.queue:
-            self.refuse(worker.queue.popitem(last=False)[0], failure)
+            self._place(worker.queue.popitem(last=False)[0], worker)
 
     def fail(self, failure: PoolError) -> None:
         """Fails the calls that wait for any worker, now and until `failure` is cleared."""

@@ -13,6 +13,7 @@ from typing import Any
 from mlcompopt.pool.errors import PoolError, WorkerStartError
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.local_worker import LocalWorker
+from mlcompopt.pool.machine import Machine
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.record import Ending
@@ -33,7 +34,7 @@ class Supervisor:
         self.router = Router()
         self.factory = factory
         self.timeout = math.inf if timeout is None else timeout
-        self.allowed_cpus = frozenset(os.sched_getaffinity(0))
+        self.machine = Machine.here()
         self.workers = tuple(LocalWorker(self, os.uname().nodename, cpu) for cpu in homes)
         self.router.workers.extend(self.workers)
         self.started = threading.Event()

@@ -7,6 +7,8 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+import psutil
+
 from mlcompopt.pool.checks import check_cpus
 
 _ROOT = Path("/")
@@ -30,6 +32,7 @@ class CpuPlan:
     workers: tuple[int, ...]  # Each worker's home.
     trainer: tuple[int, ...]  # What the trainer keeps during its update.
     validation: tuple[int, ...]  # The homes that validation may borrow meanwhile.
+    pin: bool | None = True  # None pins only on a machine whose CPUs the workers fill.
 
 
 def _text(path: Path) -> str:
@@ -81,13 +84,13 @@ def cpu_order() -> tuple[int, ...]:
     return tuple(cpu.id for cpu in read_topology())
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroups and their ancestors, any of which may hold the tightest quota."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             relative = Path(path.lstrip("/"))
-            for mount in {controllers, "cpu"} if controllers else {""}:
+            for mount in {controllers, controller} if controllers else {""}:
                 # A container sees its own cgroup at the top, whatever the path says.
                 for folder in (relative, *relative.parents):
                     yield root / "sys/fs/cgroup" / mount / folder
@@ -103,7 +106,17 @@ def _quota(folder: Path) -> float:
 def usable_cpu_count(allowed: Collection[int] | None = None, root: Path = _ROOT) -> int:
     """The CPUs in the affinity mask, or the cgroup's quota rounded up if that is fewer."""
     count = len(os.sched_getaffinity(0) if allowed is None else allowed)
-    return max(1, math.ceil(min([count, *map(_quota, _cgroup_folders(root))])))
+    return max(1, math.ceil(min([count, *map(_quota, _cgroup_folders(root, "cpu"))])))
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """The machine's available bytes, or the cgroup's limit if that is less."""
+    limits = [
+        _text(folder / name)
+        for folder in _cgroup_folders(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    return min([psutil.virtual_memory().available, *map(int, filter(str.isdigit, limits))])
 
 
 def plan_cpus(
@@ -112,14 +125,20 @@ def plan_cpus(
     order: Sequence[int] | None = None,
     *,
     topology: Sequence[Cpu] | None = None,
+    pin: bool | None = None,
 ) -> CpuPlan:
     """Shares out the CPUs. `order` replaces `cpu_order()`, and `topology` this machine's.
 
     The trainer gets the first CPUs. Validation gets the other homes, less those on the trainer's
     cores, and less those on its caches if that leaves at least three quarters of them.
+    Giving an `order` turns pinning on, unless `pin` is False.
     """
     if trainer_cpus < 1 or (workers is not None and workers < 1):
         raise ValueError("workers and trainer_cpus must be at least 1")
+    if pin is not None and not isinstance(pin, bool):
+        raise TypeError(f"pin must be True, False or None, not {pin!r}")
+    if pin is None and order is not None:
+        pin = True
     cpus = {cpu.id: cpu for cpu in (read_topology() if topology is None else topology)}
     ids = list(cpus if order is None else dict.fromkeys(order))
     check_cpus(ids, cpus)
@@ -134,4 +153,4 @@ def plan_cpus(
     apart = [cpu for cpu in others if cpus[cpu].cache not in caches]
     if len(apart) >= 0.75 * len(others):
         others = apart
-    return CpuPlan(homes, tuple(trainer), tuple(others or trainer))
+    return CpuPlan(homes, tuple(trainer), tuple(others or trainer), pin)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from mlcompopt.pool.cluster.runtime import LOOPBACK_SWITCH
+from mlcompopt.pool.cluster.internals import LOOPBACK_SWITCH
 from tests.support import wait_until
 
 ENVIRONMENT = {
@@ -25,7 +25,7 @@ ENVIRONMENT = {
 _DIE_WITH_PARENT = "import ctypes; ctypes.CDLL(None).prctl(1, 9)"  # PR_SET_PDEATHSIG, SIGKILL
 _HEAD = """
 from unittest import mock
-from mlcompopt.pool.cluster.runtime import on_loopback
+from mlcompopt.pool.cluster.internals import on_loopback
 with on_loopback(), mock.patch("ray._private.node.Node.start_ray_client_server"):
     from ray.scripts.scripts import main
     main()

@@ -90,9 +90,9 @@ def test_a_request_that_cannot_be_met_names_the_shortfall(cluster, head):
     wait_until(lambda: not head.leftovers(), PATIENCE)
 
 
-def test_local_starts_ray_and_leaves_nothing_of_it(cluster):
+def test_local_starts_ray_and_leaves_nothing_of_it(cluster, tmp_path):
     script = """
-import os, psutil, signal, threading
+import os, psutil, ray, signal, threading
 from mlcompopt.pool import RayWorkerPool
 class Tool:
     def nice(self):
@@ -103,6 +103,7 @@ thread.start()
 thread.join()
 with made[0] as pool:
     assert pool.submit(Tool.nice).result() == os.nice(0)
+    assert not ray.get_runtime_context().runtime_env, "Ray uploads the folder"
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     started = psutil.Process().children(recursive=True)
     for process in started:
@@ -114,7 +115,12 @@ alive = psutil.wait_procs(started, 30)[1]
 assert all(process.status() == "zombie" for process in alive), alive
 """
     environment = {**os.environ, "RAY_TMPDIR": str(cluster.folder)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    # Ray knows `uv run` by its command line alone.
+    (tmp_path / "run").write_text('"$@"; exit')
+    command = ["uv", "run", sys.executable, "-c", script]
+    done = subprocess.run(
+        command, executable="sh", cwd=tmp_path, env=environment, capture_output=True
+    )
     assert (done.returncode, done.stderr.decode()) == (0, "")
 
 

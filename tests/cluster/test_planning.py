@@ -4,6 +4,7 @@ import pytest
 
 from mlcompopt.pool.cluster import placement
 from mlcompopt.pool.cluster.file_cache import FileCache
+from mlcompopt.pool.cluster.messages import DropFile, StoreFile
 from mlcompopt.pool.cluster.runtime import Node
 
 
@@ -40,10 +41,12 @@ def test_the_cache_drops_the_least_recently_used_but_nothing_in_use(tmp_path):
     for name in "abcde":
         (tmp_path / name).write_bytes(bytes(100_000))
 
+    verbs = {StoreFile: "store", DropFile: "drop"}
+
     def call(worker, names):
         orders = []
         cache.provide(worker, [str(tmp_path / name) for name in names], orders)
-        return [f"{order[0]} {order[1][-1]}" for order in orders]
+        return [f"{verbs[type(order)]} {order.name[-1]}" for order in orders]
 
     assert call(0, "a") == ["store a"]
     assert call(1, "bcb") == ["store b", "store c"]
@@ -51,5 +54,5 @@ def test_the_cache_drops_the_least_recently_used_but_nothing_in_use(tmp_path):
     assert call(1, "d") == ["store d", "drop c"]
     assert call(1, "abcde") == ["store c", "store e"]
     assert call(1, "e") == ["drop b", "drop c"]
-    assert [order[0] for order in cache.forget(1)] == ["drop"]
+    assert [type(order) for order in cache.forget(1)] == [DropFile]
     assert call(1, "e") == ["store e"]

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from mlcompopt.pool import cpu_order, plan_cpus, usable_cpu_count
-from mlcompopt.pool.topology import read_topology
+from mlcompopt.pool.topology import free_memory, read_topology
 
 
 def _write(path, text):
@@ -109,6 +109,23 @@ def test_a_quota_anywhere_above_us_limits_the_count(tmp_path, version, folder, q
         _write(groups / "pod/job/cpu.max", "max 100000")
         _write(groups / folder / "cpu.max", f"{quota or 'max'} 100000")
     assert usable_cpu_count(range(8), tmp_path) == count
+
+
+@pytest.mark.parametrize(
+    ("group", "file"),
+    [("0::/pod/job", "pod/memory.max"), ("4:memory:/job", "memory/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_bounds_its_free_memory(tmp_path, group, file):
+    _write(tmp_path / "proc/self/cgroup", group)
+    _write(tmp_path / "sys/fs/cgroup" / file, "max")
+    assert free_memory(tmp_path) > 4096
+    _write(tmp_path / "sys/fs/cgroup" / file, 4096)
+    assert free_memory(tmp_path) == 4096
+
+
+def test_pin_must_be_a_truth_value():
+    with pytest.raises(TypeError, match="True, False or None, not 'no'"):
+        plan_cpus(pin="no")
 
 
 def test_this_machine():

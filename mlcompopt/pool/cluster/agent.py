@@ -9,63 +9,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, assert_never, cast
 
 from mlcompopt.pool import pickling
 from mlcompopt.pool.call import Call, CallTiming
+from mlcompopt.pool.cluster import messages
+from mlcompopt.pool.cluster.messages import Answer, News, Order, Payload, Refused, Started
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.local import LocalWorkerPool
 from mlcompopt.pool.local_worker import LocalWorker
-from mlcompopt.pool.messages import Reply
+from mlcompopt.pool.machine import Machine
 from mlcompopt.pool.profiler import Usage, tree_usage
 from mlcompopt.pool.record import CallRecord
-from mlcompopt.pool.topology import cpu_order
-
-Order = tuple[Any, ...]
-"""The name of one of the agent's order methods, and its arguments."""
 
 _NEWS_SECONDS = 0.5
 # Removes the node's folder when the actor ends, which is usually by SIGKILL.
 _JANITOR = "import os, shutil, sys; os.read(0, 1); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
-class Machine(NamedTuple):
-    """Nodes in containers on one machine have the same `boot_id`, and may share CPUs."""
-
-    boot_id: str
-    cpus: tuple[int, ...]
-    agent_pid: int
-
-
-class Answer(NamedTuple):
-    """The end of a worker's call: its reply, or a PoolError, or neither if it was cancelled."""
-
-    worker: int
-    timing: CallTiming
-    reply: Reply | None = None
-    parts: Sequence[bytes | bytearray] = ()
-    error: BaseException | None = None
-
-
-class News(NamedTuple):
-    answers: list[Answer]
-    pids: list[int]
-    replaced_workers: int
-    usage: Usage
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def detach(parts: Sequence[pickling.Part]) -> list[bytes | bytearray]:
-    """Copies for Ray to carry. An array made from a bytearray is writable, as the original was."""
-    return [*map(bytes, parts[:1]), *map(bytearray, parts[1:])]
-
-
-def _build(factory: Sequence[bytes | bytearray]) -> object:
+def _build(factory: Payload) -> object:
     return pickling.load(factory)()
 
 
@@ -78,7 +42,7 @@ class Agent:
         self._calls: dict[int, Call[Any]] = {}
         self._answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
         self._paused: set[int] = set()
-        self._held = False
+        self._suspended = False
         self._failed_stores: dict[str, OSError] = {}
         self._usage = Usage()
         self._measured_at = self._cpu_seconds_at_start = 0.0
@@ -91,23 +55,22 @@ class Agent:
         self._folder.mkdir(0o700)
 
     def start(
-        self, factory: list[bytes | bytearray], count: int, timeout: float | None, path: list[str]
-    ) -> tuple[Machine, list[int]] | str:
-        """Returns the workers' ids, or why there are none."""
+        self, factory: Payload, count: int, timeout: float | None, path: list[str]
+    ) -> Started | Refused:
         sys.path.extend(each for each in path if each not in sys.path and os.path.exists(each))
         try:
             self._pool = LocalWorkerPool(functools.partial(_build, factory), count, timeout)
         except Exception as error:
-            return str(error)
+            return Refused(str(error))
         self._workers = cast(Sequence[LocalWorker], self._pool.workers)
         self._cpu_seconds_at_start = tree_usage().cpu_seconds
-        return Machine(boot_id(), cpu_order(), os.getpid()), [w.pid for w in self._workers]
+        return Started(Machine.here(), os.getpid(), [worker.pid for worker in self._workers])
 
     def apply(self, orders: Sequence[Order]) -> list[Exception | None]:
         errors: list[Exception | None] = []
-        for name, *arguments in orders:
+        for order in orders:
             try:
-                getattr(self, f"_{name}")(*arguments)
+                self._carry_out(order)
                 errors.append(None)
             except (OSError, ValueError) as error:
                 errors.append(error)
@@ -133,9 +96,36 @@ class Agent:
             self._usage,
         )
 
-    def _call(
-        self, index: int, method: str, parts: list[bytes | bytearray], files: Mapping[str, str]
-    ) -> None:
+    def _carry_out(self, order: Order) -> None:
+        match order:
+            case messages.StartCall():
+                self._call(order)
+            case messages.CancelCall(index):
+                if (call := self._calls.get(index)) is not None:
+                    call.cancel()
+            case messages.SetPaused(index, paused):
+                (self._paused.add if paused else self._paused.discard)(index)
+                self._apply_pause(index)
+            case messages.SetSuspended(suspended):
+                self._suspended = suspended
+                for index in range(len(self._workers)):
+                    self._apply_pause(index)
+            case messages.SetAffinity(index, cpus):
+                self._workers[index].set_affinity(cpus)
+            case messages.SetNice(index, nice):
+                self._workers[index].set_nice(nice)
+            case messages.StoreFile(name, content):
+                self._store(name, content)
+            case messages.DropFile(name):
+                self._failed_stores.pop(name, None)
+                shutil.rmtree((self._folder / name).parent, ignore_errors=True)
+            case messages.Close():
+                self._close()
+            case _:
+                assert_never(order)
+
+    def _call(self, order: messages.StartCall) -> None:
+        index, method, parts, files = order
         worker = self._workers[index]
         for name in files.values():
             if error := self._failed_stores.get(name):
@@ -156,28 +146,11 @@ class Agent:
             self._answers.put(Answer(index, call.timing, error=error))
         else:
             reply, parts = call.result()
-            self._answers.put(Answer(index, call.timing, reply, detach(parts)))
+            self._answers.put(Answer(index, call.timing, reply, messages.detach(parts)))
 
-    def _cancel(self, index: int) -> None:
-        if (call := self._calls.get(index)) is not None:
-            call.cancel()
-
-    def _pause(self, index: int, paused: bool) -> None:
-        (self._paused.add if paused else self._paused.discard)(index)
+    def _apply_pause(self, index: int) -> None:
         with self._workers[index].router:
-            self._workers[index].set_paused(paused or self._held)
-
-    def _hold(self, held: bool) -> None:
-        """Ctrl-Z in the driver, or the end of it."""
-        self._held = held
-        for index in range(len(self._workers)):
-            self._pause(index, index in self._paused)
-
-    def _pin(self, index: int, cpus: Sequence[int]) -> None:
-        self._workers[index].set_affinity(cpus)
-
-    def _nice(self, index: int, nice: int) -> None:
-        self._workers[index].set_nice(nice)
+            self._workers[index].set_paused(index in self._paused or self._suspended)
 
     def _store(self, name: str, content: bytes) -> None:
         try:
@@ -185,10 +158,6 @@ class Agent:
             (self._folder / name).write_bytes(content)
         except OSError as error:
             self._failed_stores[name] = error
-
-    def _drop(self, name: str) -> None:
-        self._failed_stores.pop(name, None)
-        shutil.rmtree((self._folder / name).parent, ignore_errors=True)
 
     def _close(self) -> None:
         if self._pool is not None:

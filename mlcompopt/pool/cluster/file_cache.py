@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterable
 
-from mlcompopt.pool.cluster.agent import Order
+from mlcompopt.pool.cluster.messages import DropFile, Order, StoreFile
 
 _BLOCK_BYTES = 8192  # What a small file and its folder take on disk.
 _Version = tuple[str, int, int, int]
@@ -54,7 +54,7 @@ class FileCache:
         self._size += version[3] + _BLOCK_BYTES
         self.files_sent += 1
         self.bytes_sent += len(content)
-        return "store", name, content
+        return StoreFile(name, content)
 
     def _evict(self, orders: list[Order]) -> None:
         busy = set().union(*self._in_use.values())
@@ -66,4 +66,4 @@ class FileCache:
 
     def _drop(self, version: _Version) -> Order:
         self._size -= version[3] + _BLOCK_BYTES
-        return "drop", self._names.pop(version)
+        return DropFile(self._names.pop(version))

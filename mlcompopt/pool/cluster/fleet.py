@@ -7,8 +7,8 @@ import time
 
 from mlcompopt.pool import procfs
 from mlcompopt.pool.cluster import placement
-from mlcompopt.pool.cluster.agent import boot_id
-from mlcompopt.pool.cluster.link import Link, Recipe
+from mlcompopt.pool.cluster.demand import Demand
+from mlcompopt.pool.cluster.link import START_SECONDS, Link, Recipe
 from mlcompopt.pool.cluster.runtime import Connection, Node
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
@@ -16,6 +16,7 @@ from mlcompopt.pool.router import Router
 
 _MAX_LOSSES_PER_NODE = 3
 _STABLE_SECONDS = 600.0
+_SCALE_UP_SECONDS = 600.0
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Fleet:
     ) -> None:
         self.connection = connection
         self.router = Router()
+        self.demand = Demand()
         self.links: tuple[Link, ...] = ()
         self.ended: list[Link] = []  # Whose threads may still run.
         self.paused = False  # These two are what the workers of a new node inherit.
@@ -46,23 +48,42 @@ class Fleet:
     def starting(self) -> bool:
         return any(not link.workers for link in self.links)
 
+    @property
+    def _patience(self) -> float:
+        """A head without CPUs is the mark of a cluster that boots machines on demand."""
+        if self._recipe.start_timeout is not None:
+            return self._recipe.start_timeout
+        return START_SECONDS if all(node.cpus for node in self._nodes) else _SCALE_UP_SECONDS
+
+    @property
+    def _lacking(self) -> int:
+        wanted = 0 if self._beside else self._count or 1
+        return max(0, wanted - sum(link.count for link in self.links))
+
     def start(self) -> None:
         """Returns when the workers are there. A node that is refused now fails the pool."""
-        deadline = time.monotonic() + self._recipe.start_timeout
+        began, told = time.monotonic(), False
         while True:
-            overdue = time.monotonic() > deadline
+            overdue = time.monotonic() - began > self._patience
             self.reconcile(strict=True, recruit=not overdue)
             if not self.starting:
                 if len(self.router.workers) >= (1 if self._beside else self._count or 1):
                     return
                 if overdue:
                     raise self._shortfall(self._count or 1)
+            if self._lacking and not told:
+                told = True
+                _log.info(
+                    "Waiting up to %g s for %d more CPUs in the cluster",
+                    self._patience,
+                    self._lacking,
+                )
             time.sleep(0.05)
 
     def _shortfall(self, wanted: int) -> WorkerStartError:
         have, nodes = len(self.router.workers), self._nodes
         return WorkerStartError(
-            f"{wanted} workers are wanted, but after {self._recipe.start_timeout:g} s the cluster "
+            f"{wanted} workers are wanted, but after {self._patience:g} s the cluster "
             f"has room for {have}: {wanted - have} short. Its {len(nodes)} nodes have "
             f"{sum(node.cpus for node in nodes):g} CPUs in all, and a worker needs a free one. "
             "Add nodes, or ask for fewer workers."
@@ -78,13 +99,14 @@ class Fleet:
             self._drop_failed(strict)
             if recruit:
                 self._recruit()
+                self.demand.show(self._lacking)
         for link in self.links:
             if not link.starting and not link.workers:
                 self._open(link)
         with self.router:
             if self.router.workers:
                 self._had_workers_at = time.monotonic()
-            elif time.monotonic() - self._had_workers_at > self._recipe.start_timeout:
+            elif time.monotonic() - self._had_workers_at > self._patience:
                 self.router.fail(self.router.failure or self._shortfall(1))
 
     def _drop_failed(self, strict: bool) -> None:
@@ -146,8 +168,8 @@ class Fleet:
         with self.router:
             if link.failure is not None or self.router.closed:
                 return
-            machine = link.machine
-            if machine.boot_id == boot_id() and machine.agent_pid in procfs.family([os.getpid()]):
+            machine, agent_pid, _ = link.started
+            if machine.is_here and agent_pid in procfs.family([os.getpid()]):
                 self._descendants.add(link)
             link.open(self._homes(link))
             self.router.failure = None
@@ -160,13 +182,14 @@ class Fleet:
     def _homes(self, link: Link) -> list[int]:
         if link in self._hosts:
             return [worker.home_cpu for worker in self._hosts[link].workers[: link.count]]
+        machine = link.started.machine
         taken = [
             worker.home_cpu
             for other in self.links
             for worker in other.workers
-            if other.machine.boot_id == link.machine.boot_id
+            if worker.machine.boot_id == machine.boot_id
         ]
-        return placement.choose_homes(link.machine.cpus, taken, link.count)
+        return placement.choose_homes(machine.cpus, taken, link.count)
 
     def usage(self) -> Usage:
         """Of the nodes that a profiler doesn't see among this process's descendants."""

@@ -2,18 +2,30 @@
 
 import dataclasses
 import logging
-import queue
 import sys
 import threading
 from collections.abc import Sequence
 
-from mlcompopt.pool.cluster.agent import Agent, Machine, News, Order, detach
+from mlcompopt.pool.cluster.agent import Agent
 from mlcompopt.pool.cluster.file_cache import FileCache
+from mlcompopt.pool.cluster.messages import (
+    Close,
+    News,
+    Order,
+    Payload,
+    Refused,
+    StartCall,
+    Started,
+    detach,
+)
+from mlcompopt.pool.cluster.outbox import Batch, ForgetFiles, Outbox, Receipt, SendCall, StopSending
 from mlcompopt.pool.cluster.runtime import Actor, Node
 from mlcompopt.pool.cluster.worker import RemoteWorker
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
 from mlcompopt.pool.router import Router
+
+START_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -22,29 +34,16 @@ _log = logging.getLogger(__name__)
 class Recipe:
     """What every node of a pool is set up with."""
 
-    factory: list[bytes | bytearray]
+    factory: Payload
     timeout: float | None
-    start_timeout: float
+    start_timeout: float | None
     cache_bytes: int
 
 
-class Receipt:
-    """Is signed when the node has carried out an order, or is gone."""
-
-    def __init__(self) -> None:
-        self.signed = threading.Event()
-        self.error: Exception | None = None
-
-    def wait(self, timeout: float | None = None) -> None:
-        self.signed.wait(timeout)
-        if self.error is not None:
-            raise self.error
-
-
 class Link:
-    """Makes one actor with `count` workers. `starting` ends with a `machine` or a `failure`."""
+    """Makes one actor with `count` workers. `starting` ends with `started` or a `failure`."""
 
-    machine: Machine
+    started: Started
 
     def __init__(
         self, router: Router, recipe: Recipe, node: Node, count: int, reserved_cpus: float
@@ -56,12 +55,10 @@ class Link:
         self.workers: list[RemoteWorker] = []
         self.usage = Usage()
         self.cache = FileCache(recipe.cache_bytes)
+        self.outbox = Outbox()
         self._recipe = recipe
-        self._pids: list[int] = []
         self._replaced = 0
         self._closing = False
-        self._silent = False  # No order will be carried out any more.
-        self._outbox: queue.SimpleQueue[tuple[Order, Receipt | None]] = queue.SimpleQueue()
         self._actor = Actor(Agent, node, reserved_cpus)
         self._sender = threading.Thread(target=self._send, name="mlcompopt-orders", daemon=True)
         self._receiver = threading.Thread(target=self._receive, name="mlcompopt-news", daemon=True)
@@ -70,32 +67,21 @@ class Link:
     def open(self, homes: Sequence[int]) -> None:
         """Makes the handles of a started link."""
         self.workers = [
-            RemoteWorker(self, index, pid, home)
-            for index, (pid, home) in enumerate(zip(self._pids, homes, strict=True))
+            RemoteWorker(self.router, self.outbox, self.node, self.started, index, home)
+            for index, home in enumerate(homes)
         ]
         self.router.workers.extend(self.workers)
         self._receiver.start()
-
-    def post(self, *order: object) -> None:
-        self._outbox.put((order, None))
-
-    def request(self, *order: object) -> Receipt:
-        """Takes no lock, so that a signal handler may call it."""
-        receipt = Receipt()
-        self._outbox.put((order, receipt))
-        if self._silent:
-            receipt.signed.set()
-        return receipt
 
     def begin_closing(self) -> Receipt:
         self._closing = True
         if self.starting:
             self._actor.kill()
-        return self.request("close")
+        return self.outbox.request(Close())
 
     def abandon(self, failure: NodeLostError) -> None:
         """Stops using the node. Killing the actor makes sure that its calls don't also finish."""
-        self.post("stop")
+        self.outbox.post(StopSending())
         self._actor.kill()
         with self.router:
             if self.failure is None:
@@ -124,56 +110,52 @@ class Link:
         path = [each for each in sys.path if isinstance(each, str)]
         arguments = (recipe.factory, self.count, recipe.timeout, path)
         # Only the placement has a deadline. The node's own pool limits the factory.
-        self._actor.call("apply", [], timeout=recipe.start_timeout)
+        self._actor.call("apply", [], timeout=recipe.start_timeout or START_SECONDS)
         started = self._actor.call("start", *arguments)
-        if isinstance(started, str):
-            self.failure = WorkerStartError(f"node {self.node.address} is refused: {started}")
-            raise NodeLostError(started)
-        self.machine, self._pids = started
+        if isinstance(started, Refused):
+            self.failure = WorkerStartError(
+                f"node {self.node.address} is refused: {started.reason}"
+            )
+            raise NodeLostError(started.reason)
+        self.started = started
         self.starting = False
 
     def _send(self) -> None:
         failure = NodeLostError(f"node {self.node.address} was given up")
-        batch: list[tuple[Order, Receipt | None]] = []
+        batch: Batch = []
         try:
             self._start()
-            while True:
-                batch = [self._outbox.get(), *self._drain()]
-                if any(order == ("stop",) for order, _ in batch):
-                    break
-                self._deliver(batch)
-                batch = []
+            while self._deliver(batch := self.outbox.take()):
+                batch = []  # So that an idle link keeps no payload alive.
         except NodeLostError as error:
             failure = error
         finally:
-            self._silent = True
-            for _, receipt in (*batch, *self._drain()):
-                if receipt is not None:
-                    receipt.signed.set()
+            self.outbox.close(batch)
             self.abandon(failure)
             self.starting = False
 
-    def _drain(self) -> list[tuple[Order, Receipt | None]]:
-        return [self._outbox.get() for _ in range(self._outbox.qsize())]
-
-    def _deliver(self, batch: list[tuple[Order, Receipt | None]]) -> None:
+    def _deliver(self, batch: Batch) -> bool:
+        """False if it is time to stop."""
         orders: list[Order] = []
         receipts: dict[int, Receipt] = {}
-        for order, receipt in batch:
-            if order[0] == "forget":
-                orders += self.cache.forget(order[1])
-                continue
-            if order[0] == "call":
-                _, index, method, request = order
-                files = self.cache.provide(index, request.files, orders)
-                order = ("call", index, method, detach(request.parts), files)
-            if receipt is not None:
-                receipts[len(orders)] = receipt
-            orders.append(order)
+        for item, receipt in batch:
+            match item:
+                case StopSending():
+                    return False
+                case ForgetFiles(worker):
+                    orders += self.cache.forget(worker)
+                case SendCall(worker, method, request):
+                    files = self.cache.provide(worker, request.files, orders)
+                    orders.append(StartCall(worker, method, detach(request.parts), files))
+                case _:
+                    if receipt is not None:
+                        receipts[len(orders)] = receipt
+                    orders.append(item)
         errors = self._actor.call("apply", orders)
         for position, receipt in receipts.items():
             receipt.error = errors[position]
             receipt.signed.set()
+        return True
 
     def _receive(self) -> None:
         try:

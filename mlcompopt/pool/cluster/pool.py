@@ -20,9 +20,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 from mlcompopt.pool import job_control, pickling, profiler
 from mlcompopt.pool.call import Call
 from mlcompopt.pool.checks import check_cpus, check_settings
-from mlcompopt.pool.cluster.agent import detach
 from mlcompopt.pool.cluster.fleet import Fleet
 from mlcompopt.pool.cluster.link import Recipe
+from mlcompopt.pool.cluster.messages import SetSuspended, detach
 from mlcompopt.pool.cluster.runtime import Connection
 from mlcompopt.pool.cluster.worker import RemoteWorker
 from mlcompopt.pool.errors import NodeLostError
@@ -45,7 +45,8 @@ class RayWorkerPool:
     `address` is HOST:PORT or "auto" to join a cluster, or "local" to start Ray for this process.
     `count` defaults to one worker for each free CPU, now and as nodes join. With `beside`, the
     workers go on the nodes and CPUs of that pool, up to `count` of them, and reserve nothing.
-    `start_timeout` is how long to wait for room: at first, and after the last node is lost.
+    `start_timeout` is how long to wait for room: at first, and after the last node is lost. By
+    default it is 60 s, or 600 s if a node has no CPUs, like the head of an autoscaling cluster.
     `cache_bytes` bounds each node's copies of shared files.
     """
 
@@ -57,7 +58,7 @@ class RayWorkerPool:
         *,
         address: str = "local",
         beside: WorkerPool | None = None,
-        start_timeout: float = 60.0,
+        start_timeout: float | None = None,
         cache_bytes: int = 4 << 30,
     ) -> None:
         check_settings(factory, count, timeout)
@@ -114,7 +115,7 @@ class RayWorkerPool:
         chosen = frozenset(cpus)
         with self._router:
             for worker in self._workers():
-                chosen = check_cpus(chosen, worker.link.machine.cpus)
+                chosen = check_cpus(chosen, worker.machine.cpus)
             self._fleet.cpus = chosen
             receipts = [worker.pin(chosen) for worker in self._workers()]
         for receipt in receipts:
@@ -136,12 +137,12 @@ class RayWorkerPool:
     def suspend(self) -> None:
         """For Ctrl-Z. A node that is slow to answer doesn't hold up the terminal."""
         deadline = time.monotonic() + 2.0
-        for receipt in [link.request("hold", True) for link in self._fleet.links]:
+        for receipt in [link.outbox.request(SetSuspended(True)) for link in self._fleet.links]:
             receipt.wait(max(0.0, deadline - time.monotonic()))
 
     def wake(self) -> None:
         for link in self._fleet.links:
-            link.post("hold", False)
+            link.outbox.post(SetSuspended(False))
 
     def close(self) -> None:
         if self._router.forked:
@@ -169,6 +170,7 @@ class RayWorkerPool:
     def _shut_down(self) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._fleet.connection.release)
+            self._fleet.demand.withdraw()
             deadline = time.monotonic() + _CLOSE_SECONDS
             links = self._fleet.links
             for receipt in [link.begin_closing() for link in links]:

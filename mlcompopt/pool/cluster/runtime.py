@@ -1,20 +1,18 @@
-"""Everything that touches Ray: joining or starting it, its nodes, and actors."""
+"""Joining or starting Ray, its nodes, and actors."""
 
 import contextlib
 import dataclasses
 import ipaddress
 import logging
-import os
 import queue
 import socket
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
-from unittest import mock
 
 from mlcompopt.errors import UserError
+from mlcompopt.pool.cluster.internals import as_driver, free_cpus, load_ray, on_loopback
 from mlcompopt.pool.errors import NodeLostError
 from mlcompopt.pool.pickling import describe
 
@@ -24,13 +22,6 @@ _ACTOR_ENVIRONMENT = {
     "RAY_kill_child_processes_on_worker_exit": "false",
     "RAY_worker_niceness": "0",
 }
-_DRIVER_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would take SIGTERM from the program.
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # Or a call that comes after shutdown starts a new cluster.
-}
-# Despite its name, this makes Ray bind to loopback and not search for an outer address.
-LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,41 +32,6 @@ class Node:
     address: str
     cpus: float
     free_cpus: float
-
-
-def _ray() -> Any:
-    try:
-        import ray
-    except ImportError as error:
-        raise UserError(
-            f"Running on a cluster needs Ray ({error}). Install it: pip install 'mlcompopt[ray]'"
-        ) from None
-    return ray
-
-
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    """Sets those that the user hasn't."""
-    added = {name: value for name, value in settings.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
-
-
-@contextlib.contextmanager
-def on_loopback() -> Iterator[None]:
-    """Ray's processes that start in this block talk to this machine only."""
-    with (
-        _environment({**_DRIVER_ENVIRONMENT, LOOPBACK_SWITCH: "0"}),
-        mock.patch.object(_ray()._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage statistics off, this server asks three clouds'
-        # metadata addresses where it runs. Ray has no option to leave it out, and works without.
-        mock.patch.object(_ray()._private.node.Node, "start_api_server"),
-    ):
-        yield
 
 
 def _is_loopback(address: str) -> bool:
@@ -106,9 +62,8 @@ class Connection:
         self._users = 0
         self._thread: threading.Thread | None = None
         self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
-        with _environment(_DRIVER_ENVIRONMENT):
-            if _ray().is_initialized():
-                return  # The program's own, which it will also close.
+        if load_ray().is_initialized():
+            return  # The program's own, which it will also close.
         loopback = address == "local" or _is_loopback(address)
         connected: Future[None] = Future()
         # Ray's processes die with the thread that started them, and only on the main thread
@@ -148,10 +103,10 @@ class Connection:
                     self._thread.join()
 
     def _hold(self, local_cpus: int, loopback: bool, connected: Future[None]) -> None:
-        ray, excepthook = _ray(), sys.excepthook
+        ray, excepthook = load_ray(), sys.excepthook
         local = {"num_cpus": local_cpus, "include_dashboard": False}
         try:
-            with on_loopback() if loopback else _environment(_DRIVER_ENVIRONMENT):
+            with on_loopback() if loopback else as_driver():
                 ray.init(
                     self.address,
                     logging_level=logging.ERROR,
@@ -169,14 +124,13 @@ class Connection:
 
     def nodes(self) -> list[Node]:
         """The living ones."""
-        ray = _ray()
-        free = ray._private.state.available_resources_per_node()
+        ray, free = load_ray(), free_cpus()
         return [
             Node(
                 node["NodeID"],
                 node["NodeManagerAddress"],
                 node["Resources"].get("CPU", 0.0),
-                free.get(node["NodeID"], {}).get("CPU", 0.0),
+                free.get(node["NodeID"], 0.0),
             )
             for node in ray.nodes()
             if node["Alive"]
@@ -187,7 +141,7 @@ class Actor:
     """An instance of `kind` on one node. Two of its methods can run at a time."""
 
     def __init__(self, kind: type, node: Node, cpus: float) -> None:
-        self._ray = ray = _ray()
+        self._ray = ray = load_ray()
         self._node = node
         placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False)
         self._handle = ray.remote(

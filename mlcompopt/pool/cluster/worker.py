@@ -1,10 +1,18 @@
 """The driver's handle on one worker of a node."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from mlcompopt.pool.checks import check_cpus, check_nice
-from mlcompopt.pool.cluster.agent import Answer
+from mlcompopt.pool.cluster.messages import (
+    Answer,
+    CancelCall,
+    SetAffinity,
+    SetNice,
+    SetPaused,
+    Started,
+)
+from mlcompopt.pool.cluster.outbox import ForgetFiles, Outbox, Receipt, SendCall
+from mlcompopt.pool.cluster.runtime import Node
 from mlcompopt.pool.errors import (
     CallTimeoutError,
     NodeLostError,
@@ -12,11 +20,8 @@ from mlcompopt.pool.errors import (
     WorkerStartError,
 )
 from mlcompopt.pool.record import CallRecord, Ending
-from mlcompopt.pool.router import BaseWorker
+from mlcompopt.pool.router import BaseWorker, Router
 from mlcompopt.pool.stats import Outcome
-
-if TYPE_CHECKING:
-    from mlcompopt.pool.cluster.link import Link, Receipt
 
 # A call that was on this many nodes when they died may well be the reason.
 _MAX_ATTEMPTS = 4
@@ -26,17 +31,18 @@ _OUTCOMES: dict[type, Outcome] = {CallTimeoutError: "timeout", WorkerCrashError:
 class RemoteWorker(BaseWorker):
     """Meets the Worker protocol. Once its node is lost, its settings change nothing."""
 
-    def __init__(self, link: "Link", index: int, pid: int, home_cpu: int) -> None:
-        super().__init__(link.router)
-        self.node, self.pid, self.home_cpu = link.node.id, pid, home_cpu
-        self.link = link
+    def __init__(
+        self, router: Router, outbox: Outbox, node: Node, started: Started, index: int, home: int
+    ) -> None:
+        super().__init__(router)
+        self.node, self.machine = node.id, started.machine
+        self.pid, self.home_cpu = started.pids[index], home
         self.pausing: Receipt | None = None  # For the latest pause or resume.
-        self._index = index
+        self._outbox, self._address, self._index = outbox, node.address, index
 
     def __repr__(self) -> str:
         state = "paused" if self.paused else "busy" if self.record else "idle"
-        where = self.link.node.address
-        return f"<RemoteWorker {where} pid={self.pid} {'lost' if self.failure else state}>"
+        return f"<RemoteWorker {self._address} pid={self.pid} {'lost' if self.failure else state}>"
 
     def pause(self) -> None:
         with self.router:
@@ -53,29 +59,29 @@ class RemoteWorker(BaseWorker):
             self.pausing.wait()
 
     def set_affinity(self, cpus: Iterable[int]) -> None:
-        self.pin(check_cpus(cpus, self.link.machine.cpus)).wait()
+        self.pin(check_cpus(cpus, self.machine.cpus)).wait()
 
-    def pin(self, cpus: Iterable[int]) -> "Receipt":
+    def pin(self, cpus: Iterable[int]) -> Receipt:
         self.router.check_owner()
-        return self.link.request("pin", self._index, sorted(cpus))
+        return self._outbox.request(SetAffinity(self._index, frozenset(cpus)))
 
     def set_nice(self, nice: int) -> None:
         check_nice(nice)
         self.router.check_owner()
-        self.link.request("nice", self._index, nice).wait()
+        self._outbox.request(SetNice(self._index, nice)).wait()
 
     def apply_pause(self) -> None:
-        self.pausing = self.link.request("pause", self._index, self.paused)
+        self.pausing = self._outbox.request(SetPaused(self._index, self.paused))
 
     def is_up(self) -> bool:
         return self.failure is None
 
     def start(self, record: CallRecord) -> None:
-        self.link.post("call", self._index, record.method, record.request)
+        self._outbox.post(SendCall(self._index, record.method, record.request))
 
     def abort(self, record: CallRecord) -> None:
         self.note_times(record)
-        self.link.post("cancel", self._index)
+        self._outbox.post(CancelCall(self._index))
 
     def on_answer(self, answer: Answer) -> None:
         """Takes the lock itself, after unpickling."""
@@ -95,7 +101,7 @@ class RemoteWorker(BaseWorker):
                 self.lose(error)
                 return
             if isinstance(error, OSError):
-                self.link.post("forget", self._index)
+                self._outbox.post(ForgetFiles(self._index))
             timing = answer.timing
             record.running_seconds, record.paused_seconds = (
                 timing.running_seconds,

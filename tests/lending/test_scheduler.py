@@ -1,25 +1,28 @@
-"""The scheduler on real processes, and on a cluster whose calls the test settles by hand."""
+"""The scheduler on real processes."""
 
 import json
 import os
-import queue
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from mlcompopt.lending import Scheduler, dispatcher
+from mlcompopt.lending import LoanEndedError, Scheduler
 from mlcompopt.pool import (
-    Call,
     CpuPlan,
     LocalWorkerPool,
-    NodeLostError,
     WorkerStartError,
+    local_worker,
     plan_cpus,
 )
 from tests.support import wait_until
 from tests.validation.kit import Probe, count_of, release, task
+
+
+@pytest.fixture(scope="module")
+def probes():
+    with LocalWorkerPool(Probe, count=2) as pool:
+        yield pool
 
 
 def is_stopped(worker):
@@ -36,7 +39,7 @@ def test_every_task_is_answered_once_on_a_pinned_worker(probes):
     def broken(worker):
         raise KeyError("before the submit")
 
-    scheduler = Scheduler(probes, plan_cpus())
+    scheduler = Scheduler(probes, plan_cpus(pin=True))
     tasks = [task(Probe.echo, ValueError("in the worker")), broken, *[task(Probe.cpus)] * 20]
     results = list(scheduler.run(tasks))
     calls = dict(results)
@@ -98,46 +101,30 @@ def test_a_cpu_is_lent_and_taken_back(tmp_path):
             release(borrowed)
             ((_, call),) = loan.result()
             assert call.result() == 0 and call.timing.paused_seconds > 0
-        with pytest.raises(dispatcher.LoanEndedError):
+        with pytest.raises(LoanEndedError):
             list(scheduler.run_on_loan([task(Probe.cpus)]))
 
 
-class Remote:
-    def __init__(self, node):
-        self.node, self.home_cpu, self.cpus, self.calls = node, 0, None, queue.Queue()
+def test_work_moves_off_a_worker_that_is_given_up_and_fails_after_the_last(tmp_path, monkeypatch):
+    def factory():
+        assert not (tmp_path / "broken").exists(), "broken for good"
+        return Probe()
 
-    def submit(self, method, value):
-        self.calls.put((value, call := Call()))
-        return call
+    def give_up(worker):
+        psutil.Process(worker.pid).kill()
+        wait_until(lambda: worker not in pool.workers)
 
-    def set_affinity(self, cpus):
-        self.cpus = cpus
+    def overtaken(worker):
+        give_up(pool.workers[0])
+        return worker.submit(Probe.echo, "moved")
 
-    def answer(self, error=None):
-        value, call = self.calls.get(timeout=60)
-        call.set_exception(error) if error else call.set_result(value)
-        return value
-
-
-def test_lost_work_runs_again_and_a_new_machine_is_used():
-    first, second = Remote("a"), Remote("b")
-    cluster = SimpleNamespace(workers=[first])
-    scheduler = Scheduler(cluster, CpuPlan((0,), (0,), (0,)))
-    with ThreadPoolExecutor() as threads:
-        results = threads.submit(list, scheduler.run([task(Probe.echo, n) for n in range(3)]))
-        assert [first.answer(), first.answer(NodeLostError())] == [0, 1]
-        cluster.workers = [second]
-        assert [second.answer(), second.answer()] == [1, 2]
-    assert [(index, call.result()) for index, call in results.result()] == [(0, 0), (1, 1), (2, 2)]
-    assert second.cpus == [0]
-
-
-@pytest.mark.parametrize("error", [NodeLostError("gone"), WorkerStartError("keeps dying")])
-def test_tasks_fail_when_no_worker_is_left(error, monkeypatch):
-    def refused(worker):
-        raise error
-
-    if isinstance(error, NodeLostError):
-        monkeypatch.setattr(dispatcher, "REJOIN_SECONDS", 0)
-    scheduler = Scheduler(SimpleNamespace(workers=[Remote("a"), Remote("b")]), None)
-    assert [call.exception() for _, call in scheduler.run([refused] * 3)] == [error] * 3
+    monkeypatch.setattr(local_worker, "_MAX_FACTORY_FAILURES", 1)
+    with LocalWorkerPool(factory, count=2) as pool:
+        scheduler = Scheduler(pool, None)
+        (tmp_path / "broken").touch()
+        calls = dict(scheduler.run([overtaken, *[task(Probe.echo, "left")] * 2]))
+        assert [calls[index].result() for index in range(3)] == ["moved", "left", "left"]
+        give_up(pool.workers[0])
+        errors = [call.exception() for _, call in scheduler.run([task(Probe.cpus)] * 3)]
+    assert [type(error) for error in errors] == [WorkerStartError] * 3
+    assert "broken for good" in str(errors[0])
