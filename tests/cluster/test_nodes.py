@@ -11,6 +11,7 @@ import pytest
 from mlcompopt.errors import UserError
 from mlcompopt.pool import NodeLostError, RayWorkerPool, SharedFile, WorkerStartError
 from tests.cluster.nodes import free_port
+from tests.pool.contract.owner import ROOT
 from tests.pool.toolbox import Toolbox
 from tests.pool.watching import PATIENCE, start_waiting
 from tests.support import wait_until
@@ -122,6 +123,30 @@ assert all(process.status() == "zombie" for process in alive), alive
         command, executable="sh", cwd=tmp_path, env=environment, capture_output=True
     )
     assert (done.returncode, done.stderr.decode()) == (0, "")
+
+
+def test_nothing_of_a_local_ray_runs_on_after_sigkill_without_an_init(cluster):
+    driver = """
+import signal
+from mlcompopt.pool import RayWorkerPool
+pool = RayWorkerPool(object, 1)
+print(flush=True)
+signal.pause()
+"""
+    init_that_reaps_nothing = f"""
+import ctypes, psutil, subprocess, sys
+from tests.pool.watching import PATIENCE, dead
+from tests.support import wait_until
+ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
+driver = subprocess.Popen([sys.executable, "-c", {driver!r}], stdout=subprocess.PIPE)
+assert driver.stdout.readline()
+everyone = psutil.Process().children(recursive=True)
+driver.kill()
+wait_until(lambda: dead(everyone), PATIENCE)
+"""
+    environment = {**os.environ, "RAY_TMPDIR": str(cluster.folder)}
+    command = [sys.executable, "-c", init_that_reaps_nothing]
+    assert subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import functools
 import os
 import queue
 import shutil
-import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any, assert_never, cast
 from mlcompopt.pool import pickling
 from mlcompopt.pool.call import Call, CallTiming
 from mlcompopt.pool.cluster import messages
+from mlcompopt.pool.cluster.janitor import Janitor
 from mlcompopt.pool.cluster.messages import Answer, News, Order, Payload, Refused, Started
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.local import LocalWorkerPool
@@ -25,12 +26,17 @@ from mlcompopt.pool.profiler import Usage, tree_usage
 from mlcompopt.pool.record import CallRecord
 
 _NEWS_SECONDS = 0.5
-# Removes the node's folder when the actor ends, which is usually by SIGKILL.
-_JANITOR = "import os, shutil, sys; os.read(0, 1); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 def _build(factory: Payload) -> object:
     return pickling.load(factory)()
+
+
+def _die_with(raylet: int) -> None:
+    """Ray's own check takes a dead raylet for alive until it is reaped, which needs an init."""
+    while os.getppid() == raylet:
+        time.sleep(1)
+    os._exit(1)
 
 
 class Agent:
@@ -47,11 +53,8 @@ class Agent:
         self._usage = Usage()
         self._measured_at = self._cpu_seconds_at_start = 0.0
         self._folder = Path(tempfile.gettempdir(), f"mlcompopt-node-{os.urandom(6).hex()}")
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _JANITOR, self._folder],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self._janitor = Janitor(str(self._folder))
+        threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
         self._folder.mkdir(0o700)
 
     def start(
@@ -162,5 +165,5 @@ class Agent:
     def _close(self) -> None:
         if self._pool is not None:
             self._pool.close()
-        self._janitor.communicate()
+        self._janitor.finish()
         self._answers.put(None)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import ipaddress
 import logging
+import os
 import queue
 import socket
 import sys
@@ -12,7 +13,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from mlcompopt.errors import UserError
+from mlcompopt.pool import procfs
 from mlcompopt.pool.cluster.internals import as_driver, free_cpus, load_ray, on_loopback
+from mlcompopt.pool.cluster.janitor import Janitor
 from mlcompopt.pool.errors import NodeLostError
 from mlcompopt.pool.pickling import describe
 
@@ -104,6 +107,7 @@ class Connection:
 
     def _hold(self, local_cpus: int, loopback: bool, connected: Future[None]) -> None:
         ray, excepthook = load_ray(), sys.excepthook
+        janitor = None
         local = {"num_cpus": local_cpus, "include_dashboard": False}
         try:
             with on_loopback() if loopback else as_driver():
@@ -113,6 +117,10 @@ class Connection:
                     log_to_driver=False,
                     **(local if self.address == "local" else {}),
                 )
+            if self.address == "local" and procfs.lists_children():
+                # Ray's helpers outlive a raylet that no init reaps.
+                started = procfs.children(os.getpid(), [threading.get_native_id()])
+                janitor = Janitor(pids=procfs.family(started))
         except Exception as error:
             connected.set_exception(UserError(f"Can't use Ray at {self.address}: {error}"))
         else:
@@ -121,6 +129,8 @@ class Connection:
             self._released.get()
         finally:
             ray.shutdown()
+            if janitor is not None:
+                janitor.finish()
 
     def nodes(self) -> list[Node]:
         """The living ones."""
