@@ -20,7 +20,7 @@ import psutil
 
 from mlcompopt.pool import CallTimeoutError, LocalWorkerPool, WorkerCrashError
 
-IN_FLIGHT = 64
+IN_FLIGHT = 128
 HUNG_SECONDS = 120
 KINDS = {"echo": 9700, "large": 50, "child": 200, "fail": 48, "hang": 2}
 
@@ -54,6 +54,8 @@ class Soak:
             if not self.room.acquire(timeout=HUNG_SECONDS):
                 return
             target = generator.choice([self.pool, self.pool, *self.pool.workers])
+            if number // 1000 % 2:  # Only a stretch of shared calls is sent ahead.
+                target = self.pool
             padding = bytes(3 << 20 if kind == "large" else 0)
             call = target.submit(Tool.work, kind, number, padding)
             if kind != "hang":  # Those are left to time out.

@@ -26,7 +26,7 @@ _WATCHED = {signal.SIGCHLD, signal.SIGCONT, *_ENDING}
 
 
 def main() -> None:
-    owner, channel, report = map(int, sys.argv[1:])
+    owner, channel, tray, report = map(int, sys.argv[1:])
     del sys.argv[1:]
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
     for signum in _WATCHED:
@@ -42,10 +42,11 @@ def main() -> None:
         os.close(held_end)
         _become_worker(lifeline, report)
         serve.unbuffer_output()
-        serve.serve(channel)
+        serve.serve(channel, tray)
         return
     try:
         os.close(channel)
+        os.close(tray)
         os.close(lifeline)
         exit_code = _watch(owner, worker, patience)
     finally:

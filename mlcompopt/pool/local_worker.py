@@ -19,7 +19,7 @@ from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.process import WorkerProcess
 from mlcompopt.pool.record import CallRecord, Ending
-from mlcompopt.pool.router import BaseWorker, Router
+from mlcompopt.pool.router import BaseWorker, Queue, Router
 from mlcompopt.pool.tree import ProcessTree
 
 UNWIND_SECONDS = 3.0
@@ -29,6 +29,9 @@ _REMINDER_SECONDS = 0.05
 _MAX_IDLE_DEATHS = 10
 _MAX_FACTORY_FAILURES = 3
 _STABLE_SECONDS = 30.0
+# After a call this quick, waiting for the next one would take much of the worker's time.
+_QUICK_SECONDS = 0.001
+_MAX_AHEAD = 32
 
 _log = logging.getLogger(__name__)
 
@@ -69,6 +72,8 @@ class LocalWorker(BaseWorker):
         self._spawned_at = 0.0  # These two are readings of clock().
         self._deadline = math.inf
         self._latest = Reply("result")
+        self._quick = False  # Whether calls may be sent ahead.
+        self._from_tray = False  # Whether the current one was.
         self._start_failure: WorkerStartError | None = None
         self._idle_deaths = self._factory_failures = 0
 
@@ -114,14 +119,54 @@ class LocalWorker(BaseWorker):
     def is_up(self) -> bool:
         return self.ready
 
-    def start(self, record: CallRecord) -> None:
+    def begin(self, record: CallRecord) -> None:
+        super().begin(record)
         self._deadline = self.began + self._supervisor.timeout
+
+    def send_ahead(self, queue: Queue, limit: int) -> None:
+        if not self._quick or self.process is None or not (self._from_tray or self.record is None):
+            return
+        try:
+            for _ in range(min(limit, _MAX_AHEAD) - len(self.ahead)):
+                if not self.process.tray.put(record := next(iter(queue))):
+                    break
+                del queue[record]
+                record.place, self._from_tray = self, True
+                if self.record is None:
+                    self.begin(record)
+                else:
+                    self.ahead.append(record)
+        except BaseException:
+            self.kill()  # After a KeyboardInterrupt here, nobody knows what was sent.
+            raise
+
+    def recall(self) -> list[CallRecord]:
+        if not self._from_tray or self.process is None:
+            return []
+        self._quick = False
+        try:
+            records, untaken = self.records(), self.process.tray.empty()
+            self.ahead.clear()
+            self.ahead.extend(record for record in records if id(record) not in untaken)
+            if not self.ahead:
+                self.record, self._from_tray, self._deadline = None, False, math.inf
+            elif (first := self.ahead.popleft()) is not self.record:
+                self.begin(first)  # It overtook one that we took back just then.
+            return [record for record in records if id(record) in untaken]
+        except BaseException:
+            self.kill()
+            raise
+
+    def start(self, record: CallRecord) -> None:
         header = (messages.CALL, record.method, record.copies)
         if not self._supervisor.send(self, header, record.request.parts) and record.attempts == 1:
             self.record = None  # It was dead already, so this call is not to blame.
             self.router.requeue(record, self)
 
     def abort(self, record: CallRecord) -> None:
+        self._quick = False
+        if self.ahead:
+            return  # It has either been answered, or is aborted when the replies before it are in.
         assert self.tree is not None
         self._account(record, self.tree.cpu_seconds())
         self._deadline = self.clock() + UNWIND_SECONDS
@@ -190,7 +235,8 @@ class LocalWorker(BaseWorker):
 
     def on_reply(self, reply: Reply, parts: list[Part]) -> None:
         """Takes the lock itself, after unpickling."""
-        record = self.record
+        with self.router:  # Another thread may be halfway through the tray.
+            record = self.record
         ending = (
             record.unpack(reply, parts) if record is not None and record.ending is None else None
         )
@@ -207,24 +253,44 @@ class LocalWorker(BaseWorker):
                 self._idle_deaths = 0
                 if ending is not None:
                     self._account(record, reply.cpu_seconds_so_far)
-            self.record, self._latest, self._deadline = None, reply, math.inf
+                    if self._from_tray:  # It may have run before its clock was started here.
+                        record.running_seconds = max(0.0, reply.seconds - record.paused_seconds)
+            self._latest = reply
+            # After an abort the next call must take the channel, behind the CANCEL.
+            undisturbed = record is not None and record.ending is None
+            self._advance(quick=undisturbed and reply.seconds < _QUICK_SECONDS)
             self.router.feed(self)  # First, so that the worker doesn't wait for the counters.
             if record is not None and ending is not None:
                 self.router.end(record, ending)
 
+    def _advance(self, quick: bool) -> None:
+        """Moves on from a call that has been answered."""
+        if not self.ahead:
+            self.record, self._deadline = None, math.inf
+            self._from_tray, self._quick = False, quick
+            return
+        self._quick &= quick
+        self.begin(record := self.ahead.popleft())
+        if record.ending is not None:
+            self.abort(record)
+
     def on_exit(self) -> None:
         assert self.process is not None
-        process, record = self.process, self.record
+        self.ready = False
+        self.router.take_back(self)
+        process, records = self.process, self.records()
+        self.ahead.clear()
+        self._from_tray = self._quick = False
         self.process, self.tree, self.record, self.ready = None, None, None, False
         self._deadline = math.inf
         fate = process.release()
-        if record is not None:
+        for record in records:
             self._account(record, process.final_cpu_seconds)
             error = WorkerCrashError(f"worker {self.pid} {fate} during {record.method}()")
             self.router.end(record, Ending("crash", error))
         if self.router.closed:
             return
-        blameless = record is None and self.clock() - self._spawned_at < _STABLE_SECONDS
+        blameless = not records and self.clock() - self._spawned_at < _STABLE_SECONDS
         self._idle_deaths = self._idle_deaths + 1 if blameless else 0
         self._factory_failures += self._start_failure is not None
         if not self._supervisor.started.is_set():

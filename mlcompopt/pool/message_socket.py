@@ -8,7 +8,6 @@ import collections
 import contextlib
 import marshal
 import mmap
-import select
 import socket
 import struct
 from collections.abc import Generator, Sequence
@@ -45,8 +44,6 @@ class MessageSocket:
         self._outbox: collections.deque[Part] = collections.deque()
         self._inbox = b""
         self._reader = self._read_messages()
-        self._readable = select.poll()
-        self._readable.register(connection, select.POLLIN)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -83,14 +80,10 @@ class MessageSocket:
         except (StopIteration, ConnectionError):
             raise EOFError from None
 
-    def wait(self) -> Message:
-        """Blocks until the next message is whole."""
-        # A process asleep in recv() is also woken, for nothing, when its last reply is read.
-        if not self._inbox:
-            self._readable.poll()
-        while (message := self.receive()) is None:
-            pass
-        return message
+    @property
+    def buffered(self) -> bool:
+        """Whether more has been read than `receive` has returned. Polling doesn't tell."""
+        return bool(self._inbox)
 
     def has_input(self) -> bool:
         try:

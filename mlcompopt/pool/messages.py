@@ -2,6 +2,8 @@
 
 The pool sends START, then one CALL at a time. Each gets exactly one Reply, even when cancelled.
 The only thing sent during a call is CANCEL, followed by a signal that makes the worker look.
+A run of quick calls goes through the tray instead, and is answered in order on the channel. The
+two ways are never in use at once.
 """
 
 import signal
@@ -21,5 +23,6 @@ class Reply(NamedTuple):
     traceback: str = ""
     unpickle_seconds: float = 0.0
     pickle_seconds: float = 0.0
+    seconds: float = 0.0  # From taking the call to having its answer.
     cpu_seconds_so_far: float = 0.0
     survivors: tuple[int, ...] = ()  # Children that outlived the call: part of the worker's state.

@@ -10,6 +10,7 @@ import tempfile
 
 from mlcompopt.pool.keeper import remove_tree
 from mlcompopt.pool.message_socket import MessageSocket
+from mlcompopt.pool.tray import Tray
 from mlcompopt.pool.tree import ProcessTree
 
 # A fresh interpreter: no fork of a process with threads, and no second run of __main__.
@@ -39,13 +40,15 @@ class WorkerProcess:
             "MLCOMPOPT_SYS_PATH": json.dumps([each for each in sys.path if isinstance(each, str)]),
         }
         ours, theirs = socket.socketpair()
-        opened = [ours]
+        opened: list[socket.socket | Tray] = [ours]
         try:
             with theirs:
+                self.tray = Tray()
+                opened.append(self.tray)
                 self.report, their_report = socket.socketpair()
                 opened.append(self.report)
                 with their_report:
-                    passed = (theirs.fileno(), their_report.fileno())
+                    passed = (theirs.fileno(), self.tray.outlet.fileno(), their_report.fileno())
                     self._keeper = subprocess.Popen(
                         [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, (os.getpid(), *passed))],
                         stdin=subprocess.DEVNULL,
@@ -90,6 +93,7 @@ class WorkerProcess:
                 self.tree.kill()
             self.tree.forget()
         self.channel.close()
+        self.tray.close()
         self.report.close()
         keeper_code = self._keeper.wait()
         remove_tree(self._scratch)

@@ -30,9 +30,9 @@ class BaseWorker(abc.ABC):
     def __init__(self, router: "Router") -> None:
         self.router = router
         self.queue: Queue = collections.OrderedDict()
-        self.record: CallRecord | None = (
-            None  # Stays, after a cancellation, until the worker has unwound.
-        )
+        # It stays, after a cancellation, until the worker has unwound.
+        self.record: CallRecord | None = None
+        self.ahead: collections.deque[CallRecord] = collections.deque()  # Sent, to follow it.
         self.paused = False
         self.failure: PoolError | None = None  # Why it will never take a call again.
         self.began = 0.0  # What clock() read when the call started.
@@ -60,11 +60,22 @@ class BaseWorker(abc.ABC):
     def _paused_in_all(self) -> float:
         return self._paused_seconds + (now() - self._paused_at if self.paused else 0.0)
 
-    def assign(self, record: CallRecord) -> None:
+    def records(self) -> list[CallRecord]:
+        return [] if self.record is None else [self.record, *self.ahead]
+
+    def begin(self, record: CallRecord) -> None:
+        """Starts the call's clock."""
         self.record, record.place, record.started_at = record, self, now()
         self.began, self._paused_before = self.clock(), self._paused_seconds
         record.attempts += 1
-        self.start(record)
+
+    def send_ahead(self, queue: Queue, limit: int) -> None:
+        """May take up to `limit` calls off the queue, in a way that `recall` can undo."""
+        return
+
+    def recall(self) -> list[CallRecord]:
+        """Gives up the calls that were sent ahead and haven't started."""
+        return []
 
     def note_times(self, record: CallRecord) -> None:
         record.running_seconds = self.clock() - self.began
@@ -99,6 +110,7 @@ class Router:
         self._lock = threading.RLock()
         self._queue: Queue = collections.OrderedDict()
         self._idle: dict[BaseWorker, None] = {}
+        self._stocked: dict[BaseWorker, None] = {}  # Those that may have calls to give back.
         self._ended: list[CallRecord] = []
         self._tallies: dict[str, Tally] = collections.defaultdict(Tally)
 
@@ -180,19 +192,56 @@ class Router:
             queue.move_to_end(record, last=False)
         if worker is not None:
             self.feed(worker)
+        self._feed_idle()
+
+    def _feed_idle(self) -> None:
         while self._queue and self._idle:
             self.feed(next(iter(self._idle)))
 
     def feed(self, worker: BaseWorker) -> None:
         """Gives the worker its next call if it can take one. Call it whenever that may be so."""
         self._idle.pop(worker, None)
-        if worker.record is not None or worker.paused or not worker.is_up():
+        if (worker.paused or worker.queue) and self._recall(worker):
+            self._feed_idle()
+        if worker.paused or not worker.is_up():
             return
-        queue = worker.queue or self._queue
-        if queue:
-            worker.assign(queue.popitem(last=False)[0])
+        if (
+            not worker.queue
+            and not self._idle
+            and (share := len(self._queue) // len(self.workers) // 2)
+        ):
+            worker.send_ahead(self._queue, share)
+            if worker.ahead:
+                self._stocked[worker] = None
+        if worker.record is not None:
+            return
+        relieved = []
+        while self._stocked and not (worker.queue or self._queue):
+            relieved.append(next(iter(self._stocked)))
+            self._recall(relieved[-1])
+        if queue := worker.queue or self._queue:
+            record = queue.popitem(last=False)[0]
+            worker.begin(record)
+            worker.start(record)
         else:
             self._idle[worker] = None
+        for other in relieved:
+            self.feed(other)
+
+    def take_back(self, worker: BaseWorker) -> None:
+        """Lets any worker have the calls that were sent ahead to this one."""
+        if self._recall(worker):
+            self.feed(worker)
+            self._feed_idle()
+
+    def _recall(self, worker: BaseWorker) -> bool:
+        self._stocked.pop(worker, None)
+        records = worker.recall()
+        for record in reversed(records):
+            record.place, record.started_at, record.attempts = self._queue, None, 0
+            self._queue[record] = None
+            self._queue.move_to_end(record, last=False)
+        return bool(records)
 
     def end(self, record: CallRecord, ending: Ending) -> None:
         """Decides the call's outcome, unless that has been done."""
@@ -222,7 +271,12 @@ class Router:
 
     def cancel(self, record: CallRecord) -> bool:
         with self:
+            holder = record.place
+            recalled = isinstance(holder, BaseWorker) and self._recall(holder)
             self._cancel(record)
+            if recalled:
+                self.feed(holder)
+                self._feed_idle()
             return record.ending is not None and record.ending.outcome == "cancelled"
 
     def _cancel(self, record: CallRecord) -> None:
@@ -236,10 +290,13 @@ class Router:
     def cancel_all(self, *, close: bool = False) -> None:
         with self:
             self.closed |= close
-            running = [worker.record for worker in self.workers if worker.record is not None]
+            relieved = [worker for worker in self.workers if self._recall(worker)]
+            running = [record for worker in self.workers for record in worker.records()]
             waiting = [record for worker in self.workers for record in worker.queue]
             for record in (*running, *waiting, *self._queue):
                 self._cancel(record)
+            for worker in relieved:
+                self.feed(worker)
 
     def stats(self) -> PoolStats:
         with self:
@@ -251,7 +308,8 @@ class Router:
                 workers=sum(worker.failure is None for worker in workers),
                 paused_workers=sum(worker.paused for worker in workers),
                 replaced_workers=self.replaced_workers,
-                queued=len(self._queue) + sum(len(worker.queue) for worker in workers),
+                queued=len(self._queue)
+                + sum(len(worker.queue) + len(worker.ahead) for worker in workers),
                 running=sum(
                     worker.record is not None and worker.record.running() for worker in workers
                 ),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -11,23 +12,24 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from mlcompopt.pool import messages, pickling, procfs, shared_file, tree
+from mlcompopt.pool import messages, pickling, procfs, shared_file, tray, tree
 from mlcompopt.pool.cancellation import CallInterrupted, CancellationManager
 from mlcompopt.pool.errors import SerializationError
-from mlcompopt.pool.message_socket import MessageSocket
+from mlcompopt.pool.message_socket import Message, MessageSocket
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part
 
 _Answer = tuple[Reply, Sequence[Part]]
 
 
-def serve(descriptor: int) -> None:
+def serve(channel: int, outlet: int) -> None:
     """Builds the worker's object, then answers calls until the pool hangs up."""
-    os.set_inheritable(descriptor, False)
-    connection = socket.socket(fileno=descriptor)
+    connection, calls_ahead = socket.socket(fileno=channel), socket.socket(fileno=outlet)
+    for each in (connection, calls_ahead):
+        each.set_inheritable(False)
     connection.setblocking(True)
-    with connection, contextlib.suppress(EOFError, ConnectionError):
-        _Server(MessageSocket(connection)).run()
+    with connection, calls_ahead, contextlib.suppress(EOFError, ConnectionError):
+        _Server(MessageSocket(connection), calls_ahead).run()
 
 
 def _failure(error: BaseException) -> tuple[str, str]:
@@ -35,8 +37,12 @@ def _failure(error: BaseException) -> tuple[str, str]:
 
 
 class _Server:
-    def __init__(self, channel: MessageSocket) -> None:
-        self._channel = channel
+    def __init__(self, channel: MessageSocket, outlet: socket.socket) -> None:
+        self._channel, self._outlet = channel, outlet
+        # A process asleep in recv() is also woken, for nothing, when its last reply is read.
+        self._inputs = select.poll()
+        self._inputs.register(channel, select.POLLIN)
+        self._inputs.register(outlet, select.POLLIN)
         self._manager = CancellationManager.current()
         self._pid, self._keeper = os.getpid(), os.getppid()
         self._signalled = False
@@ -52,8 +58,19 @@ class _Server:
         while True:
             self._answer_one()
 
+    def _next_message(self) -> Message:
+        while not self._channel.buffered and (ready := self._inputs.poll()):
+            if any(descriptor == self._channel.fileno() for descriptor, _ in ready):
+                break
+            if (call := tray.take(self._outlet)) is not None:  # Or the pool took it back.
+                return (messages.CALL, call[1], {}), [call[2]]
+        while (message := self._channel.receive()) is None:
+            pass
+        return message
+
     def _answer_one(self) -> None:
-        (kind, *details), parts = self._channel.wait()
+        (kind, *details), parts = self._next_message()
+        began = time.perf_counter()
         if kind == messages.CANCEL:
             return  # Its call has been answered already.
         if kind == messages.START:
@@ -65,7 +82,7 @@ class _Server:
         if os.getpid() != self._pid:
             os._exit(0)  # The call forked, and this is the copy.
         self._survivors = self._offspring()
-        header = (*reply[:-2], self._cpu_seconds(), self._survivors)
+        header = (*reply[:-3], time.perf_counter() - began, self._cpu_seconds(), self._survivors)
         sent = self._channel.send(header, result)
         while not sent:
             sent = self._channel.flush()

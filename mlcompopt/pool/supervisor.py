@@ -14,6 +14,7 @@ from mlcompopt.pool.errors import PoolError, WorkerStartError
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.local_worker import LocalWorker
 from mlcompopt.pool.machine import Machine
+from mlcompopt.pool.message_socket import MessageSocket
 from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.record import Ending
@@ -145,21 +146,40 @@ class Supervisor:
                 with self.router, contextlib.suppress(ConnectionError):
                     if channel.flush():
                         self._epoll.modify(channel.fileno(), select.EPOLLIN)
-            message = channel.receive() if events != select.EPOLLOUT else None
+        except OSError:
+            self._on_hang_up(worker, channel)
+        else:
+            if events != select.EPOLLOUT:
+                while self._read_reply(worker, channel) and channel.buffered:
+                    pass
+
+    def _read_reply(self, worker: LocalWorker, channel: MessageSocket) -> bool:
+        try:
+            message = channel.receive()
         except (EOFError, OSError, MemoryError):
-            with self.router:
-                self._unwatch(channel.fileno())
-                channel.hang_up()
-                worker.expect_exit()
-            return
+            self._on_hang_up(worker, channel)
+            return False
         if message is not None:
             worker.on_reply(Reply(*message[0]), message[1])
+        return message is not None
+
+    def _on_hang_up(self, worker: LocalWorker, channel: MessageSocket) -> None:
+        with self.router:
+            self._unwatch(channel.fileno())
+            channel.hang_up()
+            worker.expect_exit()
 
     def _on_report(self, worker: LocalWorker) -> None:
         process = worker.process
         assert process is not None
+        alive = process.read_report()
+        if not alive and worker.ahead:
+            self._on_hang_up(worker, process.channel)
+            # It answered some calls before it died, which are not to blame.
+            while self._read_reply(worker, process.channel):
+                pass
         with self.router:
-            if not process.read_report():
+            if not alive:
                 self._unwatch(process.channel.fileno())
                 self._unwatch(process.report.fileno())
                 worker.on_exit()
@@ -172,6 +192,8 @@ class Supervisor:
             wait = min(self.timeout, _LONGEST_SLEEP_SECONDS)
             for worker in self.workers:
                 worker.apply_pause()
+                # So that none waits long behind a slow call, or times out before it has started.
+                self.router.take_back(worker)
                 wait = min(wait, worker.check_deadline(overslept))
             if self.router.closed:
                 self._dismiss_workers()
@@ -197,8 +219,8 @@ class Supervisor:
             for worker in self.workers:
                 worker.kill()
                 self.router.retire(worker, failure)
-                if worker.record is not None:
-                    self.router.end(worker.record, Ending("unavailable", failure))
+                for record in worker.records():
+                    self.router.end(record, Ending("unavailable", failure))
                 if worker.process is not None:
                     worker.process.release()
                     worker.process = worker.tree = None

@@ -20,7 +20,9 @@ from mlcompopt.pool import (
     WorkerCrashError,
     WorkerStartError,
     cpu_order,
+    local_worker,
     procfs,
+    supervisor,
 )
 from tests.pool.contract.owner import ROOT, owner
 from tests.pool.toolbox import FAMILY, Toolbox
@@ -99,6 +101,49 @@ def test_a_kernel_that_refuses_prctl_will_do(tmp_path):
         process.kill()
         wait_until(lambda: dead(everyone), PATIENCE)
         assert not any(map(os.path.exists, facts["scratch"]))
+
+
+@pytest.mark.parametrize("fate", ["slow", "paused", "cancelled", "killed"])
+def test_calls_that_were_sent_ahead_are_not_stranded_and_run_once(
+    make_pool, tmp_path, monkeypatch, fate
+):
+    monkeypatch.setattr(local_worker, "_QUICK_SECONDS", PATIENCE)  # However busy the machine is.
+    monkeypatch.setattr(supervisor, "_LONGEST_SLEEP_SECONDS", 2 * PATIENCE)
+    pool = make_pool()
+    stuck, other = pool.workers
+    pool.pause()
+    for _ in range(100):
+        pool.submit(Toolbox.add)
+    slow = pool.submit(Toolbox.wait_for, str(tmp_path / "gate"))
+    totals = [pool.submit(Toolbox.add, 1000) for _ in range(300)]
+    stuck.resume()
+    wait_until(lambda: (tmp_path / "gate.waiting").exists() and slow.running())
+    assert pool.stats().running == 1 and stuck.ahead
+    if fate == "paused":
+        stuck.pause()
+    elif fate == "cancelled":
+        assert totals.pop(1).cancel() and slow.cancel()
+    elif fate == "killed":
+        psutil.Process(stuck.pid).kill()
+        assert isinstance(slow.exception(), WorkerCrashError)
+    other.resume()
+    assert all(call.result(PATIENCE) for call in totals)
+    (tmp_path / "gate").touch()
+    stuck.resume()
+    assert fate in ("cancelled", "killed") or slow.result() == "released"
+    assert sum(w.submit(Toolbox.add, 0).result() // 1000 for w in pool.workers) == len(totals)
+
+
+def test_among_quick_calls_only_the_one_that_crashes_fails(make_pool):
+    pool = make_pool()
+    pool.pause()
+    calls = [
+        pool.submit(Toolbox.run, *((os._exit, 1) if n % 200 == 99 else (int, n)))
+        for n in range(600)
+    ]
+    pool.resume()
+    assert [n for n, call in enumerate(calls) if call.exception()] == [99, 299, 499]
+    assert all(call.exception() or call.result() == n for n, call in enumerate(calls))
 
 
 def test_a_shielded_block_finishes_before_the_interruption(make_pool, tmp_path):
