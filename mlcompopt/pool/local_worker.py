@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from mlcompopt.pool import job_control, messages
+from mlcompopt.pool.base_worker import BaseWorker, Queue
 from mlcompopt.pool.checks import check_cpus, check_nice
 from mlcompopt.pool.errors import (
     CallTimeoutError,
@@ -19,7 +20,7 @@ from mlcompopt.pool.messages import Reply
 from mlcompopt.pool.pickling import Part, describe
 from mlcompopt.pool.process import WorkerProcess
 from mlcompopt.pool.record import CallRecord, Ending
-from mlcompopt.pool.router import BaseWorker, Queue, Router
+from mlcompopt.pool.router import Router
 from mlcompopt.pool.tree import ProcessTree
 
 UNWIND_SECONDS = 3.0
@@ -58,6 +59,8 @@ class Supervision(Protocol):
 
 class LocalWorker(BaseWorker):
     """Meets the Worker protocol. The other methods are the supervisor's, under the lock."""
+
+    router: Router
 
     def __init__(self, supervisor: Supervision, node: str, home_cpu: int) -> None:
         super().__init__(supervisor.router)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, cast
 
+from mlcompopt.pool.base_worker import BaseWorker
 from mlcompopt.pool.call import Call
 from mlcompopt.pool.protocols import Worker
-from mlcompopt.pool.router import BaseWorker
 
 
 class _Movable:

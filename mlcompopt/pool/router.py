@@ -1,101 +1,23 @@
 """Queues calls, hands them to free workers and settles each exactly once, for every back end."""
 
-import abc
 import collections
 import copy
 import logging
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
+from mlcompopt.pool.base_worker import BaseWorker, Queue
 from mlcompopt.pool.call import Call
 from mlcompopt.pool.errors import PoolClosedError, PoolError, SerializationError
 from mlcompopt.pool.job_control import now
 from mlcompopt.pool.record import CallRecord, Ending
 from mlcompopt.pool.stats import PoolStats, Tally
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
-# Ordered, and a cancelled call leaves from the middle in constant time.
-Queue = collections.OrderedDict[CallRecord, None]
-
 _log = logging.getLogger(__name__)
-
-
-class BaseWorker(abc.ABC):
-    """A worker as the router sees it. Its state belongs to the router's lock."""
-
-    def __init__(self, router: "Router") -> None:
-        self.router = router
-        self.queue: Queue = collections.OrderedDict()
-        # It stays, after a cancellation, until the worker has unwound.
-        self.record: CallRecord | None = None
-        self.ahead: collections.deque[CallRecord] = collections.deque()  # Sent, to follow it.
-        self.paused = False
-        self.failure: PoolError | None = None  # Why it will never take a call again.
-        self.began = 0.0  # What clock() read when the call started.
-        self._paused_at = self._paused_seconds = self._paused_before = 0.0
-
-    def submit(
-        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Call[T]:
-        return self.router.submit(self, method, args, kwargs)
-
-    def clock(self) -> float:
-        """Seconds that stand still while the worker is paused."""
-        return (self._paused_at if self.paused else now()) - self._paused_seconds
-
-    def set_paused(self, paused: bool) -> None:
-        if paused != self.paused:
-            if paused:
-                self._paused_at = now()
-            else:
-                self._paused_seconds += now() - self._paused_at
-            self.paused = paused
-            self.apply_pause()
-            self.router.feed(self)
-
-    def _paused_in_all(self) -> float:
-        return self._paused_seconds + (now() - self._paused_at if self.paused else 0.0)
-
-    def records(self) -> list[CallRecord]:
-        return [] if self.record is None else [self.record, *self.ahead]
-
-    def begin(self, record: CallRecord) -> None:
-        """Starts the call's clock."""
-        self.record, record.place, record.started_at = record, self, now()
-        self.began, self._paused_before = self.clock(), self._paused_seconds
-        record.attempts += 1
-
-    def send_ahead(self, queue: Queue, limit: int) -> None:
-        """May take up to `limit` calls off the queue, in a way that `recall` can undo."""
-        return
-
-    def recall(self) -> list[CallRecord]:
-        """Gives up the calls that were sent ahead and haven't started."""
-        return []
-
-    def note_times(self, record: CallRecord) -> None:
-        record.running_seconds = self.clock() - self.began
-        record.paused_seconds = self._paused_in_all() - self._paused_before
-
-    @abc.abstractmethod
-    def apply_pause(self) -> None:
-        """Stops or continues the processes as `paused` says, without blocking."""
-
-    @abc.abstractmethod
-    def is_up(self) -> bool:
-        """Whether a process is there to take calls."""
-
-    @abc.abstractmethod
-    def start(self, record: CallRecord) -> None:
-        """Sends the call on its way, without blocking."""
-
-    @abc.abstractmethod
-    def abort(self, record: CallRecord) -> None:
-        """Interrupts the call, without blocking, and notes its time so far."""
 
 
 class Router:
@@ -205,11 +127,8 @@ class Router:
             self._feed_idle()
         if worker.paused or not worker.is_up():
             return
-        if (
-            not worker.queue
-            and not self._idle
-            and (share := len(self._queue) // len(self.workers) // 2)
-        ):
+        share = len(self._queue) // (2 * len(self.workers))  # So the last calls spread evenly.
+        if share and not worker.queue and not self._idle:
             worker.send_ahead(self._queue, share)
             if worker.ahead:
                 self._stocked[worker] = None

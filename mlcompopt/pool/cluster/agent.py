@@ -25,7 +25,7 @@ from mlcompopt.pool.machine import Machine
 from mlcompopt.pool.profiler import Usage, tree_usage
 from mlcompopt.pool.record import CallRecord
 
-_NEWS_SECONDS = 0.5
+_NEWS_SECONDS = 1.0
 
 
 def _build(factory: Payload) -> object:

@@ -20,6 +20,15 @@ _OUTER_ADDRESS = "_private.ray_constants.ENABLE_RAY_CLUSTER"
 _UV_UPLOAD = "_private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _API_SERVER = "_private.node.Node.start_api_server"
 _FREE_RESOURCES = "_private.state.available_resources_per_node"
+_MONITORS = ("_private.node.Node.start_monitor", "_private.node.Node.start_log_monitor")
+# A Ray of one node shares its CPUs with the work, so it does no more than we need.
+_LEAN_ENVIRONMENT = {
+    "RAY_enable_worker_prestart": "0",  # Our actors have settings of their own, and can't use them.
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+}
 _DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would take SIGTERM from the program.
@@ -36,7 +45,9 @@ def load_ray() -> Any:
             f"Running on a cluster needs Ray ({error}). Install it: pip install 'mlcompopt[ray]'"
         ) from None
     try:
-        operator.attrgetter(_OUTER_ADDRESS, _UV_UPLOAD, _API_SERVER, _FREE_RESOURCES)(ray)
+        operator.attrgetter(_OUTER_ADDRESS, _UV_UPLOAD, _API_SERVER, _FREE_RESOURCES, *_MONITORS)(
+            ray
+        )
     except AttributeError as error:
         raise UserError(
             f"Ray {ray.__version__} is not supported ({error}). "
@@ -72,9 +83,22 @@ def on_loopback() -> Iterator[None]:
         _replaced(_OUTER_ADDRESS, False),
         # Even with the dashboard and usage statistics off, this server asks three clouds'
         # metadata addresses where it runs. Ray has no option to leave it out, and works without.
-        _replaced(_API_SERVER, lambda *args, **kwargs: None),
+        _replaced(_API_SERVER, _nothing),
     ):
         yield
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """As `on_loopback`, for a Ray that no node joins: it needs no autoscaler or relay of logs."""
+    with on_loopback(), _environment(_LEAN_ENVIRONMENT), contextlib.ExitStack() as stack:
+        for monitor in _MONITORS:
+            stack.enter_context(_replaced(monitor, _nothing))
+        yield
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 
 from mlcompopt.errors import UserError
 from mlcompopt.pool import procfs
-from mlcompopt.pool.cluster.internals import as_driver, free_cpus, load_ray, on_loopback
+from mlcompopt.pool.cluster.internals import alone, as_driver, free_cpus, load_ray, on_loopback
 from mlcompopt.pool.cluster.janitor import Janitor
 from mlcompopt.pool.errors import NodeLostError
 from mlcompopt.pool.pickling import describe
@@ -110,7 +110,8 @@ class Connection:
         janitor = None
         local = {"num_cpus": local_cpus, "include_dashboard": False}
         try:
-            with on_loopback() if loopback else as_driver():
+            settings = alone if self.address == "local" else on_loopback if loopback else as_driver
+            with settings():
                 ray.init(
                     self.address,
                     logging_level=logging.ERROR,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from mlcompopt.pool.base_worker import BaseWorker
 from mlcompopt.pool.checks import check_cpus, check_nice
 from mlcompopt.pool.cluster.messages import (
     Answer,
@@ -20,7 +21,7 @@ from mlcompopt.pool.errors import (
     WorkerStartError,
 )
 from mlcompopt.pool.record import CallRecord, Ending
-from mlcompopt.pool.router import BaseWorker, Router
+from mlcompopt.pool.router import Router
 from mlcompopt.pool.stats import Outcome
 
 # A call that was on this many nodes when they died may well be the reason.
@@ -30,6 +31,8 @@ _OUTCOMES: dict[type, Outcome] = {CallTimeoutError: "timeout", WorkerCrashError:
 
 class RemoteWorker(BaseWorker):
     """Meets the Worker protocol. Once its node is lost, its settings change nothing."""
+
+    router: Router
 
     def __init__(
         self, router: Router, outbox: Outbox, node: Node, started: Started, index: int, home: int
