@@ -1,9 +1,9 @@
-"""An inlining policy: a small network run in numpy, and the file that stores it."""
+"""A policy: a small network run in numpy, flags and answers, and the file that stores them."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from mlcompopt.errors import UserError
 from mlcompopt.files import read_json, write_atomically
+from mlcompopt.tuning import FORMAT_VERSION, Tuning
 
-FORMAT_VERSION = 1
 FILE_NAME = "policy.json"
 
 Floats = NDArray[np.float64]
@@ -25,6 +25,7 @@ class Policy:
 
     The input is `arcsinh` of each named feature. Each layer computes `x @ weights + biases`, and
     all but the last are followed by ReLU. Standardisation is folded into the first layer.
+    A policy without features and layers has no network, and leaves inlining to clang.
     """
 
     features: tuple[str, ...]
@@ -35,6 +36,7 @@ class Policy:
     step: int = 0
     skips_c: bool = False
     """Whether C sources are left to clang's own inliner."""
+    tuning: Tuning = field(default_factory=Tuning)
 
     def columns(self, offered: Iterable[str]) -> list[int]:
         """Where each of this policy's features stands among those that a compiler offers."""
@@ -93,17 +95,19 @@ class Policy:
         return logit
 
     def to_bytes(self) -> bytes:
-        """The content of the policy's file."""
+        """The content of the policy's file, with a line for each option and each answer."""
         layers = [{"weights": w.tolist(), "biases": b.tolist()} for w, b in self.layers]
         stored = {
-            "version": FORMAT_VERSION,
+            "version": FORMAT_VERSION if self.tuning.build else 1,
             "compiler": self.compiler,
             "step": self.step,
             "skips_c": self.skips_c,
-            "features": self.features,
-            "layers": layers,
         }
-        return json.dumps(stored).encode() + b"\n"
+        network = json.dumps({"features": self.features, "layers": layers})
+        if not self.tuning.build:  # Logs of earlier runs know their policy by these very bytes.
+            return f"{json.dumps(stored)[:-1]}, {network[1:]}\n".encode()
+        readable = json.dumps(stored | self.tuning.to_stored(), indent=1)
+        return f"{readable[:-2]},\n {network[1:-1]}\n}}\n".encode()
 
     def save(self, folder: Path) -> None:
         """Stores the policy in `folder`, which at no moment exists without a whole policy."""
@@ -146,7 +150,9 @@ class Policy:
         features = stored["features"]
         if not isinstance(features, list) or not all(isinstance(name, str) for name in features):
             raise ValueError("its features are not a list of names")
-        if not features or len(set(features)) < len(features):
+        tuning = Tuning.from_stored(stored)
+        has_network = bool(features or stored["layers"] or not tuning.build)
+        if (has_network and not features) or len(set(features)) < len(features):
             raise ValueError("its features are missing or repeated")
         layers, width = [], len(features)
         for layer in stored["layers"]:
@@ -157,9 +163,9 @@ class Policy:
                 raise ValueError("some weights are not finite")
             layers.append((weights, biases))
             width = len(biases)
-        if not layers or width != 1:
+        if has_network and (not layers or width != 1):
             raise ValueError("its last layer must have one output")
         if not isinstance(skips_c := stored.get("skips_c", False), bool):
             raise ValueError("its skips_c is neither true nor false")
         compiler, step = str(stored["compiler"]), int(stored["step"])
-        return cls(tuple(features), tuple(layers), compiler, step, skips_c)
+        return cls(tuple(features), tuple(layers), compiler, step, skips_c, tuning)

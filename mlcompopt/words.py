@@ -95,6 +95,11 @@ def shortened(argv: Sequence[str], path: str | os.PathLike[str]) -> list[str]:
     return kept
 
 
+def response_file_bytes(words: Iterable[str]) -> bytes:
+    """The content of a response file that clang and lld read as `words`, if none is empty."""
+    return os.fsencode("".join('"' + re.sub(r'(["\\])', r"\\\1", word) + '"\n' for word in words))
+
+
 def _read(directory: str | os.PathLike[str], name: str) -> str:
     from pathlib import Path
 

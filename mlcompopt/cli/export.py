@@ -1,5 +1,7 @@
-"""Turns a policy into a form that a compiler loads or embeds, with no Python at build time.
+"""Turns a policy into a form that a build takes, or that a compiler loads or embeds.
 
+  cmake        one file to include(), which applies the policy to a target
+  flags        response files for Make and others, if the policy has no network
   plugin       C++ for -fpass-plugin on a stock clang, with the script that builds it
   saved_model  for an LLVM built with LLVM_INLINER_MODEL_PATH (release mode)
   tflite       for an LLVM built with TFLite (development mode)
@@ -17,8 +19,8 @@ from mlcompopt.cli import options
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("policy_path", None, "The best_policy folder of a training run.")
-    flags.DEFINE_enum("format", "plugin", ["plugin", "saved_model", "tflite"], "What to write.")
+    flags.DEFINE_string("policy_path", None, "The best_policy folder of a run.")
+    flags.DEFINE_enum("format", "plugin", ["plugin", "cmake", "flags", "saved_model", "tflite"], "What to write.")
     flags.DEFINE_string("output_dir", None, "The folder to write. An earlier export is replaced.")
 
 
@@ -29,6 +31,7 @@ def run() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("absl").setLevel(logging.ERROR)  # TensorFlow narrates its saves there.
 
+    from mlcompopt.deploy.build_files import cmake_lines, flag_lines, has_flags
     from mlcompopt.deploy.exporting import export
     from mlcompopt.policy import Policy
 
@@ -36,13 +39,24 @@ def run() -> None:
     export(policy, form, folder)
     path = shlex.quote(str(folder))
     advice = {
+        "cmake": f"Add to CMakeLists.txt, after the target:\n{cmake_lines(folder)}",
+        "flags": f"Add to the build:\n{flag_lines(policy.tuning, folder)}",
         "plugin": "Build it for the clang that your project uses:\n"
         f"  {shlex.quote(str(folder / 'build.sh'))} CLANG",
         "saved_model": f"Configure LLVM with:\n  -DLLVM_INLINER_MODEL_PATH={path}",
         "tflite": "Give a clang that was built with TFLite:\n"
         f"  -mllvm -enable-ml-inliner=development -mllvm -ml-inliner-model-under-training={path}",
     }
-    trained = f", trained with {policy.compiler}" if policy.compiler else ""
-    print(f"Exported the policy of step {policy.step}{trained}.\n{advice[form]}")
-    if policy.skips_c and form != "plugin":
-        print("The policy is not for C, and LLVM can't tell: turn it on for C++ files only.")
+    trained = f", made with {policy.compiler}" if policy.compiler else ""
+    print(f"Exported the policy of round {policy.step}{trained}.\n{advice[form]}")
+    tuning = policy.tuning
+    if form == "plugin" and tuning.build not in (None, "plain"):
+        plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
+        print(f"The policy decides in the link, so that is where it goes:\n  {plugin}")
+    if form == "plugin" and has_flags(tuning):
+        print(advice["flags"])
+    elif form in ("saved_model", "tflite"):
+        if policy.skips_c:
+            print("The policy is not for C, and LLVM can't tell: turn it on for C++ files only.")
+        if has_flags(tuning) or tuning.build not in (None, "plain"):
+            print("This holds the network alone. The launcher and the plugin apply the rest too.")

@@ -27,8 +27,9 @@ class Outcome:
 
 def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
     """Compares two compiles of one module. Flips that changed no size are left out."""
+    # A policy treats folded functions alike, so a flip that parts them is charged as if it hadn't.
     growth = {
-        function: change
+        function: round(change / max(each.copies.get(function, 1) for each in (greedy, explored)))
         for function in greedy.functions.keys() | explored.functions.keys()
         if (change := explored.functions.get(function, 0) - greedy.functions.get(function, 0))
     }

@@ -1,4 +1,4 @@
-"""The worker that runs a stock clang and answers its inliner."""
+"""The worker that runs a stock clang and lld, and answers their inliner."""
 
 import contextlib
 import functools
@@ -8,26 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from mlcompopt.compilation.episodes import build_episode, tracing_flags
+from mlcompopt.compilation import advising
+from mlcompopt.compilation.checking import Check, run_check
+from mlcompopt.compilation.episodes import EPISODE_PASSES, build_episode
 from mlcompopt.compilation.exploration import Exploration
-from mlcompopt.compilation.interface import Compiled, Decisions, Episode, Job
+from mlcompopt.compilation.interface import Compiled, Decisions, Episode, Job, Link, Linked
+from mlcompopt.compilation.steps import OBJECT, CompileStep, LinkStep, Step
+from mlcompopt.compilation.survey import SURVEY_PASSES, Survey
 from mlcompopt.errors import UserError
-from mlcompopt.llvm import Toolchain, ToolError, find_toolchain, object_size
+from mlcompopt.llvm import Toolchain, find_toolchain, object_size
 from mlcompopt.llvm.bitcode import is_c
-from mlcompopt.llvm.channel import Header
-from mlcompopt.llvm.inliner import (
-    DEFAULT_FEATURE,
-    INCLUDE_DEFAULT,
-    Advisor,
-    Decide,
-    advised_compile,
-)
+from mlcompopt.llvm.elf import program_size
+from mlcompopt.llvm.functions import places_of
+from mlcompopt.llvm.inliner import INCLUDE_DEFAULT, Advisor
 from mlcompopt.llvm.link import linked_size
-from mlcompopt.llvm.process import run_tool
 from mlcompopt.policy import Policy
 from mlcompopt.pool import CancellationManager, SharedFile
-
-_OBJECT = "module.o"
+from mlcompopt.tuning import NETWORK_PIPELINES, Tuning
 
 
 class InliningCompiler:
@@ -48,101 +45,122 @@ class InliningCompiler:
         return functools.partial(cls, toolchain.request, toolchain.identity)
 
     def compile_plain(self, job: Job, threshold: int | None = None) -> Compiled:
-        with _scratch() as folder:
-            argv = self._argv(job, folder, _threshold_flags(threshold))
-            run_tool(argv, folder, CancellationManager.current().popen)
-            object_file = _read_object(folder)
-        nothing = Decisions((), np.zeros((0, 0), np.int64), np.zeros(0, np.bool_))
-        return Compiled(object_size(object_file), object_file, nothing)
+        return self._compile(job, _threshold_flags(threshold), None)
 
     def compile(self, job: Job, policy: SharedFile) -> Compiled:
-        network = self._load(policy.path)
-        if network.skips_c and is_c(Path(job.bitcode.path)):
-            return self.compile_plain(job)
+        return self._compile(job, *self._applied(job, policy))
 
-        def advisor(header: Header) -> Decide:
-            logit = network.bind(header.offsets)
-            return lambda raw: logit(raw) > 0
+    def survey(self, job: Job, policy: SharedFile) -> Compiled:
+        return self._compile(job, *self._applied(job, policy), surveyed=True)
 
-        with _scratch() as folder:
-            decisions = self._advise(job, folder, advisor)
-            object_file = _read_object(folder)
-        return Compiled(object_size(object_file), object_file, decisions)
-
-    def demonstrate(self, job: Job, threshold: int | None = None) -> Decisions:
+    def demonstrate(self, job: Job | Link, threshold: int | None = None) -> Decisions:
         sound = self._toolchain.labels_are_sound
-
-        def heuristic(header: Header) -> Decide:
-            at = header.offsets[DEFAULT_FEATURE if sound else "callee_basic_block_count"]
-            return lambda raw: any(raw[at : at + 8])
-
-        flags = _threshold_flags(threshold)
-        with _scratch() as folder:
-            decisions = self._advise(job, folder, heuristic, [*flags, *INCLUDE_DEFAULT])
-            if not sound:  # The answer took a feature's place. A replay shows the true features.
-                answers = iter(decisions.actions.tolist())
-                decisions = self._advise(job, folder, lambda _: lambda _: next(answers, False))
+        kind = job.recipe.kind if isinstance(job, Link) else "plain"
+        flags = Tuning(kind, pipeline=NETWORK_PIPELINES[kind]).link_flags(kind)
+        labelling = [*flags, *_threshold_flags(threshold), *INCLUDE_DEFAULT]
+        with self._step(job) as step:
+            decisions = self._run(step, labelling, advising.heuristic(sound))
+        if not sound:  # The answer took a feature's place. A replay shows the true features.
+            with self._step(job) as step:
+                decisions = self._run(step, flags, advising.replaying(decisions.actions.tolist()))
         return decisions
 
-    def explore(self, job: Job, policy: SharedFile, exploration: Exploration) -> Episode:
+    def explore(self, job: Job | Link, policy: SharedFile, exploration: Exploration) -> Episode:
         network = self._load(policy.path)
-        greedy: list[bool] = []
-
-        def advisor(header: Header) -> Decide:
-            logit, answer = network.bind(header.offsets), exploration.bind(header.offsets)
-
-            def decide(raw: bytes) -> bool:
-                value = logit(raw)
-                greedy.append(value > 0)
-                return answer(raw, value)
-
-            return decide
-
-        with _scratch() as folder:
-            remarks = folder / "remarks.yaml"
-            remarks.touch()
-            flags = tracing_flags(remarks, job.command.is_cc1)
-            decisions = self._advise(job, folder, advisor, flags)
-            flipped = decisions.actions != np.array(greedy, np.bool_)
-            return build_episode(_read_object(folder), remarks.read_bytes(), decisions, flipped)
+        if isinstance(job, Link):
+            flags = network.tuning.link_flags(job.recipe.kind)
+        else:
+            flags = network.tuning.compile_flags(job.kind, job.name)
+            if job.link is None:  # A program's own flags decide what its link can drop.
+                flags += ["-ffunction-sections"]
+        preferred: list[bool] = []
+        with self._step(job) as step:
+            advisor = advising.exploring(network, exploration, preferred)
+            decisions = self._run(step, flags, advisor, EPISODE_PASSES)
+            binary = step.binary() if isinstance(step, LinkStep) else None
+            if isinstance(job, Job) and job.link:
+                with _scratch() as folder:
+                    ahead = job.name, step.folder / OBJECT
+                    link = LinkStep(self._toolchain, folder, job.link, ahead)
+                    link.run([])
+                    binary = link.binary()
+            flipped = decisions.actions != np.array(preferred, np.bool_)
+            whole = isinstance(job, Link)
+            return build_episode(step.objects(), binary, whole, step.remarks(), decisions, flipped)
 
     def link(self, objects: Sequence[SharedFile]) -> int:
         paths = [Path(file.path) for file in objects]
         with _scratch() as folder:
             return linked_size(self._toolchain, paths, folder, CancellationManager.current().popen)
 
-    def _argv(self, job: Job, folder: Path, flags: Sequence[str]) -> list[str]:
-        start = self._toolchain.clang if job.command.is_cc1 else self._toolchain.driver
-        index = Path(job.thinlto_index.path) if job.thinlto_index else None
-        return [*start, *job.command.argv(Path(job.bitcode.path), index, folder / _OBJECT), *flags]
+    def link_program(
+        self,
+        link: Link,
+        policy: SharedFile | None = None,
+        threshold: int | None = None,
+        surveyed: bool = False,
+    ) -> Linked:
+        kind = link.recipe.kind
+        flags, advisor = _threshold_flags(threshold) if kind != "plain" else [], None
+        if policy:
+            applied = self._load(policy.path)
+            flags += applied.tuning.link_flags(kind)
+            if applied.layers and applied.tuning.build == kind != "plain":
+                advisor = advising.greedy(applied)
+        with _scratch() as folder:
+            step = LinkStep(self._toolchain, folder, link)
+            self._run(step, flags, advisor, SURVEY_PASSES * surveyed)
+            binary, objects = step.binary(), step.objects()
+            return Linked(
+                size=program_size(binary),
+                object_size=sum(map(object_size, objects)),
+                binary=binary,
+                overflow=step.overflow,
+                places=places_of(binary) if surveyed else {},
+                survey=Survey.of(objects, step.remarks()) if surveyed else None,
+            )
 
-    def _advise(
-        self, job: Job, folder: Path, advisor: Advisor, flags: Sequence[str] = ()
+    def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
+        with _scratch() as folder:
+            return run_check(check, binary.path, folder / name, limit)
+
+    def _applied(self, job: Job, policy: SharedFile) -> tuple[list[str], Advisor | None]:
+        """What the launcher would add to this compile."""
+        applied = self._load(policy.path)
+        tuning = applied.tuning
+        if job.thinlto_index:
+            flags, decides = tuning.back_end_flags(), tuning.fits("thin")
+        else:
+            flags = tuning.compile_flags(job.kind, job.name)
+            decides = tuning.decides_in_compile(job.kind, job.name)
+        if not (decides and applied.layers) or (applied.skips_c and is_c(Path(job.bitcode.path))):
+            return flags, None
+        return flags, advising.greedy(applied)
+
+    def _compile(
+        self, job: Job, flags: list[str], advisor: Advisor | None, surveyed: bool = False
+    ) -> Compiled:
+        with self._step(job) as step:
+            decisions = self._run(step, flags, advisor, SURVEY_PASSES * surveyed)
+            object_file = (step.folder / OBJECT).read_bytes()
+            native = [object_file] if job.kind == "plain" else []
+            survey = Survey.of(native, step.remarks()) if surveyed else None
+        return Compiled(sum(map(object_size, native)), object_file, decisions, survey)
+
+    def _run(
+        self, step: Step, flags: Sequence[str], advisor: Advisor | None, passes: str = ""
     ) -> Decisions:
-        headers: list[Header] = []
-        rows: list[bytes] = []
-        actions: list[bool] = []
+        recorder = advising.Recorder(advisor) if advisor else None
+        step.run(flags, recorder, passes)
+        return recorder.decisions(self._toolchain.features) if recorder else advising.NO_DECISIONS
 
-        def recorder(header: Header) -> Decide:
-            headers.append(header)
-            decide = advisor(header)
-
-            def record(raw: bytes) -> bool:
-                action = decide(raw)
-                rows.append(raw)
-                actions.append(action)
-                return action
-
-            return record
-
-        argv = self._argv(job, folder, flags)
-        advised_compile(argv, recorder, folder, CancellationManager.current().popen)
-        features = self._toolchain.features
-        observations = np.zeros((0, len(features)), np.int64)
-        if rows:
-            table = np.frombuffer(b"".join(rows), np.int64).reshape(len(rows), -1)
-            observations = table[:, [headers[0].offsets[name] // 8 for name in features]]
-        return Decisions(features, observations, np.array(actions, np.bool_))
+    @contextlib.contextmanager
+    def _step(self, job: Job | Link) -> Iterator[Step]:
+        with _scratch() as folder:
+            if isinstance(job, Link):
+                yield LinkStep(self._toolchain, folder, job)
+            else:
+                yield CompileStep(self._toolchain, folder, job)
 
 
 @contextlib.contextmanager
@@ -153,10 +171,3 @@ def _scratch() -> Iterator[Path]:
 
 def _threshold_flags(threshold: int | None) -> list[str]:
     return [] if threshold is None else ["-mllvm", f"-inline-threshold={threshold}"]
-
-
-def _read_object(folder: Path) -> bytes:
-    try:
-        return (folder / _OBJECT).read_bytes()
-    except FileNotFoundError:
-        raise ToolError("The compiler wrote no object. Check the module's command.") from None

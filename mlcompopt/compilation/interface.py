@@ -1,16 +1,37 @@
 """The `Compiler` protocol, with its arguments and results."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mlcompopt.compilation.checking import Check
 from mlcompopt.compilation.exploration import Exploration
+from mlcompopt.compilation.survey import Survey
 from mlcompopt.corpus import Command, Module
+from mlcompopt.corpus.program import Program
+from mlcompopt.llvm.functions import Places
+from mlcompopt.llvm.program import Recipe
 from mlcompopt.policy import Policy
 from mlcompopt.pool import SharedFile
+from mlcompopt.tuning import Kind
+
+
+@dataclass(frozen=True)
+class Link:
+    """A program's link in the form that a worker on any machine can run."""
+
+    recipe: Recipe
+    files: Mapping[str, SharedFile]
+    objects: Mapping[str, SharedFile] = field(default_factory=dict)
+    """By module, the objects that take the place of the stored ones."""
+
+    @classmethod
+    def of(cls, program: Program, objects: Mapping[str, SharedFile] | None = None) -> Self:
+        files = {name: SharedFile(path) for name, path in program.files.items()}
+        return cls(program.recipe, files, objects or {})
 
 
 @dataclass(frozen=True)
@@ -20,6 +41,11 @@ class Job:
     bitcode: SharedFile
     thinlto_index: SharedFile | None
     command: Command
+    name: str = ""
+    kind: Kind = "plain"
+    """For a module of a program with LTO, the compile gives bitcode."""
+    link: Link | None = None
+    """If given, an episode counts each function as this link does."""
 
     @classmethod
     def of(cls, module: Module) -> Self:
@@ -29,6 +55,8 @@ class Job:
             SharedFile(module.bitcode.absolute()),
             SharedFile(index.absolute()) if index else None,
             module.command(),
+            module.name,
+            module.build_kind() if module.layout.program else "plain",
         )
 
 
@@ -56,8 +84,25 @@ class Compiled:
     """An object file, its size, and the decisions behind it (none under plain clang)."""
 
     size: int
+    """0 for bitcode."""
     object_file: bytes
     decisions: Decisions
+    survey: Survey | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Linked:
+    """A real program."""
+
+    size: int
+    """Its text plus data."""
+    object_size: int
+    """Of the objects that LTO made on the way."""
+    binary: bytes
+    overflow: Mapping[str, int]
+    """By how much it is too large for regions of its linker script, which were enlarged."""
+    places: Places
+    survey: Survey | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +121,11 @@ class Episode:
     inlined: NDArray[np.int64]
     """The caller and the callee of each inlining, forced ones included."""
     functions: dict[int, int]
-    """The bytes of each function that is in the object."""
+    """The bytes of each function that is in the object, and in the program if there is one."""
     mergeable: frozenset[int]
     """The functions of which a link keeps one copy."""
+    copies: Mapping[int, int] = field(default_factory=dict)
+    """For a function that the link folded, how many share its bytes."""
 
 
 class Compiler(Protocol):
@@ -96,14 +143,32 @@ class Compiler(Protocol):
         """Compiles with the policy's greedy answers, as a deployed policy does."""
         ...
 
-    def demonstrate(self, job: Job, threshold: int | None = None) -> Decisions:
+    def survey(self, job: Job, policy: SharedFile) -> Compiled:
+        """Like `compile`, with a survey. The object is the same."""
+        ...
+
+    def demonstrate(self, job: Job | Link, threshold: int | None = None) -> Decisions:
         """Records the heuristic's answers, for a policy to imitate."""
         ...
 
-    def explore(self, job: Job, policy: SharedFile, exploration: Exploration) -> Episode:
-        """Compiles with the policy's answers, some of them overruled."""
+    def explore(self, job: Job | Link, policy: SharedFile, exploration: Exploration) -> Episode:
+        """Compiles, or links with LTO, with the policy's answers, some of them overruled."""
         ...
 
     def link(self, objects: Sequence[SharedFile]) -> int:
         """The size of these objects when linked in this order."""
+        ...
+
+    def link_program(
+        self,
+        link: Link,
+        policy: SharedFile | None = None,
+        threshold: int | None = None,
+        surveyed: bool = False,
+    ) -> Linked:
+        """Runs a program's own link. The policy and the threshold matter only with LTO."""
+        ...
+
+    def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
+        """The seconds that the check takes on the binary under that name, if it passes in time."""
         ...

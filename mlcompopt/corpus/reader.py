@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlcompopt.corpus.command import Command, FlagEdits
+from mlcompopt.corpus.program import Program
 from mlcompopt.errors import UserError
 from mlcompopt.files import read_bytes, read_json
+from mlcompopt.tuning import Kind, kind_of
 from mlcompopt.words import MAX_COMMAND_BYTES
 
 DESCRIPTION = "corpus_description.json"
@@ -30,6 +32,7 @@ class Layout:
     has_thinlto: bool = False
     override: tuple[str, ...] | None = None
     edits: FlagEdits = _NO_EDITS
+    program: Program | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +57,15 @@ class Module:
 
     def command(self) -> Command:
         """Reads the module's command line and applies the user's edits."""
+        return Command.parse(self._arguments(), self.layout.edits)
+
+    def build_kind(self) -> Kind:
+        """Whether the build that it came from compiled it for LTO."""
+        return kind_of(self._arguments())
+
+    def _arguments(self) -> Sequence[str]:
         path = self.command_file
-        arguments = _read_command(path) if path else self.layout.override or ()
-        return Command.parse(arguments, self.layout.edits)
+        return _read_command(path) if path else self.layout.override or ()
 
     def digest(self) -> str:
         """A hash of the bitcode and its index, whatever their names."""
@@ -91,6 +100,18 @@ class Corpus:
     def name(self) -> str:
         return self.path.name
 
+    @property
+    def program(self) -> Program | None:
+        """The link of its modules, if that was extracted too."""
+        return self.layout.program
+
+    @property
+    def kind(self) -> Kind:
+        """The kind of build that it stands for."""
+        if self.program:
+            return self.program.recipe.kind
+        return "thin" if self.layout.has_thinlto else "plain"
+
 
 def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
     """Opens the corpus in the folder `path`, or raises a `UserError` that says what is wrong."""
@@ -118,7 +139,8 @@ def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
         raise UserError(
             f'{source}: "has_thinlto" is {reprlib.repr(has_thinlto)}. Write true or false.'
         )
-    layout = Layout(root, bool(has_thinlto), _override(description, source), edits)
+    program = Program.load(root)
+    layout = Layout(root, bool(has_thinlto), _override(description, source), edits, program)
 
     names = [_inside_name(name, source) for name in listed]
     known = set(names)
@@ -129,6 +151,11 @@ def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
             ignored.append(name)
         else:
             modules[name] = Module(name, layout)
+    if program and (strays := modules.keys() - program.recipe.slots.keys()):
+        raise UserError(
+            f"{source} lists {min(strays)!r}, which is not in the program's link. Extract the "
+            "program again, or delete program.json to use the modules without it."
+        )
     return Corpus(layout, tuple(modules.values()), tuple(ignored))
 
 

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mlcompopt.corpus import freshness, program
 from mlcompopt.corpus.reader import DESCRIPTION, Layout, Module, open_corpus
 from mlcompopt.errors import UserError
 from mlcompopt.files import write_json
@@ -28,10 +29,22 @@ def remove_corpus(folder: Path) -> None:
         modules = open_corpus(folder).modules
     except UserError:
         modules = ()
-    (folder / DESCRIPTION).unlink(missing_ok=True)
+    for name in (DESCRIPTION, program.FILE_NAME, freshness.FILE_NAME):
+        (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / program.INPUTS, ignore_errors=True)
     for module in modules:
         for path in files_of(module):
             path.unlink(missing_ok=True)
+
+
+def replace_corpus(folder: Path, successor: Path) -> None:
+    """Moves the whole corpus `successor`, on the same file system, in place of any in `folder`."""
+    remove_corpus(folder)
+    files = [path for path in successor.rglob("*") if path.is_file()]
+    for path in sorted(files, key=lambda path: path == successor / DESCRIPTION):
+        target = folder / path.relative_to(successor)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
 
 
 def files_of(module: Module) -> list[Path]:
@@ -56,6 +69,8 @@ def write_subset(modules: Sequence[Module], folder: Path) -> None:
         copy.bitcode.parent.mkdir(parents=True, exist_ok=True)
         for old, new in zip(files_of(module), files_of(copy), strict=True):
             _link_or_copy(old, new)
+    if (sources := source.path / freshness.FILE_NAME).exists():
+        _link_or_copy(sources, folder / sources.name)
     write_description(layout, (module.name for module in modules))
 
 

@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-_MAX_NESTING = 16
+from mlcompopt.tuning import Kind, kind_of
 
 # fmt: off
 _STOPS_EARLY = frozenset({
     "-E", "-M", "-MM", "--preprocess", "--dependencies", "--user-dependencies", "-fsyntax-only",
     "--analyze", "-###", "--version", "--help", "-help", "-dumpversion", "-dumpmachine", "-cc1as",
 })
+_MAKES_NO_PROGRAM = frozenset({"-c", "-S", "-cc1", "--precompile", "-r"})
 # The word after one of these is neither an input nor an option of the driver.
 _TAKES_VALUE = frozenset({
     "-o", "-MF", "-MT", "-MQ", "-MJ", "-D", "-U", "-I", "-L", "-include", "-imacros", "-isystem",
@@ -24,48 +26,85 @@ _SOURCES = (
 # fmt: on
 
 
-def sources(arguments: Sequence[str]) -> list[str]:
-    """The inputs that clang may run its inliner on. A word that is in doubt counts as one."""
-    found: list[str] = []
+class Request(NamedTuple):
+    """What a command asks of clang. A word that may be a source counts as one."""
+
+    sources: tuple[str, ...] = ()
+    """The inputs that clang may run its inliner on."""
+    objects: tuple[str, ...] = ()
+    """The other inputs, if the command links."""
+    kind: Kind = "plain"
+    is_back_end: bool = False
+    """Whether it is a compile of a distributed ThinLTO build."""
+    languages: tuple[str, ...] = ()
+    """For each source, what `-x` or the driver's mode says, or `none`."""
+    links: bool = False
+
+    def is_all_c(self) -> bool:
+        from pathlib import Path
+
+        from mlcompopt.llvm.bitcode import C_LANGUAGES, C_SUFFIXES, is_c
+
+        return all(
+            name.endswith(C_SUFFIXES) or is_c(Path(name))
+            if language in ("none", "ir")
+            else language in C_LANGUAGES
+            for name, language in zip(self.sources, self.languages, strict=True)
+        )
+
+
+def read(argv: Sequence[str]) -> Request:
+    found: dict[str, str] = {}
     others: list[str] = []
     language = "none"
-    words = _expand(arguments)
+    arguments = _expand(argv[1:])
+    is_cxx = "++" in os.path.basename(argv[0]) or "--driver-mode=g++" in arguments
+    words = iter(arguments)
     is_back_end = False
     for word in words:
         if word in _STOPS_EARLY:
-            return []
+            return Request()
         if word in _TAKES_VALUE:
             next(words, None)
         elif word.startswith("-x"):
             language = word[2:] or next(words, "none")
         elif word.startswith("@"):
-            return [word]
+            found[word] = "none"
         elif word.startswith("-fthinlto-index="):
             is_back_end = True
         elif word == "-" or not word.startswith("-"):
-            if language == "none":
-                (found if word.lower().endswith(_SOURCES) else others).append(word)
+            if language == "none" and word.lower().endswith(_SOURCES):
+                found[word] = "c++" if is_cxx and word.endswith((".c", ".i")) else language
+            elif language == "none":
+                others.append(word)
             elif not language.startswith("assembler"):
-                found.append(word)
-    return found or (others if is_back_end else [])
+                found[word] = language
+    if is_back_end and not found:
+        found = dict.fromkeys(others, "none")
+    links = bool(found or others) and _MAKES_NO_PROGRAM.isdisjoint(arguments)
+    objects = tuple(others) if links else ()
+    kind = kind_of(arguments)
+    return Request(tuple(found), objects, kind, is_back_end, tuple(found.values()), links)
+
+
+def for_compiler(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """`-cc1` options in the form for this command, where they reach no linker and cause no warning."""
+    if "-cc1" in argv[1:3] or not flags:
+        return list(flags)
+    wrapped = [word for flag in flags for word in ("-Xclang", flag)]
+    return ["--start-no-unused-arguments", *wrapped, "--end-no-unused-arguments"]
+
+
+def for_linker(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Lld's options in the form for this command."""
+    if "lld" in os.path.basename(argv[0]):
+        return list(flags)
+    return [word for flag in flags for word in ("-Xlinker", flag)]
 
 
 def with_flags(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """Adds `-cc1` options to a command, where they reach no linker and cause no warning."""
-    if "-cc1" not in argv[1:3]:
-        wrapped = [word for flag in flags for word in ("-Xclang", flag)]
-        flags = ["--start-no-unused-arguments", *wrapped, "--end-no-unused-arguments"]
     end = argv.index("--") if "--" in argv else len(argv)  # What follows it is all inputs.
     return [*argv[:end], *flags, *argv[end:]]
-
-
-def with_wheel(argv: list[str]) -> list[str]:
-    """Spells out the compiler names `wheel` and `wheel++`."""
-    if argv[0] not in ("wheel", "wheel++"):
-        return argv
-    from mlcompopt.llvm.wheel import wheel_driver
-
-    return [*wheel_driver(), *(["--driver-mode=g++"] if argv[0] == "wheel++" else []), *argv[1:]]
 
 
 def real_name(program: str) -> str:
@@ -82,25 +121,14 @@ def is_gcc(name: str) -> bool:
     return re.fullmatch(r"(.+-)?g(cc|\+\+)(-[\d.]+)?", name) is not None
 
 
-def _expand(arguments: Sequence[str], depth: int = 0) -> Iterator[str]:
-    """Reads response files. One that can't be read, or read twice, stays as `@NAME`."""
-    for word in arguments:
-        inner = _read_words(word[1:]) if word.startswith("@") and depth < _MAX_NESTING else None
-        if inner is None:
-            yield word
-        else:
-            yield from _expand(inner, depth + 1)
-
-
-def _read_words(path: str) -> list[str] | None:
-    import shlex
-    from pathlib import Path
-
+def _expand(arguments: Sequence[str]) -> Sequence[str]:
+    """Reads response files. If one can't be read, they all stay as `@NAME`."""
+    if not any(word.startswith("@") for word in arguments):
+        return arguments
     from mlcompopt.errors import UserError
-    from mlcompopt.files import read_text
+    from mlcompopt.words import expand_response_files
 
     try:
-        text = read_text(Path(path))
-        return shlex.split(text) if re.search(r"""["'\\]""", text) else text.split()
-    except (UserError, ValueError):
-        return None
+        return expand_response_files(arguments, ".")
+    except UserError:
+        return arguments

@@ -1,17 +1,18 @@
-"""Writing a policy in one of the forms that a compiler can load or embed."""
+"""Writing a policy in one of the forms that a build can take, or a compiler embed."""
 
 import re
 import shutil
 import tempfile
 from pathlib import Path
 
+from mlcompopt.deploy.build_files import FILE_FLAGS
 from mlcompopt.errors import UserError
 from mlcompopt.files import write_atomically
 from mlcompopt.policy import Policy
 
 __all__ = ["FORMATS", "export"]
 
-FORMATS = ("plugin", "saved_model", "tflite")
+FORMATS = ("plugin", "saved_model", "tflite", "cmake", "flags")
 
 
 def export(policy: Policy, form: str, folder: Path) -> None:
@@ -24,16 +25,29 @@ def export(policy: Policy, form: str, folder: Path) -> None:
             f"The policy reads {odd[0]!r}, which is no name of an LLVM feature. "
             "Copy the policy again from the training run."
         )
+    if policy.layers and form == "flags":
+        raise UserError(
+            "The policy has a network, which flags can't hold. Use --format=cmake or plugin, or "
+            "make one without: mlcompopt shrink --nonetwork."
+        )
+    if not policy.layers and form not in ("cmake", "flags"):
+        raise UserError("The policy has no network to export. Use --format=cmake or flags.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
         # Made elsewhere first: a failure leaves nothing, and TensorFlow never sees an odd path.
         if form == "plugin":
             from mlcompopt.deploy.plugin import write_plugin as write
+        elif form == "cmake":
+            from mlcompopt.deploy.build_files import write_cmake as write
+        elif form == "flags":
+            from mlcompopt.deploy.build_files import write_flags as write
         elif form == "saved_model":
             from mlcompopt.deploy.tensorflow_models import write_saved_model as write
         else:
             from mlcompopt.deploy.tensorflow_models import write_tflite as write
         write(policy, Path(scratch))
+        for stale in folder.glob(f"{FILE_FLAGS}/**/*.flags") if form in ("flags", "plugin") else ():
+            stale.unlink()
         for path in sorted(Path(scratch).rglob("*")):
             target = folder / path.relative_to(scratch)
             if path.is_dir():

@@ -1,4 +1,4 @@
-"""One compile with its inliner on the channel, as if the build had started clang itself.
+"""One compile or link with its inliner on the channel, as if the build had started clang itself.
 
 Clang keeps the launcher's process group, terminal, descriptors and environment. It spins for ever
 if it outlives the channel, so three things see to its end: the launcher passes signals on, the
@@ -11,13 +11,12 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from mlcompopt.deploy.answers import load_advisor
 from mlcompopt.deploy.command_line import with_flags
 from mlcompopt.llvm.channel import Channel
-from mlcompopt.llvm.inliner import channel_flags, replying
+from mlcompopt.llvm.inliner import Advisor, channel_flags, replying
 from mlcompopt.llvm.process import Process
 
 _PASSED_ON = (
@@ -29,9 +28,13 @@ _GRACE_SECONDS = 1.0
 _GIVE_UP_SECONDS = 10.0
 
 
-def compile_with(argv: Sequence[str], policy: str) -> int:
-    """Runs clang, and returns its exit status or minus its signal. Takes over signal handling."""
-    advisor = load_advisor(Path(policy))
+def run_advised(
+    argv: Sequence[str], advisor: Advisor, wrap: Callable[[Sequence[str], list[str]], list[str]]
+) -> int:
+    """Runs clang, and returns its exit status or minus its signal. Takes over signal handling.
+
+    `wrap` spells the channel's flags for the compiler or for the linker.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, every status would read as 0.
     # Signals wait until there is a clang to pass them to.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
@@ -46,7 +49,7 @@ def compile_with(argv: Sequence[str], policy: str) -> int:
     folder = _make_folder()
     with Channel(folder) as channel, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
-            with_flags(argv, channel_flags(channel.base)), close_fds=False, preexec_fn=prepare
+            with_flags(argv, wrap(argv, channel_flags(channel.base))), close_fds=False, preexec_fn=prepare
         )
         _pass_signals_to(clang)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,8 +1,8 @@
 """Usage: MLCOMPOPT_POLICY=DIR mlcompopt-cc [ccache] COMPILER ARGUMENTS...
 
-Runs a compile with the policy in DIR as clang's inliner. Links and preprocessing run unchanged.
+Runs a compile or an LTO link under the policy in DIR. Other commands run unchanged.
 
-  DIR       the best_policy folder of a training run, or `none` for clang's own inliner
+  DIR       the best_policy folder of a run, or `none` for plain clang
   COMPILER  clang 19 or later; `wheel` and `wheel++` are the clang that came with mlcompopt
 """
 
@@ -13,6 +13,7 @@ import sys
 
 from mlcompopt.deploy import command_line
 from mlcompopt.errors import UserError
+from mlcompopt.llvm.wheel import with_wheel
 
 __all__ = ["main"]
 
@@ -30,7 +31,7 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return _launch(command_line.with_wheel(argv))
+        return _launch(with_wheel(argv))
     except UserError as error:
         message, status = str(error), 1
     except OSError as error:
@@ -39,34 +40,55 @@ def main() -> int:
         else:
             message = f"{error.filename or argv[0]}: {error.strerror}. Check the path."
             status = 126 if error.filename == argv[0] else 1
-    print(f"mlcompopt-cc: {message}", file=sys.stderr)
+    _say(message)
     return status
 
 
 def _launch(argv: list[str]) -> int:
     setting = os.environ.get("MLCOMPOPT_POLICY", "")
-    if setting == "none" or not (sources := command_line.sources(argv[1:])):
+    if setting == "none":
         return _become(argv)
-    policy = _find_policy(setting)
+    if os.path.basename(argv[0]) in ("rustc", "clippy-driver"):
+        raise UserError("rustc isn't supported: a policy needs clang. Unset RUSTC_WRAPPER.")
+    request = command_line.read(argv)
+    if not (request.sources or (setting and _is_lto_link(request))):
+        return _become(argv)
+    file = _find_policy(setting)
     program = command_line.real_name(argv[0])
 
     from mlcompopt.deploy import caches
 
+    caches.refuse_unsafe(program, file)
     if program == "ccache":
-        caches.put_ccache_first(argv[0], policy)
-        return _become(argv)
-    caches.refuse_unsafe(program, policy)
+        caches.put_ccache_first(argv[0], file)
+        return _become([argv[0], *with_wheel(argv[1:])])
     if command_line.is_gcc(program):
+        if not request.sources:
+            return _become(argv)
         raise UserError(
             f"{argv[0]} is GCC, and a policy needs clang. Configure the build with clang 19 or "
             "later, or with CC='mlcompopt-cc wheel' CXX='mlcompopt-cc wheel++'."
         )
-    if _is_skipped(sources, policy):
+
+    from pathlib import Path
+
+    from mlcompopt.deploy.applying import apply, clang_of
+    from mlcompopt.deploy.inference import LightPolicy
+
+    policy = LightPolicy(Path(file))
+    flags, wrap = apply(policy, argv, request, _say)
+    argv = command_line.with_flags(argv, _in_memory(flags))
+    if wrap is None:
         return _become(argv)
 
-    from mlcompopt.deploy.hosting import compile_with
+    from mlcompopt.deploy.hosting import run_advised
 
-    status = compile_with(argv, policy)
+    status = run_advised(argv, policy.advisor, wrap)
+    if status > 0:
+        from mlcompopt.llvm.versions import OLDEST, major_of
+
+        if (major := major_of(clang_of(argv)) or OLDEST) < OLDEST:
+            _say(f"{argv[0]} is clang {major}, and a policy needs clang {OLDEST} or later.")
     if status < 0:  # Build tools and shells tell a signal from a failure, so end as clang did.
         import resource
 
@@ -94,14 +116,31 @@ def _find_policy(setting: str) -> str:
     return file
 
 
-def _is_skipped(sources: list[str], policy: str) -> bool:
+def _is_lto_link(request: command_line.Request) -> bool:
+    """Lld also does LTO on bitcode that it is given with no -flto."""
+    if not request.links or request.kind != "plain":
+        return request.links
     from pathlib import Path
 
-    from mlcompopt.deploy.answers import skips_c
-    from mlcompopt.llvm.bitcode import C_SUFFIXES, is_c
+    from mlcompopt.llvm.bitcode import is_bitcode
 
-    only_c = all(name.endswith(C_SUFFIXES) or is_c(Path(name)) for name in sources)
-    return only_c and skips_c(Path(policy))
+    return any(os.path.isfile(name) and is_bitcode(Path(name)) for name in request.objects)
+
+
+def _in_memory(flags: list[str]) -> list[str]:
+    """A response file that needs no cleaning up: answers can be too many for a command line."""
+    if not flags:
+        return []
+    from mlcompopt.words import response_file_bytes
+
+    descriptor = os.memfd_create("flags", 0)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(response_file_bytes(flags))
+    return [f"@/proc/self/fd/{descriptor}"]
+
+
+def _say(message: str) -> None:
+    print(f"mlcompopt-cc: {message}", file=sys.stderr, flush=True)
 
 
 def _become(argv: list[str]) -> int:

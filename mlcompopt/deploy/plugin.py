@@ -7,11 +7,12 @@ from pathlib import Path
 
 import jinja2
 
+from mlcompopt.deploy.build_files import write_flags
 from mlcompopt.policy import Policy
 
 
 def write_plugin(policy: Policy, folder: Path) -> None:
-    """Writes `InlinerSizeModel.h`, `plugin.cpp` and `build.sh`."""
+    """Writes `InlinerSizeModel.h`, `plugin.cpp` and `build.sh`, and the policy's flags."""
     templates = resources.files("mlcompopt.deploy") / "templates"
     engine = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -22,6 +23,8 @@ def write_plugin(policy: Policy, folder: Path) -> None:
     for name in ("plugin.cpp", "build.sh"):
         (folder / name).write_bytes((templates / name).read_bytes())
     (folder / "build.sh").chmod(0o755)
+    if policy.tuning.build:
+        write_flags(policy, folder)
 
 
 def _string(text: str) -> str:

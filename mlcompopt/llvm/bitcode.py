@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 C_SUFFIXES = (".c", ".i")
-"""C is told by a source's name, which a corpus, the launcher and the plugin can all see."""
+"""Where nothing states the language, a source's name tells C."""
+C_LANGUAGES = ("c", "cpp-output")
 
 _MAGIC = b"BC\xc0\xde"
 _WRAPPER_MAGIC = b"\xde\xc0\x17\x0b"  # Apple's targets put a header in front.

@@ -1,21 +1,16 @@
-"""Sizes of ELF files and of the functions in them, for 32 and 64 bits and either byte order."""
+"""ELF files and their sizes, for 32 and 64 bits and either byte order."""
 
+import os
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlcompopt.llvm.process import ToolError
 
-_WRITE, _ALLOC, _EXECUTE = 1, 2, 4
-_SYMTAB, _RELA, _REL, _SYMTAB_SHNDX = 2, 4, 9, 18
-_FUNCTION, _WEAK = 2, 2
+_WRITE, _ALLOC, EXECUTE = 1, 2, 4
+_SYMTAB, RELA, _NOBITS, REL, _SYMTAB_SHNDX = 2, 4, 8, 9, 18
+_ARM = 40
 _EXTENDED_INDEX = 0xFFFF
-
-
-class FunctionSize(NamedTuple):
-    size: int
-    mergeable: bool
-    """Whether the linker keeps one copy of it for all modules, as with templates."""
 
 
 class _Section(NamedTuple):
@@ -30,18 +25,18 @@ class _Section(NamedTuple):
 
     @property
     def is_text(self) -> bool:
-        return bool(self.flags & _ALLOC and (self.flags & _EXECUTE or not self.flags & _WRITE))
+        return bool(self.flags & _ALLOC and (self.flags & EXECUTE or not self.flags & _WRITE))
 
 
-class _Symbol(NamedTuple):
-    name: int
+class Symbol(NamedTuple):
+    name: str
     value: int
     size: int
     info: int
     section: int
 
 
-class _Elf:
+class Elf:
     def __init__(self, data: bytes) -> None:
         if data[:4] != b"\x7fELF":
             raise ToolError(
@@ -52,6 +47,7 @@ class _Elf:
         try:
             self.wide = data[4] == 2
             self.order = "<" if data[5] == 1 else ">"
+            (self.machine,) = struct.unpack_from(self.order + "18xH", data)
             layout = "40xQ10xHHH" if self.wide else "32xI10xHHH"
             start, step, count, names = struct.unpack_from(self.order + layout, data)
             entry = struct.Struct(self.order + ("IIQQQQII" if self.wide else "8I"))
@@ -69,15 +65,25 @@ class _Elf:
         start = table.offset + offset
         return self.data[start : self.data.index(b"\0", start)]
 
+    def content(self, name: str) -> bytes:
+        """Of the sections of that name."""
+        named = (s for s in self.sections if self.string(self.names, s.name) == name.encode())
+        return b"".join(self.data[s.offset : s.offset + s.size] for s in named)
+
     def rows(self, section: _Section, layout: str) -> Iterator[tuple[int, ...]]:
         content = self.data[section.offset : section.offset + section.size]
         return struct.iter_unpack(self.order + layout, content)
 
-    def symbols(self, table: _Section) -> list[_Symbol]:
+    def symbols(self) -> list[Symbol]:
+        table = next((section for section in self.sections if section.kind == _SYMTAB), None)
+        if table is None:
+            return []
         if self.wide:
-            found = [_Symbol(n, v, z, i, s) for n, i, s, v, z in self.rows(table, "IBxHQQ")]
+            rows = [(n, v, z, i, s) for n, i, s, v, z in self.rows(table, "IBxHQQ")]
         else:
-            found = [_Symbol(*row) for row in self.rows(table, "IIIBxH")]
+            rows = [(n, v, z, i, s) for n, v, z, i, s in self.rows(table, "IIIBxH")]
+        names = self.sections[table.link]
+        found = [Symbol(os.fsdecode(self.string(names, row[0])), *row[1:]) for row in rows]
         for section in self.sections:
             if section.kind == _SYMTAB_SHNDX:
                 for number, (index,) in enumerate(self.rows(section, "I")):
@@ -85,12 +91,20 @@ class _Elf:
                         found[number] = found[number]._replace(section=index)
         return found
 
+    def start_of(self, function: Symbol) -> int:
+        """On 32-bit Arm, the lowest bit of a function's address only says that it is Thumb."""
+        return function.value & ~1 if self.machine == _ARM else function.value
+
+    def relocations(self, section: _Section) -> Iterator[tuple[int, int]]:
+        """Yields the offset and the symbol's number of each."""
+        layout = ("Q" if self.wide else "I") * (3 if section.kind == RELA else 2)
+        shift = 32 if self.wide else 8
+        return ((row[0], row[1] >> shift) for row in self.rows(section, layout))
+
     def frame_entries(self, relocations: _Section) -> Iterator[tuple[int, int]]:
         """Yields the symbol and the size of each entry of an `.eh_frame` section."""
         frames = self.sections[relocations.info]
-        layout = ("Q" if self.wide else "I") * (3 if relocations.kind == _RELA else 2)
-        shift = 32 if self.wide else 8
-        targets = {row[0]: row[1] >> shift for row in self.rows(relocations, layout)}
+        targets = dict(self.relocations(relocations))
         at = 0
         while at + 8 <= frames.size:
             length, parent = struct.unpack_from(self.order + "II", self.data, frames.offset + at)
@@ -101,43 +115,13 @@ class _Elf:
 
 def object_size(data: bytes) -> int:
     """What llvm-size calls `text`: the allocated sections that are executable or read-only."""
-    return sum(section.size for section in _Elf(data).sections if section.is_text)
+    return sum(section.size for section in Elf(data).sections if section.is_text)
 
 
-def function_sizes(data: bytes) -> dict[bytes, FunctionSize]:
-    """The bytes that each function of an object accounts for, by its symbol.
-
-    Given `-ffunction-sections`, they include its unwind, exception and jump tables.
-    """
-    elf = _Elf(data)
-    table = next((section for section in elf.sections if section.kind == _SYMTAB), None)
-    if table is None:
-        return {}
-    symbols = elf.symbols(table)
-    titles = [elf.string(elf.names, section.name) for section in elf.sections]
-
-    # Aliases share an address. The section is named after the one that has the body.
-    bodies: dict[tuple[int, int], tuple[bytes, _Symbol]] = {}
-    for symbol in symbols:
-        if symbol.info & 15 == _FUNCTION and 0 < symbol.section < len(titles):
-            name, place = elf.string(elf.sections[table.link], symbol.name), symbol.value
-            if (symbol.section, place) not in bodies or titles[symbol.section].endswith(name):
-                bodies[symbol.section, place] = name, symbol
-    sizes = {name: symbol.size for name, symbol in bodies.values()}
-    owners = {symbol.section: name for name, symbol in bodies.values()}
-
-    for section, title in zip(elf.sections, titles, strict=True):
-        if section.is_text and not section.flags & _EXECUTE:
-            while title and title not in sizes:
-                title = title.partition(b".")[2]
-            if title:
-                sizes[title] += section.size
-        elif section.kind in (_REL, _RELA) and titles[section.info] == b".eh_frame":
-            for number, size in elf.frame_entries(section):
-                # Some targets, such as 64-bit MIPS, pack the symbol's number differently.
-                if number < len(symbols) and (owner := owners.get(symbols[number].section)):
-                    sizes[owner] += size
-    return {
-        name: FunctionSize(sizes[name], symbol.info >> 4 == _WEAK)
-        for name, symbol in bodies.values()
-    }
+def program_size(data: bytes) -> int:
+    """What llvm-size calls `text` plus `data`, which is what an image takes of flash."""
+    return sum(
+        section.size
+        for section in Elf(data).sections
+        if section.is_text or (section.flags & _ALLOC and section.kind != _NOBITS)
+    )

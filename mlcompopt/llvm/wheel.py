@@ -20,3 +20,10 @@ def wheel_driver() -> tuple[str, ...]:
     folder = wheel_dir()
     host = ("-target", f"{os.uname().machine}-linux-gnu", "-resource-dir", str(folder / "lib"))
     return (str(folder / "zig"), "clang", *host)
+
+
+def with_wheel(argv: list[str]) -> list[str]:
+    """Spells out the compiler names `wheel` and `wheel++`."""
+    if argv[0] not in ("wheel", "wheel++"):
+        return argv
+    return [*wheel_driver(), *(["--driver-mode=g++"] if argv[0] == "wheel++" else []), *argv[1:]]

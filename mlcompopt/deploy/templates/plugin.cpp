@@ -10,11 +10,14 @@
 #include "llvm/Config/llvm-config.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/FileSystem.h"
 #if __has_include("llvm/Plugins/PassPlugin.h")
 #include "llvm/Plugins/PassPlugin.h"
 #else
 #include "llvm/Passes/PassPlugin.h"
 #endif
+
+#include <mutex>
 
 using namespace llvm;
 using mlcompopt::InlinerModel;
@@ -42,10 +45,50 @@ std::unique_ptr<MLModelRunner> makeRunner(LLVMContext &Ctx,
   return std::make_unique<ReleaseModeModelRunner<InlinerModel>>(Ctx, Offered, DecisionName);
 }
 
+// IR doesn't state its language, but only C++ has mangled names or must make progress.
+bool isC(const Module &M) {
+  return none_of(M, [](const Function &F) {
+    return F.getName().starts_with("_Z") || (!F.isDeclaration() && F.mustProgress());
+  });
+}
+
+bool isExempt(const Module &M) {
+  SmallString<256> Path;
+  if (sys::fs::real_path(M.getSourceFileName(), Path))
+    Path = "/" + M.getSourceFileName();
+  return any_of(InlinerModel::ExemptFiles,
+                [&](const char *End) { return End && Path.str().ends_with(End); });
+}
+
+void warnOnce(const Twine &Message) {
+  static std::once_flag Said;
+  std::call_once(Said, [&] { errs() << "mlcompopt plugin: " << Message << "\n"; });
+}
+
+// The policy decides in the step that makes machine code, in the kind of build that it is for.
+bool decides(const Module &M, ThinOrFullLTOPhase Phase) {
+  using P = ThinOrFullLTOPhase;
+  StringRef Wanted = InlinerModel::Build;
+  bool IsMerged = M.getModuleIdentifier() == "ld-temp.o";
+  StringRef Kind = Phase == P::ThinLTOPreLink || Phase == P::ThinLTOPostLink ? "thin"
+                   : Phase != P::None || IsMerged                            ? "full"
+                                                                             : "plain";
+  if (Wanted.empty() && Kind != "plain")
+    warnOnce("This policy of format 1 wasn't made for LTO, and may make the program larger.");
+  if (!Wanted.empty() && Wanted != Kind) {
+    warnOnce("The policy is for a " + Wanted + " build and this one is " + Kind +
+             ", so it steps aside.");
+    return false;
+  }
+  // A full-LTO link's own passes ask no advisor in training; the policy's link flags do.
+  if (!Wanted.empty() && Phase != P::None && Phase != P::ThinLTOPostLink)
+    return false;
+  return !(InlinerModel::SkipsC && isC(M)) && !(Kind == "plain" && isExempt(M));
+}
+
 InlineAdvisor *makeAdvisor(Module &M, FunctionAnalysisManager &FAM, InlineParams Params,
                            InlineContext IC) {
-  StringRef Source = M.getSourceFileName();
-  if (InlinerModel::SkipsC && (Source.ends_with(".c") || Source.ends_with(".i")))
+  if (!decides(M, IC.LTOPhase))
     return new DefaultInlineAdvisor(M, FAM, Params, IC);
   // Asked only under -ml-inliner-skip-policy, for the callers that the policy is to leave alone.
   auto AskHeuristic = [&M, &FAM, Params, IC](CallBase &Call) {

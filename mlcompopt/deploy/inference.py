@@ -1,4 +1,4 @@
-"""A policy's answers without numpy, whose import would take the launcher's whole time allowance.
+"""A policy and its network's answers without numpy, whose import would double the launcher's cost.
 
 `Policy` is imported only for a file or a compiler that is out of the ordinary. It then either
 answers, or words the complaint.
@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from mlcompopt.files import read_json
 from mlcompopt.llvm.channel import Header
-from mlcompopt.llvm.inliner import Advisor, Decide
+from mlcompopt.llvm.inliner import Decide
+from mlcompopt.tuning import FORMAT_VERSION, Tuning
 
 if TYPE_CHECKING:
     from mlcompopt.policy import Policy
 
-_PLAIN_VERSION = 1
 # Within these limits, no layer's output can overflow.
 _MAX_LAYERS = 16
 _MAX_MAGNITUDE = 1e15
@@ -28,38 +28,31 @@ Matrix = Sequence[Sequence[float]]
 """A row of weights for each input, and then the biases."""
 
 
-def load_advisor(file: Path) -> Advisor:
-    """The greedy advisor of the policy in `file`. Raises `UserError` if it is no policy."""
-    bind = load_logits(file)
+class LightPolicy:
+    """The equivalent of `Policy.load(file)`. Raises `UserError` if that is no policy."""
 
-    def advisor(header: Header) -> Decide:
-        logit = bind(header.offsets)
+    def __init__(self, file: Path) -> None:
+        # Read only once, since a run that is still training may replace it.
+        self._file, self._stored = file, read_json(file)
+        self._matrices = _plain_matrices(self._stored)
+        if self._matrices is None:
+            self._whole()
+        self.tuning = Tuning.from_stored(self._stored)
+        self.compiler = str(self._stored["compiler"])
+        self.skips_c = bool(self._stored.get("skips_c"))
+        self.has_network = bool(self._stored["layers"])
+
+    def advisor(self, header: Header) -> Decide:
+        logit = self.bind(header.offsets)
         return lambda raw: logit(raw) > 0
 
-    return advisor
-
-
-def skips_c(file: Path) -> bool:
-    """The equivalent of `Policy.load(file).skips_c`."""
-    stored = read_json(file)
-    if _plain_matrices(stored) is None:
-        return _whole(stored, file).skips_c
-    return bool(stored.get("skips_c"))
-
-
-def load_logits(file: Path) -> Callable[[dict[str, int]], Callable[[bytes], float]]:
-    """The equivalent of `Policy.load(file).bind`."""
-    stored = read_json(file)  # Only once, since a run that is still training may replace it.
-    matrices = _plain_matrices(stored)
-    if matrices is None:
-        return _whole(stored, file).bind
-
-    def bind(offsets: dict[str, int]) -> Callable[[bytes], float]:
-        if not offsets.keys() >= set(stored["features"]):
-            return _whole(stored, file).bind(offsets)
+    def bind(self, offsets: dict[str, int]) -> Callable[[bytes], float]:
+        matrices, features = self._matrices, self._stored["features"]
+        if matrices is None or not offsets.keys() >= set(features):
+            return self._whole().bind(offsets)
         # The first layer's rows go in the order of the observation, which is then one unpack.
         *weights, biases = matrices[0]
-        rows = {offsets[name]: row for name, row in zip(stored["features"], weights, strict=True)}
+        rows = {offsets[name]: row for name, row in zip(features, weights, strict=True)}
         starts = sorted(rows)
         ends = [0, *(start + 8 for start in starts)]
         fields = (f"{start - end}xq" for start, end in zip(starts, ends, strict=False))
@@ -77,13 +70,10 @@ def load_logits(file: Path) -> Callable[[dict[str, int]], Callable[[bytes], floa
 
         return logit
 
-    return bind
+    def _whole(self) -> "Policy":
+        from mlcompopt.policy import Policy
 
-
-def _whole(stored: Any, file: Path) -> "Policy":
-    from mlcompopt.policy import Policy
-
-    return Policy.from_stored(stored, file)
+        return Policy.from_stored(self._stored, self._file)
 
 
 def _relu_layer(matrix: Matrix) -> Callable[[list[float]], list[float]]:
@@ -121,21 +111,24 @@ def _plain_matrices(stored: Any) -> list[Matrix] | None:
     """The layers, or None at any doubt about the file."""
     try:
         features, width = stored["features"], len(stored["features"])
+        has_kind = Tuning.from_stored(stored).build is not None
         sound = (
-            stored["version"] == _PLAIN_VERSION
+            stored["version"] <= FORMAT_VERSION
             and "compiler" in stored
             and isinstance(stored["step"], int)
             and isinstance(stored.get("skips_c", False), bool)
             and isinstance(features, list)
-            and 0 < width == len({name for name in features if isinstance(name, str)})
+            and width == len({name for name in features if isinstance(name, str)})
         )
+        if sound and has_kind and not features and stored["layers"] == []:
+            return []
         matrices: list[Matrix] = [[*each["weights"], each["biases"]] for each in stored["layers"]]
         for matrix in matrices:
             sound = sound and len(matrix) == width + 1 and _is_moderate(matrix)
             (width,) = set(map(len, matrix))
     except (LookupError, TypeError, ValueError, OverflowError):
         return None
-    return matrices if sound and 0 < len(matrices) <= _MAX_LAYERS and width == 1 else None
+    return matrices if sound and features and 0 < len(matrices) <= _MAX_LAYERS and width == 1 else None
 
 
 def _is_moderate(matrix: Matrix) -> bool:

@@ -1,0 +1,105 @@
+"""The two steps of a build that a worker runs, a compile and a program's link, in one form.
+
+With LTO the inliner works in the link, so training and the search treat the two alike.
+"""
+
+import abc
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlcompopt.compilation.interface import Job, Link
+from mlcompopt.corpus.program import for_kind
+from mlcompopt.llvm import Toolchain, ToolError, remarks
+from mlcompopt.llvm.inliner import Advisor, advised_compile
+from mlcompopt.llvm.process import run_tool
+from mlcompopt.llvm.program import OUTPUT, lay_out, link_program, program_linker
+from mlcompopt.pool import CancellationManager
+from mlcompopt.words import response_file_bytes
+
+OBJECT = ".module.o"
+_REMARKS = ".remarks"
+
+
+class Step(abc.ABC):
+    """A run of a tool in the scratch `folder`, and what it leaves there."""
+
+    def __init__(self, toolchain: Toolchain, folder: Path) -> None:
+        self.folder = folder
+        self._toolchain = toolchain
+
+    @abc.abstractmethod
+    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+        """`passes` is a regular expression for those whose remarks to keep."""
+
+    def objects(self) -> list[bytes]:
+        return self._read(OBJECT)
+
+    def remarks(self) -> bytes:
+        return b"".join(self._read(_REMARKS))
+
+    def _read(self, stem: str) -> list[bytes]:
+        """A ThinLTO link numbers a file for each module, in the order that it compiles them."""
+        paths = self.folder.glob(f"{stem}*")
+        ordered = sorted(paths, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
+        return [content for path in ordered if (content := path.read_bytes())]
+
+    def _execute(self, argv: Sequence[str], advisor: Advisor | None) -> bytes:
+        spawner = CancellationManager.current().popen
+        if advisor is None:
+            return run_tool(argv, self.folder, spawner)
+        return advised_compile(argv, advisor, self.folder, spawner)
+
+
+class CompileStep(Step):
+    def __init__(self, toolchain: Toolchain, folder: Path, job: Job) -> None:
+        super().__init__(toolchain, folder)
+        self._job = job
+
+    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+        job, folder = self._job, self.folder
+        is_cc1 = job.command.is_cc1
+        index = Path(job.thinlto_index.path) if job.thinlto_index else None
+        argv = [*(self._toolchain.clang if is_cc1 else self._toolchain.driver)]
+        argv += for_kind(job.command.argv(Path(job.bitcode.path), index, folder / OBJECT), job.kind)
+        if passes:
+            argv += remarks.compiler_flags(folder / _REMARKS, passes, is_cc1)
+        if flags:  # A policy's answers can be too many for a command line.
+            (folder / ".flags").write_bytes(response_file_bytes(flags))
+            argv.append("@.flags")
+        self._execute(argv, advisor)
+        if not (folder / OBJECT).exists():
+            raise ToolError("The compiler wrote no object. Check the module's command.")
+
+
+class LinkStep(Step):
+    """`ahead` names a module and an object to link first in its stead, so its templates prevail."""
+
+    def __init__(
+        self, toolchain: Toolchain, folder: Path, link: Link, ahead: tuple[str, Path] | None = None
+    ) -> None:
+        super().__init__(toolchain, folder)
+        self.overflow: dict[str, int] = {}
+        self._recipe = link.recipe
+        self._first = [str(ahead[1])] if ahead else []
+        objects: dict[str, Path | None] = {name: f.path for name, f in link.objects.items()}
+        if ahead:
+            objects[ahead[0]] = None
+        lay_out(link.recipe, {name: f.path for name, f in link.files.items()}, objects, folder)
+
+    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+        last = [*flags]
+        if self._recipe.kind != "plain":
+            last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1", "--disable-verify"]
+            last += remarks.linker_flags(self.folder / _REMARKS, passes) if passes else []
+        self.overflow = link_program(
+            self._recipe,
+            program_linker(self._toolchain, self._recipe.kind),
+            self.folder,
+            lambda argv: self._execute(argv, advisor),
+            self._first,
+            last,
+        )
+
+    def binary(self) -> bytes:
+        return (self.folder / OUTPUT).read_bytes()

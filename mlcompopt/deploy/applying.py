@@ -1,0 +1,69 @@
+"""What the launcher adds to one command for a policy, and when the policy steps aside."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from mlcompopt.deploy.command_line import Request, for_compiler, for_linker
+from mlcompopt.deploy.inference import LightPolicy
+from mlcompopt.llvm.versions import adapted
+from mlcompopt.tuning import KINDS
+
+Wrap = Callable[[Sequence[str], list[str]], list[str]]
+
+
+def apply(
+    policy: LightPolicy, argv: Sequence[str], request: Request, say: Callable[[str], None]
+) -> tuple[list[str], Wrap | None]:
+    """The flags to add, and if the network is to decide, how to spell the channel's flags."""
+    tuning = policy.tuning
+    kind = "thin" if request.is_back_end else request.kind
+    if kind == "plain" and not request.sources:  # A link of bitcode, which doesn't say its kind.
+        kind = tuning.build if tuning.build in ("thin", "full") else "full"
+    if tuning.build is None:
+        if kind != "plain" and not request.is_back_end:
+            say(
+                "warning: This policy of format 1 wasn't made for LTO, and may make the program "
+                "larger. Make one for this build with `mlcompopt shrink`."
+            )
+    elif tuning.build != kind:
+        say(
+            f"The policy is for a build with {KINDS[tuning.build]}, and this command has "
+            f"{KINDS[kind]}, so it steps aside."
+        )
+        return [], None
+    tuning, warning = adapted(tuning, policy.compiler, clang_of(argv))
+    if warning:
+        say(f"warning: {warning}")
+
+    flags, wrap = [], None
+    if request.is_back_end:
+        flags, wrap = for_compiler(argv, tuning.back_end_flags()), for_compiler
+    elif request.sources:
+        # With several sources there is one set of flags, that for a file of no special name.
+        source = "" if request.sources[1:] else os.path.realpath(request.sources[0])
+        flags = for_compiler(argv, tuning.compile_flags(kind, source))
+        wrap = for_compiler if tuning.decides_in_compile(kind, source) else None
+    if wrap and policy.skips_c and request.is_all_c():
+        wrap = None
+    if request.links and tuning.build in ("thin", "full"):
+        if _links_with_lld(argv):
+            flags += for_linker(argv, tuning.link_flags(kind, policy.has_network))
+            wrap = for_linker
+        else:
+            say("The policy decides in lld, so it steps aside in this link. Add -fuse-ld=lld.")
+    return flags, wrap if policy.has_network else None
+
+
+def clang_of(argv: Sequence[str]) -> Sequence[str]:
+    """The words that start the compiler: the wheel's takes two."""
+    return argv[: 2 if argv[1:2] == ["clang"] else 1]
+
+
+def _links_with_lld(argv: Sequence[str]) -> bool:
+    from mlcompopt.errors import UserError
+    from mlcompopt.llvm.driver import is_lld, planned_jobs
+
+    try:
+        return all(is_lld(job[0]) for job in planned_jobs(argv)[-1:])
+    except UserError:
+        return True  # The command fails by itself, with its own message.

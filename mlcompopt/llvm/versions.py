@@ -1,0 +1,59 @@
+"""Which LLVM a clang is, and which of a policy's options it knows."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from mlcompopt.tuning import Tuning
+
+OLDEST = 19
+"""The oldest clang that policies are tested with."""
+
+
+def major_in(version: str) -> int | None:
+    """The major version in a text such as `Debian clang version 22.1.8`."""
+    found = re.search(r"clang version (\d+)", version)
+    return int(found[1]) if found else None
+
+
+def major_of(clang: Sequence[str]) -> int | None:
+    """Of the clang that a command starts with. Its path usually tells, which spares a run."""
+    import shutil
+
+    path = os.path.realpath(shutil.which(clang[0]) or clang[0])
+    if found := re.search(r"/(?:llvm-(\d+)/bin/[^/]+|clang-(\d+))$", path):
+        return int(found[1] or found[2])
+    return major_in(_output([*clang, "--version"]))
+
+
+def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tuning, str]:
+    """The tuning less the options that `clang` lacks, and a warning if it is of another LLVM."""
+    if not (tuning.options or tuning.answers or tuning.prelink_options or tuning.file_options):
+        return tuning, ""
+    wanted, major = major_in(made_with), major_of(clang)
+    if None in (wanted, major) or wanted == major:
+        return tuning, ""
+    listing = _output([*clang, "-mllvm", "-help-list-hidden", "-c", "-xc", os.devnull])
+    known = set(re.findall(r"(?m)^ +--?([\w-]+)", listing))
+
+    def kept(options: Sequence[str]) -> tuple[str, ...]:
+        return tuple(each for each in options if each.lstrip("-").partition("=")[0] in known)
+
+    warning = (
+        f"The policy was made with clang {wanted}, and this is clang {major}. Options that it "
+        "lacks are left out, and the rest may gain less. Run `mlcompopt shrink` again with it."
+    )
+    return tuning._replace(
+        options=kept(tuning.options),
+        prelink_options=kept(tuning.prelink_options),
+        file_options={file: kept(options) for file, options in tuning.file_options.items()},
+    ), warning
+
+
+def _output(argv: Sequence[str]) -> str:
+    import subprocess  # Here, since the launcher seldom needs it.
+
+    try:
+        return os.fsdecode(subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).stdout)
+    except OSError:
+        return ""

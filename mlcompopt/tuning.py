@@ -1,0 +1,132 @@
+"""All of a policy but its network: the kind of build that it is for, and what it tells LLVM.
+
+Workers, the launcher and the exports all take their flags from here. The launcher reads this on
+every compile, so it imports next to nothing.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+FORMAT_VERSION = 2
+"""Of a policy's file. Version 1 has a network and nothing else."""
+
+Kind = Literal["plain", "thin", "full"]
+KINDS: dict[Kind, str] = {"plain": "no LTO", "thin": "ThinLTO", "full": "full LTO"}
+
+NETWORK_PIPELINES: dict[Kind, str] = {"plain": "", "thin": "", "full": "default<Oz>"}
+"""The passes under which a network gets to decide. A full-LTO link's own ask no advisor."""
+
+_ANSWERS = {"inline": True, "call": False}
+
+
+class Tuning(NamedTuple):
+    """Files go by the end of their path, and options are LLVM's, as they follow `-mllvm`."""
+
+    build: Kind | None = None
+    """None in a policy of format 1, which acts on every compile and on no link."""
+    options: tuple[str, ...] = ()
+    """For the step that makes machine code: the compile, or with LTO the link."""
+    answers: Mapping[str, bool] = {}
+    """Whether to inline all calls of a symbol, or none, in that same step."""
+    pipeline: str = ""
+    """The passes of an LTO link, in place of lld's own."""
+    prelink_options: tuple[str, ...] = ()
+    """For the compiles of an LTO build."""
+    file_options: Mapping[str, tuple[str, ...]] = {}
+    """Without LTO, the options that some files get in place of `options`."""
+    exempt_files: tuple[str, ...] = ()
+    """These are compiled as if there were no policy."""
+
+    def fits(self, kind: Kind) -> bool:
+        return self.build in (None, kind)
+
+    def decides_in_compile(self, kind: Kind, source: str = "") -> bool:
+        """Whether a network answers the inliner in a compile of this kind."""
+        return self.build is None or (self.build == kind == "plain" and not self._exempts(source))
+
+    def compile_flags(self, kind: Kind, source: str = "") -> list[str]:
+        """For the driver or `-cc1`."""
+        if self.build != kind or self._exempts(source):
+            return []
+        if kind != "plain":
+            return _for_llvm(self.prelink_options)
+        options = self.file_options.get(_named(source, self.file_options), self.options)
+        return _for_llvm([*options, *self._forced()])
+
+    def back_end_flags(self) -> list[str]:
+        """For a distributed ThinLTO back end, which takes no pipeline and so no answers."""
+        return _for_llvm(self.options) if self.build == "thin" else []
+
+    def link_flags(self, kind: Kind, advised: bool = False) -> list[str]:
+        """For lld. `advised` says that the inliner is on the channel, which takes one at a time."""
+        if self.build != kind or kind == "plain":
+            return []
+        flags = [f"--lto-newpm-passes={self.pipeline}"] if self.pipeline else []
+        flags += ["--thinlto-jobs=1"] * (advised and kind == "thin")
+        return flags + _for_llvm([*self.options, *self._forced()])
+
+    def _exempts(self, source: str) -> bool:
+        return bool(_named(source, self.exempt_files))
+
+    def _forced(self) -> list[str]:
+        return [
+            f"-force-attribute={symbol}:{'alwaysinline' if inline else 'noinline'}"
+            for symbol, inline in sorted(self.answers.items())
+        ]
+
+    def to_stored(self) -> dict[str, Any]:
+        words = {value: word for word, value in _ANSWERS.items()}
+        stored = self._asdict()
+        stored["file_options"] = dict(sorted(self.file_options.items()))
+        stored["answers"] = {name: words[v] for name, v in sorted(stored.pop("answers").items())}
+        return stored
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Tuning":
+        """Raises `LookupError`, `TypeError` or `ValueError` for a damaged policy."""
+        if stored["version"] < 2:
+            return cls()
+        if stored["build"] not in KINDS:
+            raise ValueError(f"its build is none of {', '.join(KINDS)}")
+        answers = dict(stored["answers"])
+        if not set(answers.values()) <= _ANSWERS.keys():
+            raise ValueError('an answer is neither "inline" nor "call"')
+        (pipeline,) = _words([stored["pipeline"]])
+        return cls(
+            stored["build"],
+            _words(stored["options"], "-"),
+            {symbol: _ANSWERS[answers[symbol]] for symbol in _words(list(answers))},
+            pipeline,
+            _words(stored["prelink_options"], "-"),
+            {file: _words(words, "-") for file, words in dict(stored["file_options"]).items()},
+            _words(stored["exempt_files"]),
+        )
+
+
+def kind_of(flags: Iterable[str]) -> Kind:
+    """The kind of build that a compiler's flags ask for."""
+    kind: Kind = "plain"
+    for flag in flags:
+        if flag == "-fno-lto":
+            kind = "plain"
+        elif flag.partition("=")[0] == "-flto":
+            kind = "thin" if flag == "-flto=thin" else "full"
+    return kind
+
+
+def _for_llvm(options: Iterable[str]) -> list[str]:
+    return [word for option in options for word in ("-mllvm", option)]
+
+
+def _named(source: str, files: Iterable[str]) -> str:
+    """The longest of `files` that the path `source` ends in, or the empty string."""
+    return max((file for file in files if f"/{source}".endswith(f"/{file}")), key=len, default="")
+
+
+def _words(words: Any, start: str = "") -> tuple[str, ...]:
+    if not isinstance(words, list):
+        raise TypeError(f"{str(words)[:80]!r} is no list")
+    for word in words:
+        if not isinstance(word, str) or "\0" in word or not word.startswith(start):
+            raise ValueError(f"{str(word)[:80]!r} is no {'option' if start else 'name'}")
+    return tuple(words)
