@@ -16,6 +16,7 @@ from typing import Self, TypeVar
 import gin
 
 from mlcompopt import faults
+from mlcompopt.compilation.checking import Check
 from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
 from mlcompopt.files import write_atomically, write_json
@@ -23,10 +24,12 @@ from mlcompopt.lending import Scheduler, Task
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import Call, CpuPlan, PoolError, ResourceProfiler, WorkerPool
-from mlcompopt.reporting import Progress, Scalars, write_report
+from mlcompopt.reporting import Progress, Scalars, findings, write_report
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation import Report, ValidationRunner, evaluate
 from mlcompopt.validation.history import set_aside_best
+from mlcompopt.validation.program_scoring import ProgramScorer
+from mlcompopt.validation.programs import ProgramBuilder
 
 T = TypeVar("T")
 PoolMaker = Callable[[int | None, WorkerPool | None], WorkerPool]
@@ -51,6 +54,10 @@ class RunFrame:
     """What must be kept out of the scores."""
     origin: float = dataclasses.field(default_factory=time.monotonic)
     """The `time.monotonic()` at which the run would have begun, had it never been stopped."""
+    fitted: bool = False
+    """Whether `validation_corpora` are the programs that the policies are made on."""
+    check: Check | None = None
+    """What those programs must pass."""
 
     def __enter__(self) -> Self:
         self._facts: dict[str, object] = {}
@@ -59,6 +66,14 @@ class RunFrame:
             self.profiler = stack.enter_context(ResourceProfiler())
             self.pool = stack.enter_context(self.make_pool(None, None))
             self.scheduler = Scheduler(self.pool, self.cpus)
+            self.programs = [
+                ProgramScorer(
+                    ProgramBuilder(corpus, self.toolchain, self.folder.scratch),
+                    self.check,
+                    self.run,
+                )
+                for corpus in (self.validation_corpora if self.fitted else ())
+            ]
             self.validation: ValidationRunner | None = None
             if self.validation_corpora:
                 self.validation = stack.enter_context(
@@ -69,6 +84,7 @@ class RunFrame:
                         self.validation_corpora,
                         self.training_corpora,
                         self.folder.root,
+                        fitted=self.programs,
                     )
                 )
             self.folder.test.unlink(missing_ok=True)  # The best policy may now change.
@@ -119,9 +135,11 @@ class RunFrame:
                 kept,
             )
         self._published = True
-        # Until validation has chosen one, the first stands in as the best.
+        # Until validation has chosen, the first stands in as the best, or plain clang if fitted.
         if not (self.validation and self.folder.best_policy.exists()):
-            policy.save(self.folder.best_policy)
+            (self.programs[0].builder.plain if self.programs else policy).save(
+                self.folder.best_policy
+            )
         if self.validation:
             self.validation.submit(policy)
 
@@ -130,13 +148,7 @@ class RunFrame:
         reports = self.validation.poll() if self.validation else []
         for report in reports:
             self._scalars.write("validation", report.step, report.to_json())
-            _log.info(
-                "Round %d, held out: %s saved as objects, %s linked%s",
-                report.step,
-                f"{report.reduction:.2%}",
-                f"{report.linked_reduction:.2%}",
-                " (best so far)" if report.best else "",
-            )
+            _log.info("%s", findings.progress_line(report))
         return reports
 
     def await_validation(self) -> list[Report]:

@@ -87,8 +87,7 @@ def shortened(argv: Sequence[str], path: str | os.PathLike[str]) -> list[str]:
         if is_text:
             name = f"{os.fspath(path)}.{len(kept)}"
             with open(name, "wb") as file:
-                for word in words:
-                    file.write(b'"%s"\n' % re.sub(rb'(["\\])', rb"\\\1", os.fsencode(word)))
+                file.write(response_file_bytes(words))
             kept.append(f"@{name}")
         else:  # LLVM would pass over an empty word in a file.
             kept += words

@@ -1,15 +1,20 @@
 """Scores a stored policy against clang's own inliner, with the same code as validation.
 
 It exits with an error if a module fails under the policy, after writing the figures.
+With --max_size or --strict it can gate CI.
 """
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from mlcompopt.cli import options
 from mlcompopt.errors import UserError
+
+if TYPE_CHECKING:
+    from mlcompopt.validation import Report
 
 
 def define_flags() -> None:
@@ -25,6 +30,14 @@ def define_flags() -> None:
         lower_bound=-(2**31),
         upper_bound=2**31 - 1,
     )
+    flags.DEFINE_integer(
+        "max_size", None, "Fail if a corpus has more linked bytes under the policy.", lower_bound=0
+    )
+    flags.DEFINE_bool(
+        "strict",
+        False,
+        "Fail if the policy loses to none or steps aside, or if a corpus is stale.",
+    )
     options.define_clang_path()
     options.define_worker_flags()
     options.define_gin_flags()
@@ -38,16 +51,18 @@ def run() -> None:
     import logging
 
     from mlcompopt.cli import settings
-    from mlcompopt.llvm import find_toolchain
+    from mlcompopt.corpus.builds import toolchain_for
+    from mlcompopt.corpus.freshness import staleness
     from mlcompopt.llvm.bitcode import is_c
     from mlcompopt.policy import Policy
     from mlcompopt.reporting import Progress, print_report, write_scores
     from mlcompopt.validation import evaluate
+    from mlcompopt.validation.scoring import misfit
 
     settings.load_gin()
     corpora = settings.open_corpora(data_paths)
     policy = Policy.load(policy_path)
-    toolchain = find_toolchain(options.FLAGS.clang_path)
+    toolchain = toolchain_for(corpora, options.FLAGS.clang_path)
     log = logging.getLogger(__name__)
     log.info("Compiler: %s", toolchain)
     if policy.skips_c and any(is_c(m.bitcode) for corpus in corpora for m in corpus.modules):
@@ -66,6 +81,31 @@ def run() -> None:
             f"{report.failed} of the compiles and links failed under this policy. If they timed "
             "out, raise --compilation_timeout; otherwise don't use the policy on this code."
         )
+    faults = _over_budget(report, options.FLAGS.max_size)
+    if options.FLAGS.strict:
+        faults += _losses(report)
+        for corpus in corpora:
+            faults += filter(None, [staleness(corpus), misfit(policy.tuning, corpus)])
+    if faults:
+        raise UserError("\n".join(faults))
+
+
+def _over_budget(report: "Report", budget: int | None) -> list[str]:
+    return [
+        f"{name} has {sizes.policy_linked_size:,} bytes, which is "
+        f"{sizes.policy_linked_size - budget:,} over --max_size."
+        for name, sizes in report.corpora.items()
+        if budget is not None and sizes.policy_linked_size > budget
+    ]
+
+
+def _losses(report: "Report") -> list[str]:
+    return [
+        f"{name} is {sizes.policy_linked_size - sizes.default_linked_size:,} bytes larger than "
+        "with no policy. Run `mlcompopt shrink` again, or build without it."
+        for name, sizes in report.corpora.items()
+        if sizes.linked_reduction < 0
+    ]
 
 
 def _output(value: str) -> Path:

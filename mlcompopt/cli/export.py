@@ -20,7 +20,9 @@ from mlcompopt.cli import options
 
 def define_flags() -> None:
     flags.DEFINE_string("policy_path", None, "The best_policy folder of a run.")
-    flags.DEFINE_enum("format", "plugin", ["plugin", "cmake", "flags", "saved_model", "tflite"], "What to write.")
+    flags.DEFINE_enum(
+        "format", "plugin", ["plugin", "cmake", "flags", "saved_model", "tflite"], "What to write."
+    )
     flags.DEFINE_string("output_dir", None, "The folder to write. An earlier export is replaced.")
 
 

@@ -11,7 +11,11 @@ FLAGS = flags.FLAGS
 
 
 def define_clang_path(default: str | None = None) -> None:
-    fallback = "" if default else " Default: clang on PATH if it can do the job, else the wheel's."
+    fallback = (
+        ""
+        if default
+        else " Default: a program's own, else clang 19 to 22 on PATH, else the wheel's."
+    )
     flags.DEFINE_string(
         "clang_path",
         default,

@@ -11,6 +11,7 @@ from mlcompopt import config, faults
 from mlcompopt.cli.options import FLAGS, as_path
 from mlcompopt.compilation import InliningCompiler
 from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
+from mlcompopt.corpus.freshness import warn_if_stale
 from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
@@ -40,6 +41,7 @@ def open_corpora(paths: Sequence[str | Path]) -> list[Corpus]:
     """The corpora that a repeatable flag names, each once, with gin's edits to their commands."""
     edits = flag_edits()
     corpora = [open_corpus(as_path(str(path)), edits) for path in paths]
+    warn_if_stale(corpora)
     return list({corpus.path.resolve(): corpus for corpus in corpora}.values())
 
 

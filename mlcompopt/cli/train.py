@@ -1,7 +1,8 @@
 """Trains an inlining policy on one or more corpora.
 
 With --validation_data_path, snapshots are scored on CPUs that training leaves idle, and
-ROOT_DIR/best_policy is the best of them. Running the same command again resumes.
+ROOT_DIR/best_policy is the best of them. Without it, a corpus that is a program is scored itself.
+Running the same command again resumes.
 """
 
 import logging
@@ -14,7 +15,7 @@ from absl import flags
 
 from mlcompopt.cli import options
 from mlcompopt.cli.options import FLAGS
-from mlcompopt.llvm import Toolchain, find_toolchain
+from mlcompopt.llvm import Toolchain
 
 _log = logging.getLogger(__name__)
 
@@ -59,13 +60,12 @@ def run() -> None:
     from mlcompopt.cli import settings
 
     settings.load_gin()
-    toolchain = find_toolchain(FLAGS.clang_path)
-    train_on(root_dir, toolchain, data, FLAGS.validation_data_path, FLAGS.test_data_path, started)
+    train_on(root_dir, None, data, FLAGS.validation_data_path, FLAGS.test_data_path, started)
 
 
 def train_on(
     root_dir: Path,
-    toolchain: Toolchain,
+    toolchain: Toolchain | None,
     data: Sequence[str | Path],
     validation: Sequence[str | Path],
     test: Sequence[str | Path],
@@ -73,13 +73,16 @@ def train_on(
 ) -> None:
     """Runs the training that the flags and gin describe, and prints its summary."""
     from mlcompopt.cli import settings
+    from mlcompopt.corpus.builds import toolchain_for
     from mlcompopt.reporting import print_next_step, print_summary
     from mlcompopt.training import Run, train
 
+    corpora = settings.open_corpora(data)
+    toolchain = toolchain or toolchain_for(corpora, FLAGS.clang_path)
     plan = Run(
         root_dir=root_dir.absolute(),
         toolchain=toolchain,
-        corpora=settings.open_corpora(data),
+        corpora=corpora,
         validation_corpora=settings.open_corpora(validation),
         test_corpora=settings.open_corpora(test),
         time_budget=FLAGS.time_budget,

@@ -133,9 +133,9 @@ class InliningCompiler:
         else:
             flags = tuning.compile_flags(job.kind, job.name)
             decides = tuning.decides_in_compile(job.kind, job.name)
-        if not (decides and applied.layers) or (applied.skips_c and is_c(Path(job.bitcode.path))):
-            return flags, None
-        return flags, advising.greedy(applied)
+        if applied.skips_c:
+            decides &= not (is_c(job.bitcode.path) if job.in_c is None else job.in_c)
+        return flags, advising.greedy(applied) if decides and applied.layers else None
 
     def _compile(
         self, job: Job, flags: list[str], advisor: Advisor | None, surveyed: bool = False

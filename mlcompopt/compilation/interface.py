@@ -27,6 +27,7 @@ class Link:
     files: Mapping[str, SharedFile]
     objects: Mapping[str, SharedFile] = field(default_factory=dict)
     """By module, the objects that take the place of the stored ones."""
+    cpu_limit: int | None = None
 
     @classmethod
     def of(cls, program: Program, objects: Mapping[str, SharedFile] | None = None) -> Self:
@@ -46,6 +47,10 @@ class Job:
     """For a module of a program with LTO, the compile gives bitcode."""
     link: Link | None = None
     """If given, an episode counts each function as this link does."""
+    in_c: bool | None = None
+    """None leaves it to the name of the source."""
+    cpu_limit: int | None = None
+    """The CPU seconds after which the compiler is taken to hang."""
 
     @classmethod
     def of(cls, module: Module) -> Self:
@@ -57,6 +62,7 @@ class Job:
             module.command(),
             module.name,
             module.build_kind() if module.layout.program else "plain",
+            in_c=module.is_c(),
         )
 
 

@@ -4,15 +4,18 @@ With LTO the inliner works in the link, so training and the search treat the two
 """
 
 import abc
+import contextlib
 import re
-from collections.abc import Sequence
+import resource
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlcompopt.compilation.interface import Job, Link
 from mlcompopt.corpus.program import for_kind
 from mlcompopt.llvm import Toolchain, ToolError, remarks
 from mlcompopt.llvm.inliner import Advisor, advised_compile
-from mlcompopt.llvm.process import run_tool
+from mlcompopt.llvm.process import Process, run_tool
 from mlcompopt.llvm.program import OUTPUT, lay_out, link_program, program_linker
 from mlcompopt.pool import CancellationManager
 from mlcompopt.words import response_file_bytes
@@ -24,9 +27,9 @@ _REMARKS = ".remarks"
 class Step(abc.ABC):
     """A run of a tool in the scratch `folder`, and what it leaves there."""
 
-    def __init__(self, toolchain: Toolchain, folder: Path) -> None:
+    def __init__(self, toolchain: Toolchain, folder: Path, cpu_limit: int | None) -> None:
         self.folder = folder
-        self._toolchain = toolchain
+        self._toolchain, self._cpu_limit = toolchain, cpu_limit
 
     @abc.abstractmethod
     def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
@@ -40,20 +43,27 @@ class Step(abc.ABC):
 
     def _read(self, stem: str) -> list[bytes]:
         """A ThinLTO link numbers a file for each module, in the order that it compiles them."""
-        paths = self.folder.glob(f"{stem}*")
+        paths = (path for path in self.folder.glob(f"{stem}*") if ".flags" not in path.name)
         ordered = sorted(paths, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
         return [content for path in ordered if (content := path.read_bytes())]
 
     def _execute(self, argv: Sequence[str], advisor: Advisor | None) -> bytes:
-        spawner = CancellationManager.current().popen
         if advisor is None:
-            return run_tool(argv, self.folder, spawner)
-        return advised_compile(argv, advisor, self.folder, spawner)
+            return run_tool(argv, self.folder, self._spawn)
+        return advised_compile(argv, advisor, self.folder, self._spawn)
+
+    @contextlib.contextmanager
+    def _spawn(self, argv: Sequence[str], **options: Any) -> Iterator[Process]:
+        with CancellationManager.current().popen(argv, **options) as process:
+            if limit := self._cpu_limit:
+                with contextlib.suppress(OSError, ValueError):
+                    resource.prlimit(process.pid, resource.RLIMIT_CPU, (limit, 2 * limit))
+            yield process
 
 
 class CompileStep(Step):
     def __init__(self, toolchain: Toolchain, folder: Path, job: Job) -> None:
-        super().__init__(toolchain, folder)
+        super().__init__(toolchain, folder, job.cpu_limit)
         self._job = job
 
     def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
@@ -78,7 +88,7 @@ class LinkStep(Step):
     def __init__(
         self, toolchain: Toolchain, folder: Path, link: Link, ahead: tuple[str, Path] | None = None
     ) -> None:
-        super().__init__(toolchain, folder)
+        super().__init__(toolchain, folder, link.cpu_limit)
         self.overflow: dict[str, int] = {}
         self._recipe = link.recipe
         self._first = [str(ahead[1])] if ahead else []

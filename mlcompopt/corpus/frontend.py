@@ -86,7 +86,7 @@ class FrontEnd:
             argv += ["-dependency-file", f"{scratch}/read", "-MT", "module"]
             runner.run([*argv, "-o", str(bitcode), "-x", plan.job.language, plan.job.source])
             sources = _sources(Path(scratch, "read"), entry.file, directory)
-        command = ("-cc1", "-emit-obj", *_back_end_flags(kept, directory))
+        command = ("-cc1", "-emit-obj", *_back_end_flags(kept, directory), "-x", plan.job.language)
         return Extracted(command, plan.dropped_flags, plan.translated_flags, sources)
 
 

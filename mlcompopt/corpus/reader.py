@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import itertools
 import os
 import posixpath
 import reprlib
@@ -14,6 +15,7 @@ from mlcompopt.corpus.command import Command, FlagEdits
 from mlcompopt.corpus.program import Program
 from mlcompopt.errors import UserError
 from mlcompopt.files import read_bytes, read_json
+from mlcompopt.llvm.bitcode import C_LANGUAGES, is_c
 from mlcompopt.tuning import Kind, kind_of
 from mlcompopt.words import MAX_COMMAND_BYTES
 
@@ -62,6 +64,16 @@ class Module:
     def build_kind(self) -> Kind:
         """Whether the build that it came from compiled it for LTO."""
         return kind_of(self._arguments())
+
+    def has_sections(self) -> bool:
+        """Whether that build gave each function a section, for the link to drop or fold."""
+        return "-ffunction-sections" in self._arguments()
+
+    def is_c(self) -> bool:
+        """By the language that its command states, or else by the name of its source."""
+        words = self._arguments()
+        stated = [word for flag, word in itertools.pairwise(words) if flag == "-x" and word != "ir"]
+        return stated[-1] in C_LANGUAGES if stated else is_c(self.bitcode)
 
     def _arguments(self) -> Sequence[str]:
         path = self.command_file

@@ -88,7 +88,7 @@ def read(argv: Sequence[str]) -> Request:
 
 
 def for_compiler(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """`-cc1` options in the form for this command, where they reach no linker and cause no warning."""
+    """`-cc1` options in a form for this command that reaches no linker and causes no warning."""
     if "-cc1" in argv[1:3] or not flags:
         return list(flags)
     wrapped = [word for flag in flags for word in ("-Xclang", flag)]

@@ -49,7 +49,9 @@ def run_advised(
     folder = _make_folder()
     with Channel(folder) as channel, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
-            with_flags(argv, wrap(argv, channel_flags(channel.base))), close_fds=False, preexec_fn=prepare
+            with_flags(argv, wrap(argv, channel_flags(channel.base))),
+            close_fds=False,
+            preexec_fn=prepare,
         )
         _pass_signals_to(clang)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -128,7 +128,9 @@ def _plain_matrices(stored: Any) -> list[Matrix] | None:
             (width,) = set(map(len, matrix))
     except (LookupError, TypeError, ValueError, OverflowError):
         return None
-    return matrices if sound and features and 0 < len(matrices) <= _MAX_LAYERS and width == 1 else None
+    return (
+        matrices if sound and features and 0 < len(matrices) <= _MAX_LAYERS and width == 1 else None
+    )
 
 
 def _is_moderate(matrix: Matrix) -> bool:

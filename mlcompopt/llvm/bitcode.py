@@ -57,6 +57,13 @@ def is_c(path: Path) -> bool:
         return False
 
 
+def symbol_names(path: Path) -> str:
+    """A text that has the name of every symbol of the module in it, with nothing between them."""
+    with path.open("rb") as file:
+        file.seek(_blobs(file).get(_STRING_TABLE_BLOCK, 0))
+        return os.fsdecode(file.read())
+
+
 def _blobs(file: BinaryIO) -> dict[int, int]:
     """Where the bytes of each table start, by the kind of its block."""
     at = _origin(file)

@@ -9,7 +9,7 @@ from mlcompopt.llvm.process import ToolError
 
 _WRITE, _ALLOC, EXECUTE = 1, 2, 4
 _SYMTAB, RELA, _NOBITS, REL, _SYMTAB_SHNDX = 2, 4, 8, 9, 18
-_ARM = 40
+ARM = 40
 _EXTENDED_INDEX = 0xFFFF
 
 
@@ -93,7 +93,7 @@ class Elf:
 
     def start_of(self, function: Symbol) -> int:
         """On 32-bit Arm, the lowest bit of a function's address only says that it is Thumb."""
-        return function.value & ~1 if self.machine == _ARM else function.value
+        return function.value & ~1 if self.machine == ARM else function.value
 
     def relocations(self, section: _Section) -> Iterator[tuple[int, int]]:
         """Yields the offset and the symbol's number of each."""

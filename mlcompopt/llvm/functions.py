@@ -8,13 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from mlcompopt.llvm.elf import EXECUTE, REL, RELA, Elf, Symbol
+from mlcompopt.llvm.elf import ARM, EXECUTE, REL, RELA, Elf, Symbol
 
 _FUNCTION, _SECTION, _WEAK = 2, 3, 2
+_INDEX_HEADER, _INDEX_ENTRY = 12, 8
 _OUTLINED = re.compile(r"OUTLINED_FUNCTION_\d+|outlined_ir_func_\d+")
 
 Places = Mapping[str, list[tuple[int, int]]]
-"""The address and the length of each function of a name in a linked program."""
+"""For each function of a name in a linked program: its address, and its length once indexed."""
 
 
 class Function(NamedTuple):
@@ -37,6 +38,7 @@ class Weight(NamedTuple):
     size: int
     copies: int
     """How many functions the link has folded into these bytes."""
+    address: int = 0
 
 
 def functions_of(data: bytes) -> dict[str, Function]:
@@ -118,10 +120,13 @@ def _charge_outlined(sizes: dict[str, int], references: defaultdict[str, Counter
 
 
 def places_of(binary: bytes) -> Places:
-    places = defaultdict(list)
-    for symbol in Elf(binary).symbols():
+    elf, places = Elf(binary), defaultdict(list)
+    # The link indexes unwind tables, and merges Arm's entries for code that can't unwind.
+    index = _INDEX_ENTRY * bool(elf.content(".eh_frame_hdr")[_INDEX_HEADER:])
+    index -= _INDEX_ENTRY * (elf.machine == ARM and not elf.content(".ARM.extab"))
+    for symbol in elf.symbols():
         if symbol.info & 15 == _FUNCTION and symbol.section:
-            places[symbol.name].append((symbol.value, symbol.size))
+            places[symbol.name].append((symbol.value, symbol.size + index))
     return dict(places)
 
 
@@ -137,6 +142,7 @@ def weigh(objects: Iterable[Mapping[str, Function]], places: Places) -> dict[str
         name: Weight(
             sum(length + tables[name] for _, length in places[name]),
             min(folded[address] for address, _ in places[name]),
+            places[name][0][0],
         )
         for name in kept
     }

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import re
 import shutil
 import time
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from mlcompopt.llvm.channel import Header
 from mlcompopt.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, advised_compile
 from mlcompopt.llvm.process import ToolError, run_tool
 from mlcompopt.llvm.scratch import watched_scratch
+from mlcompopt.llvm.versions import major_in
 from mlcompopt.llvm.wheel import wheel_dir, wheel_driver
 
 _OLDEST, _NEWEST_TESTED = 19, 22
@@ -46,7 +46,7 @@ class Toolchain:
 
     @property
     def major_version(self) -> int | None:
-        return _major_version(self.version)
+        return major_in(self.version)
 
     def __str__(self) -> str:
         place = "the ziglang wheel" if self.request == "wheel" else self.clang[0]
@@ -80,11 +80,6 @@ def _tested_clang_on_path() -> Toolchain | None:
     return toolchain if _OLDEST <= (toolchain.major_version or 0) <= _NEWEST_TESTED else None
 
 
-def _major_version(banner: str) -> int | None:
-    match = re.search(r"clang version (\d+)", banner)
-    return int(match[1]) if match else None
-
-
 @functools.cache
 def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Toolchain:
     seen: list[dict[str, bytes]] = []
@@ -103,7 +98,7 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Too
         try:
             banner = run_tool([*clang, "--version"], folder, spawner)
             title = banner.decode(errors="replace").partition("\n")[0]
-            if (major := _major_version(title)) and major < _FIRST_WITH_CHANNEL:
+            if (major := major_in(title)) and major < _FIRST_WITH_CHANNEL:
                 raise ToolError(f"it is clang {major}, which is too old.")
             advised_compile(argv, advisor, folder, spawner)
             if not seen:

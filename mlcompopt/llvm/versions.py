@@ -54,6 +54,8 @@ def _output(argv: Sequence[str]) -> str:
     import subprocess  # Here, since the launcher seldom needs it.
 
     try:
-        return os.fsdecode(subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).stdout)
+        return os.fsdecode(
+            subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True).stdout
+        )
     except OSError:
         return ""

@@ -53,7 +53,8 @@ def validation_curve(run: RunRecord) -> str:
         axes.plot(
             steps, [r.linked_reduction for r in whole], marker + "-", c=_GREEN, label="linked"
         )
-        axes.plot(steps, [r.reduction for r in whole], marker + "-", c=_PALE, label="objects")
+        if not reports[-1].programs:
+            axes.plot(steps, [r.reduction for r in whole], marker + "-", c=_PALE, label="objects")
         if (tuned := reports[-1].sizes.threshold_linked_reduction) is not None:
             axes.axhline(tuned, c=_INK, ls="--", lw=1, label="best threshold, linked")
         if failed := [report for report in reports if report.failed][-_MAX_POINTS:]:

@@ -1,10 +1,12 @@
 """The words and the tables that the terminal and report.html have in common."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mlcompopt.reporting.record import RunRecord
 from mlcompopt.validation import Problem, Report, Sizes
+from mlcompopt.validation.report import FunctionChange, ProgramReport
 
 _TREND_REPORTS = 8
 _STILL_GAINING = 0.002
@@ -16,7 +18,8 @@ class Row:
 
     corpus: str
     inliner: str
-    size: int
+    size: int | None
+    """None for a program, whose binary is all that counts."""
     reduction: float | None
     linked_size: int
     linked_reduction: float | None
@@ -32,7 +35,43 @@ def rows(report: Report) -> list[Row]:
     groups = list(report.corpora.items())
     if len(groups) > 1:
         groups.append(("total", report.sizes))
-    return [row for name, sizes in groups for row in _group(name, sizes, report.threshold)]
+    found = [row for name, sizes in groups for row in _group(name, sizes, report.threshold)]
+    return [replace(row, size=None, reduction=None) for row in found] if is_real(report) else found
+
+
+def is_real(report: Report) -> bool:
+    """Whether all of its linked sizes are those of real programs."""
+    return report.programs.keys() == report.corpora.keys()
+
+
+def title(report: Report) -> str:
+    """Of the table of a run's best policy."""
+    what = "Text and data" if is_real(report) else "Held-out size"
+    return f"{what} in bytes, for the best policy (round {report.step})"
+
+
+def progress_line(report: Report) -> str:
+    best = " (best so far)" * report.best + " (failed)" * bool(report.failed)
+    start = f"Round {report.step}, {'fitted' if report.fitted else 'held out'}"
+    if is_real(report):
+        size = report.sizes.policy_linked_size
+        return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{best}"
+    return f"{start}: {report.reduction:.2%} saved as objects, {report.linked_reduction:.2%} linked{best}"
+
+
+def _subject(report: Report) -> str:
+    if not is_real(report):
+        return f"the {report.sizes.modules:,} held-out module{'s' * (report.sizes.modules > 1)}"
+    return " and ".join(program.name for program in report.programs.values())
+
+
+def _standing(report: Report) -> str:
+    """How far the headline's figure can be trusted."""
+    if report.fitted:
+        return "That figure is the real binary's. It is fitted to this program, not held out."
+    if is_real(report):
+        return "That figure is the real binary's, which was held out of training."
+    return "That is an estimate for those modules, and not your program's saving."
 
 
 def _group(name: str, s: Sizes, threshold: int | None) -> list[Row]:
@@ -63,13 +102,17 @@ def verdict(run: RunRecord) -> list[str]:
         ]
     elif best.linked_reduction <= 0:
         said = [
-            "No policy beat clang's default inliner on the held-out code.",
-            f"The best, from round {best.step}, is {_compared(best.linked_reduction)} once linked.",
+            f"No policy beat plain clang on {_subject(best)}.",
+            "The best policy leaves the build as it is."
+            if best.fitted
+            else f"The best, from round {best.step}, is {_compared(best.linked_reduction)} once linked.",
             *_against_threshold(best),
         ]
     else:
         said = [
-            f"The best policy makes held-out code {_compared(best.linked_reduction)} once linked.",
+            f"The best policy makes {_subject(best)} {_compared(best.linked_reduction)}"
+            + ("." if is_real(best) else " once linked."),
+            _standing(best),
             *_against_threshold(best),
         ]
     if test := run.test:
@@ -115,11 +158,21 @@ def remarks(report: Report) -> list[str]:
     """What a reader must know to trust the report's figures."""
     low, high = report.reduction_interval
     said = []
-    if report.sizes.modules > 1:
+    if report.sizes.modules > 1 and not report.programs:
         said.append(
             f"Over {report.sizes.modules:,} modules, the 95% interval for the saving in object "
             f"size is {saving(low)} to {saving(high)}."
         )
+    if not is_real(report):
+        others = " of the corpora without a link" * bool(report.programs)
+        said.append(f"The linked sizes{others} are estimates; `extract --program` gives real ones.")
+    if report.unmodelled:
+        said.append(
+            f"Warning: the build uses {' and '.join(report.unmodelled)}, which an estimate knows "
+            "nothing of. The real program may gain far less, or grow."
+        )
+    for program in report.programs.values():
+        said += _program_remarks(program)
     if report.failed:
         names = _named(report.failures, report.failed)
         said.append(f"Failed under the policy, and counted at the default's size: {names}.")
@@ -131,6 +184,31 @@ def remarks(report: Report) -> list[str]:
     if report.unlinked:
         said.append(f"Can't be linked, so object sizes stand in: {', '.join(report.unlinked)}.")
     return said
+
+
+def _program_remarks(program: ProgramReport) -> list[str]:
+    said = [
+        f"With the policy, {program.name} is {excess:,} bytes too large for {region}."
+        for region, excess in program.overflow.items()
+    ]
+    if program.check_seconds is not None and program.default_check_seconds is not None:
+        said.append(
+            f"The check passed in {program.check_seconds:.2f} s, against "
+            f"{program.default_check_seconds:.2f} s without the policy (one run each)."
+        )
+    return said
+
+
+def function_groups(program: ProgramReport) -> list[tuple[str, list[FunctionChange]]]:
+    """Titled lists of functions, largest change first. None is empty."""
+    kept = [each for each in program.functions if each.after]
+    groups = {
+        "Functions that shrank most": [each for each in kept if each.after < each.before],
+        "Functions that grew most": [each for each in kept if each.after > each.before],
+        "Functions that went": [each for each in program.functions if not each.after],
+        "Stack frames that grew most": list(program.frames),
+    }
+    return [(title, group) for title, group in groups.items() if group]
 
 
 def run_remarks(run: RunRecord) -> list[str]:
@@ -145,3 +223,28 @@ def run_remarks(run: RunRecord) -> list[str]:
 def _named(problems: Sequence[Problem], count: int) -> str:
     names = ", ".join(problem.subject for problem in problems[:5])
     return f"{names} and {count - 5:,} more" if count > 5 else names
+
+
+def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
+    """What `shrink` has found of its levers and of the usual switches, as titled tables."""
+    tables = []
+    if (levers := run.facts.get("levers")) and run.best:
+        total = run.best.sizes.default_linked_size
+        lines = [[name, f"{n:,}", saving(n / total), what] for name, n, what in levers]
+        tables.append(("What each lever gave", [["lever", "bytes", "saved", ""], *lines]))
+    if switches := run.facts.get("switches"):
+        tables.append(switch_table(switches))
+    return tables
+
+
+def switch_table(switches: Sequence[Sequence[Any]]) -> tuple[str, list[list[str]]]:
+    """The first is the user's own build. Each is a name, a size or None, and flags."""
+    own = switches[0][1]
+    lines = [
+        [name, f"{size:,}", saving(1 - size / own) * bool(flags), flags]
+        if size
+        else [name, "fails", "", flags]
+        for name, size, flags in switches
+    ]
+    head = ["build", "bytes", "saved", "flags for compiles and the link"]
+    return "The usual switches, without a policy. They are advice, and not applied", [head, *lines]

@@ -4,13 +4,17 @@ import re
 import shlex
 import sys
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.reporting import findings
 from mlcompopt.reporting.record import RunRecord
 from mlcompopt.validation import Report
+from mlcompopt.validation.report import ProgramReport
 
 _WIDTH = 88
+_NAME_WIDTH = 72
+_SHOWN_FUNCTIONS = 3
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -18,10 +22,13 @@ def print_summary(root_dir: Path) -> None:
     """Prints what the run in `root_dir` has found so far."""
     run = RunRecord.read(root_dir)
     if run.best:
+        for program in run.best.programs.values():
+            _print_functions(program)
         print()
-        print_report(
-            run.best, f"Held-out size in bytes, for the best policy (round {run.best.step})"
-        )
+        print_report(run.best, findings.title(run.best))
+    for title, table in findings.search_tables(run):
+        print()
+        print_table(title, table, "<>><")
     if run.test:
         print()
         print_report(run.test, "Test size in bytes")
@@ -35,7 +42,8 @@ def print_next_step(root_dir: Path) -> None:
     run = RunRecord.read(root_dir)
     policy = shlex.quote(str(run.folder.best_policy.absolute()))
     if run.best and run.best.linked_reduction > 0:
-        advice = "build with it, by putting this in front of your compiler"
+        lto = any(program.kind != "plain" for program in run.best.programs.values())
+        advice = f"build with it, by putting this in front of your compiles{' and links' * lto}"
         command = f"MLCOMPOPT_POLICY={policy} mlcompopt-cc"
     else:
         advice = "see whether it helps your code before you build with it"
@@ -44,24 +52,47 @@ def print_next_step(root_dir: Path) -> None:
 
 
 def print_report(report: Report, title: str) -> None:
-    """Prints one report's table. It is never cut to fit, as a figure could lose digits."""
+    """Prints one report's table."""
     table = [["corpus", "inliner", "objects", "saved", "linked", "saved"]] + [
         [
-            _plain(row.corpus),
+            row.corpus,
             row.inliner,
-            f"{row.size:,}",
+            f"{row.size or 0:,}",
             findings.saving(row.reduction),
             f"{row.linked_size:,}",
             findings.saving(row.linked_reduction),
         ]
         for row in findings.rows(report)
     ]
+    if findings.is_real(report):
+        table = [["program", "build", "bytes", "saved"], *([*r[:2], *r[4:]] for r in table[1:])]
+    print_table(title, table, "<<>>>>")
+    _say(findings.remarks(report))
+
+
+def print_table(title: str, table: Sequence[Sequence[str]], sides: str) -> None:
+    """`sides` aligns each column. No table is cut to fit, as a figure could lose digits."""
+    table = [[_plain(cell) for cell in line] for line in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print(_plain(title))
     for line in table:
-        cells = zip(line, "<<>>>>", widths, strict=True)
+        cells = zip(line, sides, widths, strict=False)
         print("".join(f"  {cell:{side}{width}}" for cell, side, width in cells).rstrip())
-    _say(findings.remarks(report))
+    sys.stdout.flush()
+
+
+def _print_functions(program: ProgramReport) -> None:
+    for title, group in findings.function_groups(program):
+        table = [["before", "after", ""]]
+        for each in group[:_SHOWN_FUNCTIONS]:
+            table.append([f"{each.before:,}", f"{each.after:,}", _short(each.name)])
+            table += [["", "", _short(f"  with {name} inlined")] for name in each.inlined[:1]]
+        print()
+        print_table(f"{title}, in bytes", table, ">><")
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 13]}...{name[-10:]}"
 
 
 def _say(sentences: list[str]) -> None:

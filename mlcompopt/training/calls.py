@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from mlcompopt import faults
 from mlcompopt.compilation import Compiler, Job
+from mlcompopt.compilation.interface import Link
 from mlcompopt.corpus import Module
 from mlcompopt.errors import MachineError, UserError
 from mlcompopt.lending import Task
 from mlcompopt.pool import Call, CallTimeoutError, Worker
+from mlcompopt.training.links import job_of
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -25,6 +27,13 @@ def task(
     return lambda worker: worker.submit(method, *args, **kwargs)
 
 
+def plain_task(job: Job | Link, threshold: int | None = None) -> Task[Any]:
+    """Gives something with a `size`, under clang's own heuristic."""
+    if isinstance(job, Link):
+        return task(Compiler.link_program, job, None, threshold)
+    return task(Compiler.compile_plain, job, threshold)
+
+
 class Failures:
     """The modules that fail by their own fault. The first few are named in the log."""
 
@@ -35,12 +44,12 @@ class Failures:
         self._named: set[Module] = set()
         self._hung: dict[Module, CallTimeoutError] = {}
 
-    def job(self, module: Module) -> Job | None:
+    def job(self, module: Module) -> Job | Link | None:
         """The module's job, or None if it is left out."""
         if module in self.modules:
             return None
         try:
-            return faults.patiently(lambda: Job.of(module))
+            return faults.patiently(lambda: job_of(module))
         except MachineError:
             raise
         except UserError as error:

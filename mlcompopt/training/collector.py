@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from mlcompopt import faults
 from mlcompopt.compilation import Compiler, Episode, Exploration, Job
+from mlcompopt.compilation.interface import Link
 from mlcompopt.corpus import Module
 from mlcompopt.errors import UserError
 from mlcompopt.lending import Task
 from mlcompopt.pool import Call, CallTimeoutError, SharedFile
-from mlcompopt.training.calls import Failures, task
+from mlcompopt.training.calls import Failures, plain_task, task
 from mlcompopt.training.epochs import Epochs
 from mlcompopt.training.languages import TrainingSet
 from mlcompopt.training.replay import Arrays, Flips, symbols_of
@@ -28,6 +29,7 @@ _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0
 _MAX_BARREN_BATCHES = 50
 _LEAST_SAMPLES = 2
+_LINK_SAMPLES = 3
 _NO_REMARKS = (
     "clang's optimisation remarks don't match its inlining decisions, so nothing can be learnt "
     "from them. Delete any remark options with FlagEdits.delete, or try another compiler."
@@ -52,7 +54,7 @@ class _Visit:
 
     index: int
     position: int
-    job: Job
+    job: Job | Link
     byte_size: int
     default_size: int
     greedy: Episode | None = None
@@ -154,17 +156,20 @@ class Collector:
         guarded = functools.partial(self._failures.unless_hung, self._modules[visit.index])
         yield _GREEDY, guarded(task(Compiler.explore, job, policy, Exploration()))
         affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), _LEAST_SAMPLES)
+        share = settings.explored_share
+        if isinstance(job, Link):
+            affordable, share = _LINK_SAMPLES, settings.link_explored_share
         for kind in range(1, min(settings.samples_per_module, affordable) + 1):
             seeds = np.random.SeedSequence([self._seed, step, visit.index, kind])
             exploration = Exploration(
                 int(seeds.generate_state(1)[0]),
-                settings.explored_share,
+                share,
                 settings.flip_floor,
                 settings.temperature,
             )
             yield kind, guarded(task(Compiler.explore, job, policy, exploration), decisive=False)
         if visit.default_size == _UNSEEN:
-            yield _PLAIN, guarded(task(Compiler.compile_plain, job))
+            yield _PLAIN, guarded(plain_task(job))
 
     def _take(self, visit: _Visit, kind: int, call: Call[Any]) -> None:
         module = self._modules[visit.index]
@@ -203,5 +208,6 @@ def _rank(visit: _Visit) -> tuple[int, int]:
 
 
 def _key(module: Module) -> int:
-    """Stands for a module's content and its command."""
-    return int(digest(module.digest(), module.command())[:15], 16)
+    """Stands for a module's content, its command and its program's link."""
+    link = [module.layout.program.digest] if module.layout.program else []
+    return int(digest(module.digest(), module.command(), *link)[:15], 16)

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from mlcompopt import faults
 from mlcompopt.corpus import Corpus, Module
 from mlcompopt.errors import UserError
-from mlcompopt.llvm.bitcode import is_c
+from mlcompopt.training.links import WholeProgram, in_link, kind_of
+from mlcompopt.tuning import Kind
 
 # C++ gains over ten times what C does, so even a little of it is the better thing to learn.
 _MOSTLY = 0.9
@@ -29,6 +30,7 @@ class TrainingSet:
     unreadable: Mapping[Module, Exception]
     mostly_c: bool
     skips_c: bool
+    kind: Kind = "plain"
 
     @property
     def modules(self) -> list[Module]:
@@ -37,12 +39,17 @@ class TrainingSet:
 
 def select_modules(corpora: Sequence[Corpus], skip_c: bool | None) -> TrainingSet:
     """A `skip_c` of None skips C unless the bitcode is mostly C."""
+    kind = kind_of(corpora)
+    if in_link(corpora):  # There the features do tell whether a body goes with its last call.
+        links = [dataclasses.replace(c, modules=(WholeProgram.of(c),)) for c in corpora]
+        lengths = {c.modules[0]: faults.patiently(c.modules[0].byte_size) for c in links}
+        return TrainingSet(links, lengths, {}, mostly_c=False, skips_c=False, kind=kind)
     found, unreadable = faults.read_each((m for c in corpora for m in c.modules), _inspect)
     sizes = {module: size for module, (size, _) in found.items()}
     in_c = {module for module, (_, c) in found.items() if c}
     mostly_c = sum(sizes[module] for module in in_c) > _MOSTLY * sum(sizes.values())
     if skip_c is False or (skip_c is None and mostly_c):
-        return TrainingSet(corpora, sizes, unreadable, mostly_c, skips_c=False)
+        return TrainingSet(corpora, sizes, unreadable, mostly_c, skips_c=False, kind=kind)
     rest = [
         dataclasses.replace(corpus, modules=kept)
         for corpus in corpora
@@ -56,7 +63,7 @@ def select_modules(corpora: Sequence[Corpus], skip_c: bool | None) -> TrainingSe
             "Learning.skip_c=False takes them in.",
             len(in_c),
         )
-    return TrainingSet(rest, sizes, unreadable, mostly_c=False, skips_c=True)
+    return TrainingSet(rest, sizes, unreadable, mostly_c=False, skips_c=True, kind=kind)
 
 
 def _inspect(module: Module) -> tuple[int, bool]:
@@ -64,5 +71,5 @@ def _inspect(module: Module) -> tuple[int, bool]:
         path.stat()
     # `is_c` says no of a file that is away, so that is looked for both before and after.
     module.byte_size()
-    in_c = is_c(module.bitcode)
+    in_c = module.is_c()
     return module.byte_size(), in_c

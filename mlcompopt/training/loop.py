@@ -7,9 +7,12 @@ from mlcompopt.frame import PoolMaker, RunFrame
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.training.checkpoint import Checkpoint
 from mlcompopt.training.learner import Learner
+from mlcompopt.training.links import kind_of
 from mlcompopt.training.run import Run
 from mlcompopt.training.trainer import Metrics, Trainer
+from mlcompopt.tuning import Tuning
 from mlcompopt.validation import without_overlap
+from mlcompopt.validation.scoring import misfit
 
 _log = logging.getLogger(__name__)
 
@@ -18,14 +21,20 @@ def train(run: Run, make_pool: PoolMaker) -> None:
     """Trains in `run.root_dir`, going on from its checkpoint if it has one."""
     started = time.monotonic() if run.started is None else run.started
     without_overlap(run.test_corpora, [*run.corpora, *run.validation_corpora])
+    tuning = Tuning(kind_of(run.corpora))
+    for sentence in filter(None, (misfit(tuning, corpus) for corpus in run.validation_corpora)):
+        _log.warning("%s", sentence)
+    # With nothing held out, a real program is still worth scoring: it is what the user ships.
+    fitted = [corpus for corpus in run.corpora if corpus.program and not run.validation_corpora]
     learner = Learner(run.learning, run.toolchain, run.seed)
     with RunFolder(run.root_dir).claim() as folder:
         if checkpoint := Checkpoint.load(folder.checkpoint):
             checkpoint.check_fits(list(learner.features), list(run.learning.hidden_layers))
         folder.forget_rounds_after(checkpoint.manifest.step if checkpoint else -1)
         origin = started - (checkpoint.manifest.elapsed_seconds if checkpoint else 0)
+        scored, unscored = (fitted, ()) if fitted else (run.validation_corpora, run.corpora)
         with RunFrame(
-            folder, make_pool, run.toolchain, run.cpus, run.validation_corpora, run.corpora, origin
+            folder, make_pool, run.toolchain, run.cpus, scored, unscored, origin, bool(fitted)
         ) as frame:
             trainer = Trainer(run, learner, frame)
             if checkpoint:

@@ -13,10 +13,12 @@ from mlcompopt.training.checkpoint import Checkpoint, Manifest
 from mlcompopt.training.collector import Collector
 from mlcompopt.training.languages import select_modules
 from mlcompopt.training.learner import Learner
+from mlcompopt.training.links import in_link
 from mlcompopt.training.replay import Replay
 from mlcompopt.training.run import Run
 from mlcompopt.training.teacher import teacher_logits
 from mlcompopt.training.warm_start import Demonstrator, best_threshold
+from mlcompopt.tuning import NETWORK_PIPELINES, Tuning
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +49,8 @@ class Trainer:
             len(run.toolchain.features), run.learning.window, run.learning.sharing
         )
         self._origin = f"{run.toolchain.identity} {self._collector.fingerprint}"
+        self.tuning = Tuning(self._data.kind, pipeline=NETWORK_PIPELINES[self._data.kind])
+        """What the network works beside. It may be changed between rounds."""
         self.step = self.compiles = 0
         self.thresholds: dict[int, float] = {}
 
@@ -56,7 +60,7 @@ class Trainer:
 
     def policy(self) -> Policy:
         policy = self._learner.policy(self.step, self._data.mostly_c)
-        return dataclasses.replace(policy, skips_c=self._data.skips_c)
+        return dataclasses.replace(policy, skips_c=self._data.skips_c, tuning=self.tuning)
 
     def warm_start(self) -> Metrics:
         run = self._run
@@ -65,7 +69,9 @@ class Trainer:
             # TensorFlow takes seconds to load, which the workers needn't wait for.
             shown = demonstrator.record(self._data, run.seed, lambda: self._learner.network)
             self.thresholds, self.compiles = shown.reductions, shown.compiles
-            bonus = 0 if self._data.mostly_c else run.warm_start.last_call_bonus
+            bonus = (
+                0 if self._data.mostly_c or in_link(run.corpora) else run.warm_start.last_call_bonus
+            )
             examples = teacher_logits(shown.decisions, bonus)
             with self._frame.scheduler.trainer_busy():
                 return {**self._learner.imitate(*examples)}

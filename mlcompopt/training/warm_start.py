@@ -3,25 +3,28 @@
 import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mlcompopt.compilation import Compiler, Decisions, Job
+from mlcompopt.compilation import Compiled, Compiler, Decisions, Job
+from mlcompopt.compilation.interface import Link
 from mlcompopt.corpus import Module
+from mlcompopt.corpus.reader import Layout
 from mlcompopt.errors import UserError
 from mlcompopt.frame import RunFrame
-from mlcompopt.llvm import object_size
+from mlcompopt.lending import Task
 from mlcompopt.pool import SharedFile
-from mlcompopt.training.calls import Failures, task
+from mlcompopt.training.calls import Failures, plain_task, task
 from mlcompopt.training.languages import TrainingSet
 from mlcompopt.training.settings import WarmStart
 
 _MAX_SAMPLES = 10
 
-_Sample = list[tuple[Module, Job]]
+_Sample = list[tuple[Module, Job | Link]]
 
 
 @dataclass(frozen=True)
@@ -103,50 +106,53 @@ class Demonstrator:
             tempfile.TemporaryDirectory(dir=self.frame.folder.scratch) as folder,
             self.frame.progress.bar("Trying thresholds", len(trials)) as update,
         ):
-            done = itertools.count(1)
+            done, results = itertools.count(1), dict[int, int]()
             # The default goes first, so that a module that hangs is waited for only once.
             for tuned in (False, True):
                 tasks = {
-                    index: self.failures.unless_hung(
-                        module, task(Compiler.compile_plain, job, threshold)
-                    )
+                    index: self.failures.unless_hung(module, plain_task(job, threshold))
                     for index, ((module, job), threshold) in enumerate(trials)
                     if (threshold is not None) == tuned and module not in self.failures.modules
                 }
                 indices = list(tasks)
                 for place, call in self.frame.run(list(tasks.values())):
                     index = indices[place]
-                    if compiled := self.failures.result(call, trials[index][0][0]):
-                        Path(folder, f"{index}.o").write_bytes(compiled.object_file)
+                    if (result := self.failures.result(call, trials[index][0][0])) is not None:
+                        results[index] = result.size
+                        if isinstance(result, Compiled):
+                            Path(folder, f"{index}.o").write_bytes(result.object_file)
                     if tuned:
                         meanwhile()
                     update(next(done))
-            programs: defaultdict[tuple[Path, int | None], list[SharedFile]] = defaultdict(list)
+            groups: defaultdict[tuple[Layout, int | None], dict[Module, int]] = defaultdict(dict)
             for index, ((module, _), threshold) in enumerate(trials):
                 if module not in self.failures.modules:
-                    file = SharedFile(Path(folder, f"{index}.o"))
-                    programs[module.layout.path, threshold].append(file)
-            sizes = self._link(programs)
+                    groups[module.layout, threshold][module] = index
+            sizes = {key: sum(results[i] for i in group.values()) for key, group in groups.items()}
+            sizes |= self._link(groups, Path(folder))
         totals = {t: sum(size for key, size in sizes.items() if key[1] == t) for t in thresholds}
         default = totals[None]
         return {t: 1 - totals[t] / default for t in thresholds if t is not None and default}
 
     def _link(
-        self, programs: dict[tuple[Path, int | None], list[SharedFile]]
-    ) -> dict[tuple[Path, int | None], int]:
-        keys = list(programs)
-        sizes = {}
-        unlinkable = set()
-        for index, call in self.frame.run([task(Compiler.link, programs[key]) for key in keys]):
-            if call.exception():
-                unlinkable.add(keys[index][0])
-            else:
-                sizes[keys[index]] = call.result()
-        # A corpus of several targets can't be linked, yet it can be learnt from.
-        for key in keys:
-            if key[0] in unlinkable:
-                sizes[key] = sum(object_size(Path(f.path).read_bytes()) for f in programs[key])
-        return sizes
+        self, groups: Mapping[tuple[Layout, int | None], Mapping[Module, int]], folder: Path
+    ) -> dict[tuple[Layout, int | None], int]:
+        """The linked sizes, but for a corpus of several targets, which can still be learnt from."""
+        tasks: dict[tuple[Layout, int | None], Task[Any]] = {}
+        for key, group in groups.items():
+            objects = {m.name: SharedFile(folder / f"{index}.o") for m, index in group.items()}
+            if (program := key[0].program) is None:
+                tasks[key] = task(Compiler.link, list(objects.values()))
+            elif program.recipe.kind == "plain":
+                tasks[key] = task(Compiler.link_program, Link.of(program, objects))
+        keys = list(tasks)
+        calls = {keys[index]: call for index, call in self.frame.run(list(tasks.values()))}
+        unlinkable = {key[0] for key, call in calls.items() if call.exception()}
+        return {
+            key: call.result().size if key[0].program else call.result()
+            for key, call in calls.items()
+            if key[0] not in unlinkable
+        }
 
     def _demonstrate(self, sample: _Sample, threshold: int | None) -> list[Decisions]:
         sample = [(module, job) for module, job in sample if module not in self.failures.modules]

@@ -37,7 +37,7 @@ class Baseline:
             self.left_out.append(Problem(name, module.name, str(error)))
         builder.advance(len(unreadable))
         objects = self._compile(list(entries.values()), None, self.left_out)
-        if not objects:
+        if listed and not objects:
             first = self.left_out[0]
             raise UserError(
                 f"No held-out module compiles with plain clang. {first.subject}: {first.error}\n"

@@ -93,7 +93,7 @@ class Builder:
             entry = order[index]
             self.advance(1)
             if isinstance(outcome, BaseException):
-                problems.append(Problem(entry.corpus, entry.module.name, _gist(outcome)))
+                problems.append(Problem.of(entry.corpus, entry.module.name, outcome))
             else:
                 yield entry, outcome
 
@@ -109,18 +109,22 @@ class Builder:
         sizes = {}
         for index, outcome in self._outcomes([functools.partial(start, name) for name in order]):
             if isinstance(outcome, BaseException):
-                problems.append(Problem(order[index], None, _gist(outcome)))
+                problems.append(Problem.of(order[index], None, outcome))
             else:
                 sizes[order[index]] = outcome
         return sizes
 
-    def _outcomes(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | BaseException]]:
+    def settle(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, Call[T]]]:
+        """Runs any other tasks of validation, and counts their time."""
         with contextlib.closing(faults.settle(self._run, tasks)) as calls:
             for index, call in calls:
                 self.active_seconds += call.timing.running_seconds
                 self.paused_seconds += call.timing.paused_seconds
                 self.cpu_seconds += call.timing.cpu_seconds
-                yield index, call.exception() or call.result()
+                yield index, call
+
+    def _outcomes(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | BaseException]]:
+        return ((index, call.exception() or call.result()) for index, call in self.settle(tasks))
 
 
 def warn(problems: Sequence[Problem], consequence: str) -> None:
@@ -129,7 +133,3 @@ def warn(problems: Sequence[Problem], consequence: str) -> None:
         others = [problem.subject for problem in rest] + ["..."] * (len(problems) > 5)
         also = f"\nLikewise {len(problems) - 1} more: {', '.join(others)}" if rest else ""
         _log.warning("%s %s: %s%s", first.subject, consequence, first.error, also)
-
-
-def _gist(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__)[:300]

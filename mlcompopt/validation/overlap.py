@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -11,6 +12,7 @@ from mlcompopt.corpus import Corpus, Module
 from mlcompopt.errors import UserError
 
 _log = logging.getLogger(__name__)
+_SAMPLED = 100
 K = TypeVar("K", bound=Hashable)
 
 
@@ -22,12 +24,27 @@ class HeldOut:
         if not given:
             raise UserError("There is no corpus to score. Give at least one.")
         kept = without_overlap(given, training_corpora)
-        self.modules = sum(len(corpus.modules) for corpus in kept)
-        self.overlapping = sum(len(corpus.modules) for corpus in given) - self.modules
+        self.modules = sum(len(corpus.modules) for corpus in kept if not corpus.program)
+        self.overlapping = sum(
+            len(a.modules) - len(b.modules) for a, b in zip(given, kept, strict=True)
+        )
         depth = 1
         while len({corpus.path.parts[-depth:] for corpus in kept}) < len(kept):
             depth += 1
-        self.corpora = {os.path.join(*corpus.path.parts[-depth:]): corpus for corpus in kept}
+        named = {os.path.join(*corpus.path.parts[-depth:]): corpus for corpus in kept}
+        self.corpora = {name: corpus for name, corpus in named.items() if not corpus.program}
+        self.programs = {name: corpus for name, corpus in named.items() if corpus.program}
+
+    @functools.cached_property
+    def unmodelled(self) -> list[str]:
+        """What a sample of the modules without a link shows of their builds."""
+        found = set()
+        for corpus in self.corpora.values():
+            for module in corpus.modules[:: len(corpus.modules) // _SAMPLED + 1]:
+                with contextlib.suppress(UserError):
+                    found |= {"LTO"} if module.build_kind() != "plain" else set()
+                    found |= {"section flags"} if module.has_sections() else set()
+        return sorted(found)
 
 
 def without_overlap(corpora: Sequence[Corpus], training_corpora: Sequence[Corpus]) -> list[Corpus]:
@@ -59,14 +76,15 @@ def _without(corpus: Corpus, overlap: set[Module]) -> Corpus:
             "nothing about unseen code. Hold some modules out with `mlcompopt split`."
         )
     _log.warning(
-        "%d of %d modules of %s are also in the training data, and are left out of the score: %s",
+        "%d of %d modules of %s are also in the training data, %s: %s",
         len(names),
         len(corpus.modules),
         corpus.path,
+        "so its score is partly fitted" if corpus.program else "and are left out of the score",
         ", ".join(names[:5]) + (", ..." if names[5:] else ""),
     )
     kept = tuple(module for module in corpus.modules if module not in overlap)
-    return dataclasses.replace(corpus, modules=kept)
+    return corpus if corpus.program else dataclasses.replace(corpus, modules=kept)
 
 
 def _group(modules: Sequence[Module], test: Callable[[Module], K]) -> dict[K, list[Module]]:

@@ -7,11 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from mlcompopt.tuning import Kind
+
 FORMAT_VERSION = 1
 
 _RESAMPLES = 1000
 _LISTED_MODULES = 10
 _LISTED_PROBLEMS = 20
+_LATER_KEYS = ("programs", "unmodelled", "fitted")  # The first logs lack them.
 
 
 def reduction(before: int, after: int) -> float:
@@ -94,9 +97,42 @@ class Problem:
     module: str | None
     error: str
 
+    @classmethod
+    def of(cls, corpus: str, module: str | None, error: BaseException) -> Self:
+        return cls(corpus, module, (str(error).strip() or type(error).__name__)[:400])
+
     @property
     def subject(self) -> str:
         return f"{self.corpus}/{self.module}" if self.module else f"the link of {self.corpus}"
+
+
+@dataclass(frozen=True)
+class FunctionChange:
+    """A function's bytes of code or of stack, without the policy and with it, by its C++ name."""
+
+    name: str
+    before: int
+    after: int
+    inlined: Sequence[str]
+    """The largest of the functions that only the policy has inlined into it."""
+
+
+@dataclass(frozen=True)
+class ProgramReport:
+    """What else is known of a corpus that is a real program."""
+
+    name: str
+    kind: Kind
+    overflow: Mapping[str, int]
+    functions: Sequence[FunctionChange]
+    frames: Sequence[FunctionChange]
+    default_check_seconds: float | None
+    check_seconds: float | None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        lists = {key: [FunctionChange(**f) for f in stored[key]] for key in ("functions", "frames")}
+        return cls(**{**stored, **lists})
 
 
 @dataclass(frozen=True)
@@ -130,6 +166,12 @@ class Report:
     skipped: int = 0
     by_module: Sequence[ModuleSizes] = field(default=(), repr=False)
     """Every scored module. It is not stored."""
+    programs: Mapping[str, ProgramReport] = field(default_factory=dict)
+    """The corpora that are real programs. The linked sizes of the others are estimates."""
+    unmodelled: Sequence[str] = ()
+    """What the builds of those others use that an estimate knows nothing of."""
+    fitted: bool = False
+    """Whether the policy was made on these very programs."""
 
     @property
     def sizes(self) -> Sizes:
@@ -145,7 +187,8 @@ class Report:
 
     def beats(self, other: "Report | None") -> bool:
         """Whether this policy should take the place of `other` as the best."""
-        return not self.failed and (
+        grows = self.fitted and any(each.linked_reduction < 0 for each in self.corpora.values())
+        return not (self.failed or grows) and (
             other is None or self.sizes.policy_linked_size < other.sizes.policy_linked_size
         )
 
@@ -169,7 +212,7 @@ class Report:
     def from_json(cls, line: Mapping[str, Any]) -> Self:
         """Raises `LookupError`, `TypeError` or `ValueError` if `line` is no report."""
         names = [item.name for item in dataclasses.fields(cls) if item.name != "by_module"]
-        values = {name: line[name] for name in names}
+        values = {name: line[name] for name in names if name in line or name not in _LATER_KEYS}
         corpora = dict(line["corpora"])
         if not corpora:
             raise ValueError("it has no corpora")
@@ -179,6 +222,8 @@ class Report:
             values[name] = [ModuleSizes(**entry) for entry in line[name]]
         for name in ("failures", "left_out_modules"):
             values[name] = [Problem(**entry) for entry in line[name]]
+        programs = dict(line.get("programs", {}))
+        values["programs"] = {name: ProgramReport.from_json(p) for name, p in programs.items()}
         return cls(**values)
 
 

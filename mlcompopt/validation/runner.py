@@ -26,6 +26,7 @@ from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation.builder import Builder, OnProgress
 from mlcompopt.validation.history import History
 from mlcompopt.validation.overlap import HeldOut
+from mlcompopt.validation.program_scoring import ProgramScorer
 from mlcompopt.validation.report import Report
 from mlcompopt.validation.scoring import Scorer
 
@@ -55,6 +56,7 @@ class ValidationRunner:
 
     `make_pool(None)` must give as many `Compiler` workers as training has, on the same machines.
     Trouble with a snapshot is logged, and training goes on. Only `finish` raises it.
+    `fitted` has a scorer for each of `corpora`, if policies are made on those very programs.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class ValidationRunner:
         cpu_share: float = 0.1,
         max_paused: int | None = None,
         patience: int | None = None,
+        fitted: Sequence[ProgramScorer] = (),
     ) -> None:
         _check_settings(cpu_share, max_paused, patience)
         self._scheduler, self._make_pool, self._toolchain = scheduler, make_pool, toolchain
@@ -76,6 +79,7 @@ class ValidationRunner:
         self._cpu_share, self._patience = cpu_share, patience
         self._max_paused = max_paused or _affordable_compilers()
         self._held_out = HeldOut(corpora, training_corpora)
+        self._fitted = fitted
         self._history = History(self._root_dir)
         self._builder = Builder(scheduler.run_on_loan)
         self._stack = contextlib.ExitStack()
@@ -99,7 +103,9 @@ class ValidationRunner:
             for leftover in cache.glob("scratch-*"):
                 shutil.rmtree(leftover)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "scratch-", cache)))
-            scorer = Scorer(self._builder, self._toolchain, self._held_out, cache, scratch)
+            scorer = Scorer(
+                self._builder, self._toolchain, self._held_out, cache, scratch, self._fitted
+            )
             self._pool = self._make_pool(None)
             stack.callback(self._pool.close)
             thread = threading.Thread(
@@ -193,11 +199,13 @@ class ValidationRunner:
 
     def _work(self, scorer: Scorer) -> None:
         """Whatever raises is left undone, and is tried again when the thread is next due."""
-        basis = scorer.baseline(self._threshold).basis
+        basis = scorer.basis(self._threshold)
         if self._newest is None:  # The threshold may be yet to come.
             return
         if self._stored is None:
             self._stored = self._history.resume(basis)
+            if self._fitted and not self.best:  # Plain clang is the one to beat.
+                self._stored.insert(0, self._fitted[0].builder.plain)
         while self._stored:
             self._validate(scorer, self._stored[0], time.monotonic(), 0)
             del self._stored[0]

@@ -1,5 +1,7 @@
 """Scores a policy on held-out corpora. Validation and `evaluate` both come here."""
 
+import dataclasses
+import logging
 import tempfile
 import time
 from collections.abc import Sequence
@@ -9,11 +11,15 @@ from mlcompopt.compilation import Compiled, Compiler, Job
 from mlcompopt.corpus import Corpus
 from mlcompopt.lending import Scheduler
 from mlcompopt.llvm import Toolchain
+from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.pool import Call, SharedFile, Worker, WorkerPool
+from mlcompopt.tuning import KINDS, Tuning
 from mlcompopt.validation.baseline import Baseline
 from mlcompopt.validation.builder import Build, Builder, HeldModule, OnProgress, by_corpus, warn
 from mlcompopt.validation.overlap import HeldOut
+from mlcompopt.validation.program_scoring import ProgramScorer
+from mlcompopt.validation.programs import ProgramBuilder
 from mlcompopt.validation.report import (
     ModuleSizes,
     Problem,
@@ -24,6 +30,8 @@ from mlcompopt.validation.report import (
     extremes,
 )
 from mlcompopt.validation.store import BaselineCache, Recordings, Stored, digest
+
+_log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -38,6 +46,10 @@ def evaluate(
 ) -> Report:
     """Scores one policy, with all of a pool of `Compiler` workers."""
     policy.columns(toolchain.features)
+    tuning, warning = adapted(policy.tuning, policy.compiler, toolchain.clang)
+    for sentence in filter(None, [warning, *(misfit(tuning, corpus) for corpus in corpora)]):
+        _log.warning("%s", sentence)
+    policy = dataclasses.replace(policy, tuning=tuning)
     held_out = HeldOut(corpora, training_corpora)
     builder = Builder(Scheduler(pool, None).run)
     builder.progress = progress
@@ -46,11 +58,29 @@ def evaluate(
         return Scorer(builder, toolchain, held_out, scratch, scratch).score(policy, threshold)
 
 
+def misfit(tuning: Tuning, corpus: Corpus) -> str | None:
+    """Says what happens if the policy was not made for the corpus's kind of build."""
+    if not tuning.fits(corpus.kind) and tuning.build:
+        return (
+            f"The policy is for a build with {KINDS[tuning.build]}, and {corpus.path} has "
+            f"{KINDS[corpus.kind]}, so it steps aside there."
+        )
+    if tuning.build is None and corpus.program and corpus.kind != "plain":
+        return f"This policy of format 1 wasn't made for LTO, and may make {corpus.path} larger."
+    return None
+
+
 class Scorer:
     """Scores one policy after another, and compiles nothing whose result it already knows."""
 
     def __init__(
-        self, builder: Builder, toolchain: Toolchain, held_out: HeldOut, cache: Path, scratch: Path
+        self,
+        builder: Builder,
+        toolchain: Toolchain,
+        held_out: HeldOut,
+        cache: Path,
+        scratch: Path,
+        fitted: Sequence[ProgramScorer] = (),
     ) -> None:
         self._builder, self._toolchain, self._held_out = builder, toolchain, held_out
         self._cache = BaselineCache(cache)
@@ -58,6 +88,19 @@ class Scorer:
         self._recordings = Recordings(scratch)
         self._baseline: Baseline | None = None
         self._latest = Build({}, {})
+        self._fitted = bool(fitted)
+        given = {scorer.builder.corpus.path: scorer for scorer in fitted}
+        self._programs = {
+            name: given.get(corpus.path)
+            or ProgramScorer(ProgramBuilder(corpus, toolchain, scratch))
+            for name, corpus in held_out.programs.items()
+        }
+
+    def basis(self, threshold: int | None) -> str:
+        """Stands for all that is scored. It takes the baselines to know."""
+        basis = self.baseline(threshold).basis
+        programs = sorted(scorer.builder.basis for scorer in self._programs.values())
+        return digest(basis, *programs) if programs else basis
 
     def baseline(self, threshold: int | None = None) -> Baseline:
         """Measures whatever is missing of the default and the threshold."""
@@ -68,6 +111,8 @@ class Scorer:
             self._baseline = Baseline(self._builder, self._toolchain, self._held_out, self._cache)
         if threshold is not None and not tuned:
             self._baseline.measure(threshold)
+        for scorer in self._programs.values():
+            scorer.baseline(self._builder.settle, threshold)
         return self._baseline
 
     def score(self, policy: Policy, threshold: int | None) -> Report:
@@ -82,16 +127,22 @@ class Scorer:
         self._builder.advance(len(reused))
         fresh = self._compile([entry for entry in known if entry not in reused], policy, failures)
         build = self._link({**default.objects, **reused, **fresh}, default, failures)
-        warn(failures, f"fails under the policy of round {policy.step}")
-
         by_module = [
             ModuleSizes(entry.corpus, entry.module.name, default.objects[entry].size, stored.size)
             for entry, stored in build.objects.items()
         ]
+        sizes = {name: _sizes(name, default, build, tuned) for name in default.corpora}
+        programs = {}
+        for name, scorer in self._programs.items():
+            scored = scorer.score(policy, threshold, self._builder.settle, failures)
+            sizes[name], modules, programs[name] = scored
+            by_module += [dataclasses.replace(module, corpus=name) for module in modules]
+        warn(failures, f"fails under the policy of round {policy.step}")
+
         grew, shrank = extremes(by_module)
         return Report(
             step=policy.step,
-            corpora={name: _sizes(name, default, build, tuned) for name in default.corpora},
+            corpora=sizes,
             threshold=threshold,
             reduction_interval=bootstrap_interval(by_module),
             grew_most=grew,
@@ -102,15 +153,18 @@ class Scorer:
             left_out_modules=by_name(baseline.left_out),
             overlapping=self._held_out.overlapping,
             unlinked=[name for name in default.corpora if name not in default.linked],
-            compiled=len(known) - len(reused),
+            compiled=sum(each.modules for each in sizes.values()) - len(reused),
             reused=len(reused),
             active_seconds=self._builder.active_seconds,
             paused_seconds=self._builder.paused_seconds,
             cpu_seconds=self._builder.cpu_seconds,
             wall_seconds=time.monotonic() - started,
             policy_digest=digest(policy.to_bytes()),
-            basis=baseline.basis,
+            basis=self.basis(threshold),
             by_module=by_module,
+            programs=programs,
+            unmodelled=self._held_out.unmodelled,
+            fitted=self._fitted,
         )
 
     def _compile(

@@ -4,6 +4,7 @@ A path's content never changes while it exists, since workers on other machines 
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 from collections.abc import Hashable
@@ -73,7 +74,13 @@ class _Recording:
     stored: Stored
     features: tuple[str, ...]
     count: int
-    skips_c: bool
+    rest: str
+    """Stands for all of the policy but its network's weights."""
+
+
+@functools.lru_cache(2)
+def _rest(policy: Policy) -> str:
+    return digest(policy.skips_c, bool(policy.layers), policy.tuning.to_stored())
 
 
 class Recordings:
@@ -88,7 +95,7 @@ class Recordings:
     def replay(self, module: Hashable, policy: Policy) -> Stored | None:
         """The recorded object, if `policy` would repeat every decision, and so the object too."""
         recording = self._latest.get(module)
-        if recording is None or recording.skips_c != policy.skips_c:
+        if recording is None or recording.rest != _rest(policy):
             return None
         features = recording.features
         with recording.stored.path.with_suffix(".decisions").open("rb") as file:
@@ -117,7 +124,7 @@ class Recordings:
         if decisions.features != self._features:  # One copy of the names serves all modules.
             self._features = decisions.features
         stored = Stored(path, compiled.size)
-        self._latest[module] = _Recording(stored, self._features, len(decisions), policy.skips_c)
+        self._latest[module] = _Recording(stored, self._features, len(decisions), _rest(policy))
         return stored
 
     @staticmethod

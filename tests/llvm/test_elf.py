@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from mlcompopt.llvm import ToolError, object_size
-from mlcompopt.llvm.elf import function_sizes
+from mlcompopt.llvm.functions import functions_of
 from mlcompopt.llvm.link import linked_size
 from tests import programs
 from tests.support import require
@@ -37,9 +37,9 @@ def test_size_is_llvm_size_text(wheel, tmp_path, target):
 def test_functions_account_for_nearly_all_bytes(wheel, tmp_path, target):
     flags = "-target", target, "-ffunction-sections"
     data = build(wheel, tmp_path / "a.o", programs.source(1), *flags).read_bytes()
-    sizes = function_sizes(data)
-    assert {entry.mergeable for name, entry in sizes.items() if b"f1_" in name} == {False}
-    assert {entry.mergeable for name, entry in sizes.items() if b"grow" in name} == {True}
+    sizes = functions_of(data)
+    assert {entry.mergeable for name, entry in sizes.items() if "f1_" in name} == {False}
+    assert {entry.mergeable for name, entry in sizes.items() if "grow" in name} == {True}
     if target != "powerpc64-linux-gnu":  # Its symbols name descriptors, not code.
         assert 0 <= object_size(data) - sum(entry.size for entry in sizes.values()) <= 64
 
@@ -53,7 +53,7 @@ def test_more_sections_than_the_header_can_count(wheel, tmp_path):
     argv = [*wheel.driver, "-c", "-x", "assembler", "-", "-o", tmp_path / "a.o"]
     subprocess.run(argv, input="".join(lines).encode(), check=True)
     data = (tmp_path / "a.o").read_bytes()
-    assert object_size(data) == len(function_sizes(data)) == count
+    assert object_size(data) == len(functions_of(data)) == count
 
 
 def test_other_files_are_refused(wheel, tmp_path):
