@@ -29,7 +29,7 @@ from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation import Report, ValidationRunner, evaluate
 from mlcompopt.validation.history import set_aside_best
 from mlcompopt.validation.program_scoring import ProgramScorer
-from mlcompopt.validation.programs import ProgramBuilder
+from mlcompopt.validation.programs import ProgramBuilder, Settle
 
 T = TypeVar("T")
 PoolMaker = Callable[[int | None, WorkerPool | None], WorkerPool]
@@ -54,10 +54,8 @@ class RunFrame:
     """What must be kept out of the scores."""
     origin: float = dataclasses.field(default_factory=time.monotonic)
     """The `time.monotonic()` at which the run would have begun, had it never been stopped."""
-    fitted: bool = False
-    """Whether `validation_corpora` are the programs that the policies are made on."""
-    check: Check | None = None
-    """What those programs must pass."""
+    scoring: Callable[[ProgramBuilder, Settle], ProgramScorer] | None = None
+    """If given, `validation_corpora` are the programs that the policies are made on."""
 
     def __enter__(self) -> Self:
         self._facts: dict[str, object] = {}
@@ -67,12 +65,9 @@ class RunFrame:
             self.pool = stack.enter_context(self.make_pool(None, None))
             self.scheduler = Scheduler(self.pool, self.cpus)
             self.programs = [
-                ProgramScorer(
-                    ProgramBuilder(corpus, self.toolchain, self.folder.scratch),
-                    self.check,
-                    self.run,
-                )
-                for corpus in (self.validation_corpora if self.fitted else ())
+                self.scoring(ProgramBuilder(corpus, self.toolchain, self.folder.scratch), self.run)
+                for corpus in self.validation_corpora
+                if self.scoring
             ]
             self.validation: ValidationRunner | None = None
             if self.validation_corpora:

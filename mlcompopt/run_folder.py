@@ -31,6 +31,8 @@ class RunFolder:
         self.tensorboard = root / "tensorboard"
         self.report = root / "report.html"
         self.checkpoint = root / "checkpoint.npz"
+        self.search = root / "search.json"
+        self.corpus = root / "corpus"
         self.scratch = root / ".scratch"
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ import signal
 import sys
 
 _COMMANDS = {
+    "shrink": "search for the smallest binary of one program that passes its test",
     "demo": "train on bundled sources and show the result, in a few minutes",
     "extract": "make a corpus from a build's compile_commands.json",
     "check": "look for what would spoil training on a corpus",
@@ -17,7 +18,7 @@ _COMMANDS = {
     "train": "train a policy, with validation running beside it",
     "report": "write a run's report.html, also while it trains",
     "evaluate": "score a stored policy on a corpus",
-    "export": "turn a policy into a clang plugin, a SavedModel or a TFLite model",
+    "export": "turn a policy into a CMake file, flag files, a clang plugin or a model",
 }
 
 

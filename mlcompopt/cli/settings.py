@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gin
 
+import mlcompopt.shrinking.settings
 import mlcompopt.training.settings  # noqa: F401  Gin must know every setting that a file may bind.
 from mlcompopt import config, faults
 from mlcompopt.cli.options import FLAGS, as_path

@@ -37,7 +37,7 @@ def define_run_flags(time_budget: float) -> None:
     flags.DEFINE_float(
         "time_budget",
         time_budget,
-        "Seconds to train for this time. The last validation and the test come on top.",
+        "Seconds to run for this time. The last validation and the test come on top.",
         lower_bound=0,
     )
     flags.register_validator("time_budget", math.isfinite, "it must be a finite number")

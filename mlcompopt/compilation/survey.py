@@ -46,7 +46,7 @@ class Survey:
     def merged(cls, parts: Sequence["Survey"]) -> Self:
         """Of several copies of a function, the first counts, as in a link."""
         functions: dict[str, Function] = {}
-        inlined, refused, frames = {}, set(), dict[str, int]()
+        inlined, refused, frames = {}, set[tuple[str, str]](), dict[str, int]()
         for part in parts:
             lost = {name for name, f in part.functions.items() if f.mergeable and name in functions}
             inlined.update({call: n for call, n in part.inlined.items() if call[0] not in lost})

@@ -56,7 +56,8 @@ def progress_line(report: Report) -> str:
     if is_real(report):
         size = report.sizes.policy_linked_size
         return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{best}"
-    return f"{start}: {report.reduction:.2%} saved as objects, {report.linked_reduction:.2%} linked{best}"
+    saved = f"{report.reduction:.2%} saved as objects, {report.linked_reduction:.2%} linked"
+    return f"{start}: {saved}{best}"
 
 
 def _subject(report: Report) -> str:
@@ -105,7 +106,7 @@ def verdict(run: RunRecord) -> list[str]:
             f"No policy beat plain clang on {_subject(best)}.",
             "The best policy leaves the build as it is."
             if best.fitted
-            else f"The best, from round {best.step}, is {_compared(best.linked_reduction)} once linked.",
+            else f"The best, of round {best.step}, is {_compared(best.linked_reduction)} linked.",
             *_against_threshold(best),
         ]
     else:

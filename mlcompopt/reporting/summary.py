@@ -6,7 +6,9 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from mlcompopt.policy import Policy
 from mlcompopt.reporting import findings
 from mlcompopt.reporting.record import RunRecord
 from mlcompopt.validation import Report
@@ -49,6 +51,34 @@ def print_next_step(root_dir: Path) -> None:
         advice = "see whether it helps your code before you build with it"
         command = f"mlcompopt evaluate --policy_path={policy} --data_path=CORPUS"
     print(f"\nPolicy: {_plain(policy)}\nNext, {advice}:\n  {_plain(command)}", flush=True)
+
+
+def print_switches(switches: Sequence[Sequence[Any]]) -> None:
+    print()
+    print_table(*findings.switch_table(switches), "<>><")
+    print(flush=True)
+
+
+def print_build_lines(root_dir: Path) -> None:
+    """Says how to build with the policy that `shrink` has found."""
+    run = RunRecord.read(root_dir)
+    folder = run.folder.best_policy.absolute()
+    policy, path = Policy.load(folder), shlex.quote(str(folder))
+    lines = [f"Policy: {path}", f"Report: {run.folder.report.absolute()}"]
+    if run.best and run.best.linked_reduction > 0:
+        export = f"mlcompopt export --policy_path={path} --output_dir=size"
+        lines += [
+            "Next, put it in your build. With CMake, run",
+            f"  {export} --format=cmake",
+            "and add to CMakeLists.txt, with your target's name:",
+            "  include(size/mlcompopt.cmake)",
+            "  mlcompopt_apply(TARGET)",
+            "With any build, put this in front of the compiler, in compiles and links:",
+            f"  MLCOMPOPT_POLICY={path} mlcompopt-cc",
+        ]
+        if not policy.layers:
+            lines += ["It has no network, so flag files will do too:", f"  {export} --format=flags"]
+    print("", *map(_plain, lines), sep="\n", flush=True)
 
 
 def print_report(report: Report, title: str) -> None:

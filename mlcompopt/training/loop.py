@@ -3,6 +3,7 @@
 import logging
 import time
 
+from mlcompopt.errors import UserError
 from mlcompopt.frame import PoolMaker, RunFrame
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.training.checkpoint import Checkpoint
@@ -12,6 +13,7 @@ from mlcompopt.training.run import Run
 from mlcompopt.training.trainer import Metrics, Trainer
 from mlcompopt.tuning import Tuning
 from mlcompopt.validation import without_overlap
+from mlcompopt.validation.program_scoring import ProgramScorer
 from mlcompopt.validation.scoring import misfit
 
 _log = logging.getLogger(__name__)
@@ -28,13 +30,16 @@ def train(run: Run, make_pool: PoolMaker) -> None:
     fitted = [corpus for corpus in run.corpora if corpus.program and not run.validation_corpora]
     learner = Learner(run.learning, run.toolchain, run.seed)
     with RunFolder(run.root_dir).claim() as folder:
+        if folder.search.exists():
+            raise UserError(f"{folder.root} holds a run of `shrink`. Train in another --root_dir.")
         if checkpoint := Checkpoint.load(folder.checkpoint):
             checkpoint.check_fits(list(learner.features), list(run.learning.hidden_layers))
         folder.forget_rounds_after(checkpoint.manifest.step if checkpoint else -1)
         origin = started - (checkpoint.manifest.elapsed_seconds if checkpoint else 0)
         scored, unscored = (fitted, ()) if fitted else (run.validation_corpora, run.corpora)
+        scoring = ProgramScorer if fitted else None
         with RunFrame(
-            folder, make_pool, run.toolchain, run.cpus, scored, unscored, origin, bool(fitted)
+            folder, make_pool, run.toolchain, run.cpus, scored, unscored, origin, scoring
         ) as frame:
             trainer = Trainer(run, learner, frame)
             if checkpoint:

@@ -1,6 +1,5 @@
 """Scores a policy on a real program: by its binary, and by the user's check if there is one."""
 
-
 from mlcompopt.compilation import Compiler
 from mlcompopt.compilation.checking import Check
 from mlcompopt.errors import UserError
@@ -19,13 +18,22 @@ class ProgramScorer:
     """`unpaused` runs tasks that nothing pauses, for a check that failed after it was."""
 
     def __init__(
-        self, builder: ProgramBuilder, check: Check | None = None, unpaused: Settle | None = None
+        self, builder: ProgramBuilder, unpaused: Settle | None = None, check: Check | None = None
     ) -> None:
         self.builder = builder
         self.default: ProgramBuild | None = None
         self._check, self._unpaused = check, unpaused
         self._check_seconds: float | None = None
         self._tuned: dict[int, ProgramBuild] = {}
+
+    @property
+    def basis(self) -> str:
+        """Stands for all that a score depends on."""
+        return self.builder.basis
+
+    def objection(self, policy: Policy, build: ProgramBuild) -> str | None:
+        """Why this build can't be the best, however small it is."""
+        return None
 
     def baseline(self, settle: Settle, threshold: int | None = None) -> ProgramBuild:
         """The user's own build, which must link and pass the check."""
@@ -77,6 +85,8 @@ class ProgramScorer:
         if isinstance(build, Problem):
             failures.append(build)
             build = default
+        elif objection := self.objection(policy, build):
+            failures.append(Problem(builder.corpus.name, "the bounds", objection))
         elif build is not default:
             if isinstance(checked := self.check(build, settle), Problem):
                 failures.append(checked)

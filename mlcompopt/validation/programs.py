@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.lending import Task
 from mlcompopt.llvm import Toolchain
 from mlcompopt.llvm.bitcode import symbol_names
-from mlcompopt.llvm.functions import Weight, weigh
+from mlcompopt.llvm.functions import Weight, functions_of, weigh
 from mlcompopt.policy import Policy
 from mlcompopt.pool import Call, SharedFile, Worker
 from mlcompopt.tuning import Tuning
@@ -70,10 +71,10 @@ class ProgramBuilder:
         self.plain = Policy((), (), toolchain.version, tuning=Tuning(self.kind))
         self.costs = {m.name: faults.patiently(m.byte_size) for m in corpus.modules}
         """For each module, a guess at what its compile costs."""
-        self._jobs = {
+        self.jobs = {
             m.name: faults.patiently(functools.partial(Job.of, m)) for m in corpus.modules
         }
-        parts = ((faults.patiently(m.digest), self._jobs[m.name].command) for m in corpus.modules)
+        parts = ((faults.patiently(m.digest), self.jobs[m.name].command) for m in corpus.modules)
         link = faults.patiently(lambda: self.program.digest)
         self.basis = digest(toolchain.identity, link, *parts)
         self._paths = (
@@ -81,8 +82,13 @@ class ProgramBuilder:
         ).__next__
         self._objects = weakref.WeakValueDictionary[tuple[str, str], Object]()
         self._builds = weakref.WeakValueDictionary[str, ProgramBuild]()
+        self.seconds = 0.0
+        """The CPU time of the first build."""
         self._limits: dict[str | None, int] = {}
-        self._names = functools.cache(lambda name: symbol_names(self._jobs[name].bitcode.path))
+        names = functools.cache(lambda name: symbol_names(self.jobs[name].bitcode.path))
+        self._holders = functools.cache(
+            lambda symbol: faults.patiently(lambda: [m for m in self.jobs if symbol in names(m)])
+        )
 
     def build(
         self, policies: Sequence[Policy], settle: Settle, seconds: list[float] | None = None
@@ -114,18 +120,25 @@ class ProgramBuilder:
                 results[index] = built = self._linked(call, links[index])
                 if isinstance(built, ProgramBuild):
                     self._builds[keys[index]] = built
+        self.seconds = self.seconds or sum(seconds)
         return [result for result in results if result is not None]
+
+    def defined_in(self, module: str, settle: Settle) -> set[str]:
+        """The functions of a module, but for those of headers, which other modules may have too."""
+        job = dataclasses.replace(self.jobs[module], kind="plain")
+        ((_, call),) = settle([lambda worker: worker.submit(Compiler.compile_plain, job)])
+        functions = functions_of(call.result().object_file)
+        return {name for name, function in functions.items() if not function.mergeable}
 
     def _needs(self, policy: Policy, network: str) -> dict[str, str]:
         """For each module, a key for all of the policy that its compile can feel."""
+        answers: defaultdict[str, dict[str, bool]] = defaultdict(dict)
+        for symbol, answer in policy.tuning.answers.items() if self.kind == "plain" else ():
+            for name in self._holders(symbol):
+                answers[name][symbol] = answer
         needs = {}
-        for name, job in self._jobs.items():
-            tuning = policy.tuning
-            if tuning.answers:
-                names = self._names(name) if self.kind == "plain" else ""
-                tuning = tuning._replace(
-                    answers={s: a for s, a in tuning.answers.items() if s in names}
-                )
+        for name, job in self.jobs.items():
+            tuning = policy.tuning._replace(answers=answers[name])
             decides = bool(policy.layers) and tuning.decides_in_compile(job.kind, name)
             advice = (network, policy.skips_c) if decides else None
             needs[name] = digest(tuning.compile_flags(job.kind, name), advice)
@@ -139,7 +152,7 @@ class ProgramBuilder:
         seconds: list[float],
     ) -> dict[tuple[str, str], Object | Problem]:
         def start(name: str, index: int, worker: Worker) -> Call[Any]:
-            job = dataclasses.replace(self._jobs[name], cpu_limit=self._limits.get(name))
+            job = dataclasses.replace(self.jobs[name], cpu_limit=self._limits.get(name))
             return worker.submit(Compiler.survey, job, files[index])
 
         payers = {key: index for index, need in needs.items() for key in need.items()}

@@ -94,7 +94,8 @@ class ValidationRunner:
         self._trouble: Exception | None = None
 
         self._changed = threading.Condition()
-        self._state = _State.DUE  # The baselines are work from the start.
+        # The baselines are work from the start, unless the caller may want to measure them.
+        self._state = _State.IDLE if fitted else _State.DUE
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -181,6 +182,7 @@ class ValidationRunner:
             self._changed.wait_for(lambda: self._state in (state, _State.CLOSED))
 
     def _serve(self, scorer: Scorer) -> None:
+        self._await_state(_State.DUE)
         while self._set_state(_State.WORKING):
             self._scheduler.set_behind(True)
             try:

@@ -99,7 +99,7 @@ class Scorer:
     def basis(self, threshold: int | None) -> str:
         """Stands for all that is scored. It takes the baselines to know."""
         basis = self.baseline(threshold).basis
-        programs = sorted(scorer.builder.basis for scorer in self._programs.values())
+        programs = sorted(scorer.basis for scorer in self._programs.values())
         return digest(basis, *programs) if programs else basis
 
     def baseline(self, threshold: int | None = None) -> Baseline:

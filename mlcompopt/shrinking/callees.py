@@ -1,0 +1,164 @@
+"""The lever of answers for single callees.
+
+One trial flips as many callees as reach different functions, and each flip is judged by the
+functions that it reaches. The search then confirms the good ones together, by a real link.
+"""
+
+import math
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlcompopt.shrinking.choices import Change
+from mlcompopt.shrinking.lever import Candidate, Find, Trial, savings
+from mlcompopt.shrinking.reach import CallGraph
+from mlcompopt.validation.programs import ProgramBuild, ProgramBuilder
+
+_FIRST_HOPE = 0.01
+"""The share of the program that the first trial is expected to save."""
+_MEMORY = 0.7
+_WORST_GUESS = -1500
+_MAX_GROWTH = 0.2
+"""How much a trial may be expected to grow the program, since that slows its build."""
+_RETRY_PENALTY = 15
+_LEAST_GAIN = 1
+
+
+@dataclass(frozen=True)
+class _Flip:
+    name: str
+    change: Change
+    reach: frozenset[str]
+    guess: float
+    stamp: int
+    """Stands for the sizes of the functions that it reaches."""
+
+
+class CalleeLever:
+    def __init__(self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]) -> None:
+        self._frozen = frozen
+        # Forcing these could break the build, or overrule what their source asks for.
+        self._bound = set(plain.survey.bound)
+        for each in plain.objects.values():
+            self._bound |= each.survey.bound
+        self._tried: dict[str, tuple[float, int, int]] = {}
+        """For each flip: its last gain, its stamp then, and how often it was tried."""
+        self._rate = _FIRST_HOPE * plain.size / builder.seconds
+        self._suspects: deque[Sequence[_Flip]] = deque()
+        self._busy: set[str] = set()
+        self._best: Candidate | None = None
+        self._graph = CallGraph(plain)
+        self._flips: list[_Flip] = []
+
+    def promise(self, best: Candidate) -> float:
+        return max(self._rate, 1e-3) if self._suspects or any(self._open(best)) else 0.0
+
+    def propose(self, best: Candidate) -> list[Trial]:
+        flips = self._suspects.popleft() if self._suspects else self._pack(best)
+        self._busy.update(flip.name for flip in flips)
+        change = {key: value for flip in flips for key, value in flip.change.items()}
+        return [Trial(change, whole=False, notes=flips)] if flips else []
+
+    def judge(
+        self, trial: Trial, before: Candidate, after: ProgramBuild | None, seconds: float
+    ) -> list[Find]:
+        flips: Sequence[_Flip] = trial.notes
+        if after is None and flips[1:]:
+            self._suspects += flips[::2], flips[1::2]
+            return []
+        self._busy.difference_update(flip.name for flip in flips)
+        if after is None:
+            self._bound.update(key[1] for key in trial.change)
+            self._best = None
+            return []
+        finds = []
+        for flip, gain in zip(flips, self._share(flips, before.build, after), strict=True):
+            tries = self._tried.get(flip.name, (0, 0, 0))[2]
+            self._tried[flip.name] = gain, flip.stamp, tries + 1
+            if gain >= _LEAST_GAIN:
+                finds.append(Find(flip.change, gain))
+        rate = sum(find.gain for find in finds) / max(seconds, 0.01)
+        self._rate = _MEMORY * self._rate + (1 - _MEMORY) * rate
+        return finds
+
+    def state(self) -> Any:
+        return {"rate": self._rate, "tried": self._tried}
+
+    def restore(self, state: Any) -> None:
+        self._rate = float(state["rate"])
+        self._tried = {name: (g, stamp, n) for name, (g, stamp, n) in state["tried"].items()}
+
+    def _open(self, best: Candidate) -> Iterator[tuple[float, _Flip]]:
+        """The flips that may do something that hasn't been seen, and what to expect of each."""
+        if best is not self._best:
+            self._best, self._graph = best, CallGraph(best.build)
+            self._flips = list(self._list(best))
+        for flip in self._flips:
+            gain, stamp, tries = self._tried.get(flip.name, (flip.guess, -1, 0))
+            if stamp != flip.stamp and flip.name not in self._busy and gain > _WORST_GUESS:
+                yield gain - _RETRY_PENALTY * tries**2, flip
+
+    def _list(self, best: Candidate) -> Iterator[_Flip]:
+        """Folded functions are flipped together, since one alone would undo the folding."""
+        graph, choices = self._graph, best.choices
+        self._bound |= {name for name in best.build.survey.bound if ("answer", name) not in choices}
+        groups: defaultdict[tuple[str, bool], dict[str, float]] = defaultdict(dict)
+        for callee, answer, guess in graph.guesses():
+            if callee not in self._bound and choices.get(("answer", callee)) != answer:
+                groups[graph.twins(callee)[0], answer][callee] = guess
+        for (first, answer), guesses in sorted(groups.items()):
+            change = {("answer", callee): answer for callee in sorted(guesses)}
+            yield from self._flip(f"{answer:d}{first}", change, sum(guesses.values()), best)
+        for key, answer in choices.items():
+            if key[0] == "answer":  # Clang's own choice for each call is a third answer.
+                found = self._tried.get(f"{answer:d}{key[1]}", (0, 0, 0))[0]
+                yield from self._flip(f"-{key[1]}", {key: None}, -abs(found) - 20, best)
+
+    def _flip(self, name: str, change: Change, guess: float, best: Candidate) -> Iterator[_Flip]:
+        reach = self._graph.reach(key[1] for key in change)
+        if reach.isdisjoint(self._frozen):
+            sizes = sorted(round(best.build.bytes_of(function)) for function in reach)
+            yield _Flip(name, change, reach, guess, zlib.crc32(repr(sizes).encode()))
+
+    def _pack(self, best: Candidate) -> list[_Flip]:
+        """The most hopeful flips that reach no common function. A wide one has to wait longer."""
+        ranked = sorted(self._open(best), key=lambda each: _rank(*each), reverse=True)
+        chosen: list[_Flip] = []
+        taken: set[str] = set()
+        room = _MAX_GROWTH * best.build.size
+        for hope, flip in ranked:
+            if taken.isdisjoint(flip.reach) and (room := room + min(hope, 0)) > 0:
+                chosen.append(flip)
+                taken |= flip.reach
+        return chosen or [flip for _, flip in ranked[:1]]
+
+    def _share(self, flips: Sequence[_Flip], before: ProgramBuild, after: ProgramBuild) -> list[float]:
+        """What each flip saved. A function that none reaches goes to those that reach its callers."""
+        saved, graphs = savings(before, after), (self._graph, CallGraph(after))
+        gains = [sum(saved.get(name, 0) for name in flip.reach) for flip in flips]
+        strays = saved.keys() - set().union(*(flip.reach for flip in flips))
+        claims: defaultdict[str, list[int]] = defaultdict(list)
+        for number, flip in enumerate(flips):
+            for name in strays.intersection(_near(flip, graphs)):
+                claims[name].append(number)
+        for name, claimants in claims.items():
+            for number in claimants:
+                gains[number] += saved[name] / len(claimants)
+        return gains
+
+
+def _rank(hope: float, flip: _Flip) -> float:
+    width = math.sqrt(len(flip.reach))
+    return hope / width if hope > 0 else hope - 2 * width
+
+
+def _near(flip: _Flip, graphs: Iterable[CallGraph]) -> set[str]:
+    """What the flipped callees call, and what is folded with a function that the flip reaches."""
+    near: set[str] = set()
+    for graph in graphs:
+        callees = {name for key in flip.change for name in graph.callees(key[1])}
+        near |= callees | graph.reach(key[1] for key in flip.change)
+        near.update(twin for name in flip.reach | callees for twin in graph.twins(name))
+    return near

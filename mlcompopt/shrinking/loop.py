@@ -1,0 +1,128 @@
+"""`shrink`: advise the usual switches, search while validation checks the best, and finish."""
+
+import dataclasses
+import functools
+import logging
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from mlcompopt.errors import UserError
+from mlcompopt.frame import PoolMaker, RunFrame
+from mlcompopt.policy import Policy
+from mlcompopt.run_folder import RunFolder
+from mlcompopt.shrinking.bounds import BoundedScorer
+from mlcompopt.shrinking.callees import CalleeLever
+from mlcompopt.shrinking.catalogue import moves_for
+from mlcompopt.shrinking.choices import Choices, choices_of, describe
+from mlcompopt.shrinking.lever import Candidate, Lever
+from mlcompopt.shrinking.network import NetworkLever
+from mlcompopt.shrinking.options import OptionLever
+from mlcompopt.shrinking.record import Record, lever_table
+from mlcompopt.shrinking.search import Searcher
+from mlcompopt.shrinking.settings import Shrinking
+from mlcompopt.shrinking.switches import Switch, try_switches
+from mlcompopt.shrinking.offers import Offers
+from mlcompopt.llvm.versions import adapted
+from mlcompopt.validation import Report
+from mlcompopt.validation.scoring import misfit
+
+_SWITCHES_SHARE = 0.15
+"""Of the budget. No LTO build is started for advice after that."""
+
+_log = logging.getLogger(__name__)
+
+
+def shrink(
+    request: Shrinking,
+    make_pool: PoolMaker,
+    advise: Callable[[Sequence[Switch]], object] = lambda _: None,
+) -> None:
+    """Searches in `request.root_dir`, from what that holds. `advise` gets the switches early."""
+    started = time.monotonic() if request.started is None else request.started
+    deadline = started + request.time_budget
+    with RunFolder(request.root_dir).claim() as folder:
+        record = Record.load(folder)
+        starts = _starts(request, folder)
+        scoring = functools.partial(BoundedScorer, request)
+        origin = started - record.elapsed_seconds
+        with RunFrame(
+            folder, make_pool, request.toolchain, request.cpus, [request.corpus], (), origin, scoring
+        ) as frame:
+            (scorer,) = frame.programs
+            assert isinstance(scorer, BoundedScorer)
+            plain = scorer.baseline(frame.run)
+            record = record.on(scorer.basis)
+            levers = _levers(request, frame, scorer, deadline)
+            if request.search.switches and not record.switches:
+                limit = time.monotonic() + _SWITCHES_SHARE * max(request.time_budget, 600)
+                record.switches = list(try_switches(frame, scorer.builder, plain, limit))
+            if record.switches[1:]:
+                advise(record.switches)
+            frame.describe(command="shrink", switches=record.switches[1:] and record.switches)
+
+            searcher = Searcher(scorer, levers, frame.run, _width(frame, scorer))
+            record.restore(searcher, levers)
+            searcher.start_from(starts)
+            offers = Offers(frame, scorer, searcher, lambda: record.save(frame, searcher, levers))
+            stop_reason = _search(request, frame, searcher, offers, deadline)
+            offers.close()
+            frame.finish(stop_reason)
+
+
+def _search(
+    request: Shrinking, frame: RunFrame, searcher: Searcher, offers: Offers, deadline: float
+) -> str:
+    """Goes on until there is a reason to stop, and returns it."""
+    budget, duration = request.time_budget, 0.0
+    last_round = searcher.round + (request.search.rounds or 0)
+    with frame.progress.bar("Searching", budget) as update, frame.profiler.phase("search"):
+        while True:
+            offers.tend()
+            now = time.monotonic()
+            update(min(budget - deadline + now, budget), f"{searcher.best.build.size:,} bytes")
+            if request.search.rounds is not None and searcher.round >= last_round:
+                return "rounds"
+            if now + duration >= deadline:
+                return "time budget"
+            closing = now + 2.2 * duration >= deadline
+            if not searcher.step(closing):
+                return "time budget" if closing else "nothing left to try"
+            duration = (duration + min(time.monotonic() - now, 3 * duration or budget)) / 2
+            metrics = {"size": searcher.best.build.size}
+            frame.log_round(searcher.round, searcher.builds, metrics)
+
+
+def _levers(
+    request: Shrinking, frame: RunFrame, scorer: BoundedScorer, deadline: float
+) -> dict[str, Lever]:
+    builder, wanted, frozen = scorer.builder, request.search.levers, scorer.frozen
+    levers: dict[str, Lever] = {}
+    if "options" in wanted:
+        moves, rng = moves_for(request, builder), random.Random(request.seed)
+        levers["options"] = OptionLever(moves, builder, "files" in wanted, frozen, rng)
+    if "answers" in wanted:
+        levers["answers"] = CalleeLever(builder, scorer.baseline(frame.run), frozen)
+    if "network" in wanted and request.network:
+        levers["network"] = NetworkLever(request, frame, scorer.plain, deadline)
+    return levers
+
+
+def _width(frame: RunFrame, scorer: BoundedScorer) -> int:
+    """An LTO link keeps one worker busy, and a build without LTO one for every few modules."""
+    workers, builder = len(frame.pool.workers), scorer.builder
+    return workers if builder.kind != "plain" else -(-workers * 4 // max(len(builder.jobs), 4))
+
+
+def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
+    """What earlier runs in the folder have left, and the policy that the user has named."""
+    stored = [Policy.load(p) for p in (folder.best_policy, folder.latest_policy) if p.exists()]
+    starts = []
+    for policy in filter(None, [*stored, request.start]):
+        if sentence := misfit(policy.tuning, request.corpus):
+            _log.warning("%s", sentence)
+        if policy.tuning.fits(request.corpus.kind):
+            policy.columns(request.toolchain.features)
+            tuning, _ = adapted(policy.tuning, policy.compiler, request.toolchain.clang)
+            starts.append(choices_of(dataclasses.replace(policy, tuning=tuning)))
+    return starts
