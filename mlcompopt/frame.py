@@ -16,7 +16,6 @@ from typing import Self, TypeVar
 import gin
 
 from mlcompopt import faults
-from mlcompopt.compilation.checking import Check
 from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
 from mlcompopt.files import write_atomically, write_json

@@ -67,7 +67,9 @@ def _run(command: ModuleType) -> None:
     logging.root.removeHandler(absl_logging.get_absl_handler())
     logging.root.addHandler(_PlainLines())
     logging.root.setLevel(logging.WARNING)
-    logging.getLogger("mlcompopt").setLevel(logging.INFO)
+    logging.getLogger("mlcompopt").setLevel(
+        logging.DEBUG if flags.FLAGS.verbosity > 0 else logging.INFO
+    )
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # File names need not be valid text.
             stream.reconfigure(errors="backslashreplace")

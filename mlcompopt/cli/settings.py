@@ -1,6 +1,5 @@
 """Turns flags and gin bindings into corpora and pools."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import gin
 
 import mlcompopt.shrinking.settings
 import mlcompopt.training.settings  # noqa: F401  Gin must know every setting that a file may bind.
-from mlcompopt import config, faults
+from mlcompopt import config
 from mlcompopt.cli.options import FLAGS, as_path
 from mlcompopt.compilation import InliningCompiler
 from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
@@ -65,9 +64,7 @@ def open_pool(
     toolchain: Toolchain, count: int | None = None, beside: WorkerPool | None = None
 ) -> WorkerPool:
     """Starts `count` compile workers, or --num_workers, on the same CPUs as `beside` if given."""
-    # A worker tries its compiler as it starts, and a passing fault may strike that too.
-    factory = functools.partial(faults.patiently, InliningCompiler.factory(toolchain))
-    timeout = FLAGS.compilation_timeout
+    factory, timeout = InliningCompiler.factory(toolchain), FLAGS.compilation_timeout
     if FLAGS.ray_address is None:
         homes = cpu_plan().workers
         return LocalWorkerPool(factory, count or len(homes), timeout, cpus=homes)

@@ -42,7 +42,9 @@ def run() -> None:
     started = time.monotonic()
     root_dir = options.as_path(options.required("root_dir")).absolute()
     names_build = FLAGS.compile_commands and (FLAGS.program or FLAGS.link_command)
-    if bool(FLAGS.data_path) == bool(FLAGS.compile_commands) or not (FLAGS.data_path or names_build):
+    if bool(FLAGS.data_path) == bool(FLAGS.compile_commands) or not (
+        FLAGS.data_path or names_build
+    ):
         raise UserError(
             "Name one program: --compile_commands with --program or --link_command, or --data_path."
         )

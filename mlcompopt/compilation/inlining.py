@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mlcompopt import faults
 from mlcompopt.compilation import advising
 from mlcompopt.compilation.checking import Check, run_check
 from mlcompopt.compilation.episodes import EPISODE_PASSES, build_episode
@@ -31,7 +32,7 @@ class InliningCompiler:
     """A `Compiler`. It works in a pool's worker, or called directly."""
 
     def __init__(self, clang_path: str | None = None, identity: str | None = None) -> None:
-        self._toolchain = find_toolchain(clang_path)
+        self._toolchain = faults.patiently(lambda: find_toolchain(clang_path))
         if identity not in (None, self._toolchain.identity):
             raise UserError(
                 f"This machine has {self._toolchain}, which is not the build that the run uses, so "

@@ -18,7 +18,7 @@ class Survey:
     inlined: Mapping[tuple[str, str], int]
     """With the highest cost that the inliner saw, or 0 if it had no choice."""
     refused: frozenset[tuple[str, str]]
-    """The calls that were weighed and left."""
+    """The calls that stayed, of callees whose body was at hand."""
     bound: frozenset[str]
     """The callees that the source or LLVM's rules have forced in or out, at some call."""
     frames: Mapping[str, int]
@@ -34,11 +34,13 @@ class Survey:
             cost = remark.value("Cost")
             if cost is None:
                 cost = remark.value("cost_estimate")
+            if remark.outcome == b"NoDefinition":
+                continue
             if remark.inlined:
                 inlined[call] = max(cost or 0, inlined.get(call, cost or 0))
-            elif cost is not None:
+            else:
                 refused.add(call)
-            if cost is None and remark.outcome != b"NoDefinition":
+            if cost is None:
                 bound.add(remark.callee)
         return cls(functions, inlined, frozenset(refused), frozenset(bound), remarks.frames(text))
 

@@ -1,8 +1,8 @@
 """The search for the smallest binary of one program.
 
-    levers ─▶ trials ─▶ real builds ─▶ finds ─▶ one build that confirms them ─▶ the incumbent
-    (options, callees, network)                                                     │
-                                       best_policy/ ◀─ validation runs the check ◀──┘
+levers ─▶ trials ─▶ real builds ─▶ finds ─▶ one build that confirms them ─▶ the incumbent
+(options, callees, network)                                                     │
+                                   best_policy/ ◀─ validation runs the check ◀──┘
 """
 
 from mlcompopt.shrinking.loop import shrink

@@ -10,7 +10,6 @@ from mlcompopt.llvm.symbols import demangle
 from mlcompopt.policy import Policy
 from mlcompopt.shrinking.catalogue import EXPERIMENTAL
 from mlcompopt.shrinking.choices import NETWORK, Choices, Key, choices_of
-from mlcompopt.shrinking.reach import CallGraph
 from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.validation.program_scoring import ProgramScorer
 from mlcompopt.validation.programs import ProgramBuild, ProgramBuilder, Settle
@@ -23,7 +22,9 @@ class BoundedScorer(ProgramScorer):
     def __init__(self, request: Shrinking, builder: ProgramBuilder, unpaused: Settle) -> None:
         super().__init__(builder, unpaused, request.check)
         self._request, self._settle = request, unpaused
-        self._files = _matching(request.exempt_files, list(builder.costs), "--exempt_files", "source")
+        self._files = _matching(
+            request.exempt_files, list(builder.costs), "--exempt_files", "source"
+        )
         tuning = builder.plain.tuning._replace(exempt_files=tuple(self._files))
         self.plain = dataclasses.replace(builder.plain, tuning=tuning)
         """The policy that makes no choice."""

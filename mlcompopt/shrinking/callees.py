@@ -37,7 +37,9 @@ class _Flip:
 
 
 class CalleeLever:
-    def __init__(self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]) -> None:
+    def __init__(
+        self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
+    ) -> None:
         self._frozen = frozen
         # Forcing these could break the build, or overrule what their source asks for.
         self._bound = set(plain.survey.bound)
@@ -109,7 +111,7 @@ class CalleeLever:
             if callee not in self._bound and choices.get(("answer", callee)) != answer:
                 groups[graph.twins(callee)[0], answer][callee] = guess
         for (first, answer), guesses in sorted(groups.items()):
-            change = {("answer", callee): answer for callee in sorted(guesses)}
+            change: Change = {("answer", callee): answer for callee in sorted(guesses)}
             yield from self._flip(f"{answer:d}{first}", change, sum(guesses.values()), best)
         for key, answer in choices.items():
             if key[0] == "answer":  # Clang's own choice for each call is a third answer.
@@ -134,8 +136,10 @@ class CalleeLever:
                 taken |= flip.reach
         return chosen or [flip for _, flip in ranked[:1]]
 
-    def _share(self, flips: Sequence[_Flip], before: ProgramBuild, after: ProgramBuild) -> list[float]:
-        """What each flip saved. A function that none reaches goes to those that reach its callers."""
+    def _share(
+        self, flips: Sequence[_Flip], before: ProgramBuild, after: ProgramBuild
+    ) -> list[float]:
+        """What each flip saved. A function that none reaches counts for the flips near it."""
         saved, graphs = savings(before, after), (self._graph, CallGraph(after))
         gains = [sum(saved.get(name, 0) for name in flip.reach) for flip in flips]
         strays = saved.keys() - set().union(*(flip.reach for flip in flips))

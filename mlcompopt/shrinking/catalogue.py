@@ -151,5 +151,5 @@ def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:
 
 
 def _move(sort: str, options: Iterable[str], percent: float) -> Move:
-    change = {(sort, name_of(option)): option for option in options}
+    change: Change = {(sort, name_of(option)): option for option in options}
     return Move(" ".join([sort, *change.values()]), change, percent / 100)

@@ -57,4 +57,6 @@ class Lever(Protocol):
 def savings(before: ProgramBuild, after: ProgramBuild) -> dict[str, float]:
     """The bytes that each function has lost, for those that changed."""
     names = before.weights.keys() | after.weights.keys()
-    return {name: saved for name in names if (saved := before.bytes_of(name) - after.bytes_of(name))}
+    return {
+        name: saved for name in names if (saved := before.bytes_of(name) - after.bytes_of(name))
+    }

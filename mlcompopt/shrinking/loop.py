@@ -5,26 +5,24 @@ import functools
 import logging
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from mlcompopt.errors import UserError
 from mlcompopt.frame import PoolMaker, RunFrame
+from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.shrinking.bounds import BoundedScorer
 from mlcompopt.shrinking.callees import CalleeLever
 from mlcompopt.shrinking.catalogue import moves_for
-from mlcompopt.shrinking.choices import Choices, choices_of, describe
-from mlcompopt.shrinking.lever import Candidate, Lever
+from mlcompopt.shrinking.choices import Choices, choices_of
+from mlcompopt.shrinking.lever import Lever
 from mlcompopt.shrinking.network import NetworkLever
+from mlcompopt.shrinking.offers import Offers
 from mlcompopt.shrinking.options import OptionLever
-from mlcompopt.shrinking.record import Record, lever_table
+from mlcompopt.shrinking.record import Record
 from mlcompopt.shrinking.search import Searcher
 from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.shrinking.switches import Switch, try_switches
-from mlcompopt.shrinking.offers import Offers
-from mlcompopt.llvm.versions import adapted
-from mlcompopt.validation import Report
 from mlcompopt.validation.scoring import misfit
 
 _SWITCHES_SHARE = 0.15
@@ -47,7 +45,14 @@ def shrink(
         scoring = functools.partial(BoundedScorer, request)
         origin = started - record.elapsed_seconds
         with RunFrame(
-            folder, make_pool, request.toolchain, request.cpus, [request.corpus], (), origin, scoring
+            folder,
+            make_pool,
+            request.toolchain,
+            request.cpus,
+            [request.corpus],
+            (),
+            origin,
+            scoring,
         ) as frame:
             (scorer,) = frame.programs
             assert isinstance(scorer, BoundedScorer)
@@ -117,7 +122,7 @@ def _width(frame: RunFrame, scorer: BoundedScorer) -> int:
 def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
     """What earlier runs in the folder have left, and the policy that the user has named."""
     stored = [Policy.load(p) for p in (folder.best_policy, folder.latest_policy) if p.exists()]
-    starts = []
+    starts: list[Choices] = []
     for policy in filter(None, [*stored, request.start]):
         if sentence := misfit(policy.tuning, request.corpus):
             _log.warning("%s", sentence)

@@ -7,14 +7,14 @@ from typing import Any
 
 from mlcompopt.errors import MachineError, UserError
 from mlcompopt.frame import RunFrame
-from mlcompopt.shrinking.choices import NETWORK, PIPELINE, changed, policy_of
+from mlcompopt.policy import Policy
+from mlcompopt.shrinking.choices import NETWORK, PIPELINE, Key, changed, policy_of
 from mlcompopt.shrinking.lever import Candidate, Find, Trial
 from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.training import Run
 from mlcompopt.training.checkpoint import Checkpoint
 from mlcompopt.training.learner import Learner
 from mlcompopt.training.trainer import Trainer
-from mlcompopt.policy import Policy
 from mlcompopt.tuning import NETWORK_PIPELINES, Tuning
 from mlcompopt.validation.programs import ProgramBuild
 
@@ -53,7 +53,7 @@ class NetworkLever:
         started = time.monotonic()
         kind = self._request.corpus.kind
         # A network decides only in the passes that it is trained in.
-        passes = {PIPELINE: NETWORK_PIPELINES[kind] or None}
+        passes: dict[Key, Any] = {PIPELINE: NETWORK_PIPELINES[kind] or None}
         try:
             trainer = self._trainer = self._trainer or self._start()
             change = passes | {NETWORK: trainer.policy()}
@@ -92,7 +92,14 @@ class NetworkLever:
     def _start(self) -> Trainer:
         request = self._request
         run = Run(
-            request.root_dir, request.toolchain, [request.corpus], [], [], 0, request.seed, request.cpus
+            request.root_dir,
+            request.toolchain,
+            [request.corpus],
+            [],
+            [],
+            0,
+            request.seed,
+            request.cpus,
         )
         learner = Learner(run.learning, run.toolchain, run.seed)
         trainer = Trainer(run, learner, self._frame)

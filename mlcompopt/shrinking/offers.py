@@ -78,7 +78,9 @@ class Offers:
 
     def _passes(self, choices: Choices) -> bool:
         (build,) = self._searcher.build([choices])
-        return build is not None and not isinstance(self._scorer.check(build, self._frame.run), Problem)
+        return build is not None and not isinstance(
+            self._scorer.check(build, self._frame.run), Problem
+        )
 
 
 def _culprit(

@@ -55,13 +55,15 @@ class OptionLever:
         return self._rate(ranked[0]) * best.build.size / (self._seconds or self._builder.seconds)
 
     def propose(self, best: Candidate) -> list[Trial]:
-        trials = []
+        trials: list[Trial] = []
         for name in self._ranked(best)[:_SAMPLES_AT_ONCE]:
             change = self._change(name, best)
             if not self._is_sampled(name):
                 return trials or [self._trial(name, change, None)]
             sample = self._sample()
-            own = {("file", m, key[1]): value or "" for m in sample for key, value in change.items()}
+            own: Change = {
+                ("file", m, key[1]): value or "" for m in sample for key, value in change.items()
+            }
             trials.append(self._trial(name, own, sample))
         return trials
 
@@ -103,14 +105,18 @@ class OptionLever:
         return {name: [r.hope, r.tries, r.sampled] for name, r in self._records.items()}
 
     def restore(self, state: Any) -> None:
-        self._records |= {name: _Record(*each) for name, each in state.items() if name in self._moves}
+        self._records |= {
+            name: _Record(*each) for name, each in state.items() if name in self._moves
+        }
 
     def _trial(self, name: str, change: Change, sample: list[str] | None) -> Trial:
         self._busy.add(name)
         return Trial(change, whole=sample is None, notes=(name, sample))
 
     def _ranked(self, best: Candidate) -> list[str]:
-        names = (n for n, r in self._records.items() if r.hope > _LEAST_HOPE and n not in self._busy)
+        names = (
+            n for n, r in self._records.items() if r.hope > _LEAST_HOPE and n not in self._busy
+        )
         return sorted((n for n in names if self._change(n, best)), key=self._rate, reverse=True)
 
     def _rate(self, name: str) -> float:
@@ -159,11 +165,15 @@ class OptionLever:
         helped = {m: n for m, n in by_file.items() if n >= _LEAST_FOR_A_FILE}
         harmed = {m: n for m, n in by_file.items() if n <= -_LEAST_FOR_A_FILE}
         if helped and (gain <= 0 or len(helped) < len(harmed)):
-            own = {("file", m, key[1]): value or "" for m in helped for key, value in change.items()}
+            own: Change = {
+                ("file", m, key[1]): value or "" for m in helped for key, value in change.items()
+            }
             return Find(own, sum(helped.values()))
         if helped and harmed:
-            kept = {
-                ("file", m, key[1]): before.choices.get(("file", m, key[1]), before.choices.get(key, ""))
+            kept: Change = {
+                ("file", m, key[1]): before.choices.get(
+                    ("file", m, key[1]), before.choices.get(key, "")
+                )
                 for m in harmed
                 for key in change
             }

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from mlcompopt.validation.programs import ProgramBuild
 
 _LAST_CALL_BONUS = 15000
+_TRIVIAL_COST = -15
 _CALL_BYTES = 9
 """What a call takes in its caller, with a typical argument or two."""
 _KEPT = 0.75
@@ -33,6 +34,8 @@ class CallGraph:
         for name, weight in sorted(build.weights.items()):
             self._folded[weight.address].append(name)
             self._uses.update(survey.functions[name].references)
+            for callee in survey.functions[name].references.keys() & survey.bound:
+                self._called_by[callee].add(name)  # A network leaves no remark on these.
         self.hosts = functools.cache(self._hosts)
 
     def twins(self, name: str) -> list[str]:
@@ -71,11 +74,11 @@ class CallGraph:
             growth = calls * (function.length * _KEPT - _CALL_BYTES)
             yield callee, True, goes * build.weights[callee].size / copies - growth
         for callee, costs in self._inlined_in.items():
-            live = [_plain_cost(cost) for caller, cost in costs.items() if self.hosts(caller)]
-            if live and (max(live) > -15 or callee in build.survey.bound):
+            cost = max((_plain_cost(n) for by, n in costs.items() if self.hosts(by)), default=None)
+            if cost is not None and (cost > _TRIVIAL_COST or callee in build.survey.bound):
                 copies = sum(len(self.hosts(caller)) for caller in costs)
-                body = max(live) + 2 * _CALL_BYTES
-                yield callee, False, min(copies * max(live) * 0.6 - body, body) * (copies > 1) - 12
+                body = cost + 2 * _CALL_BYTES
+                yield callee, False, min(copies * cost * 0.6 - body, body) * (copies > 1) - 12
 
     def _hosts(self, name: str) -> frozenset[str]:
         """The functions of the binary that hold this one's code."""

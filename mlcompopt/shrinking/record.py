@@ -89,9 +89,17 @@ def lever_table(searcher: Searcher, best: Candidate) -> list[tuple[str, int, str
     rows = [
         ("an earlier policy", gains[EARLIER], ""),
         ("passes", gains["pipeline"], choices.get(PIPELINE, "")),
-        ("options", gains["option"] + gains["prelink"], f"{counts['option'] + counts['prelink']} set"),
+        (
+            "options",
+            gains["option"] + gains["prelink"],
+            f"{counts['option'] + counts['prelink']} set",
+        ),
         ("options for single files", gains["file"], f"{files} with their own"),
         ("network", gains["network"], "in use" if NETWORK in choices else "not in use"),
-        ("answers", gains["answer"], f"{inlined} inlined, {counts['answer'] - inlined} left as calls"),
+        (
+            "answers",
+            gains["answer"],
+            f"{inlined} inlined, {counts['answer'] - inlined} left as calls",
+        ),
     ]
     return [row for row in rows if row[1]]

@@ -8,7 +8,15 @@ from typing import Any
 
 from mlcompopt.policy import Policy
 from mlcompopt.shrinking.bounds import BoundedScorer
-from mlcompopt.shrinking.choices import Change, Choices, Key, changed, describe, difference, policy_of
+from mlcompopt.shrinking.choices import (
+    Change,
+    Choices,
+    Key,
+    changed,
+    describe,
+    difference,
+    policy_of,
+)
 from mlcompopt.shrinking.lever import Candidate, Find, Lever, Trial
 from mlcompopt.validation.programs import ProgramBuild, Settle
 
@@ -46,7 +54,9 @@ class Searcher:
         chosen = self.best.choices if choices is None else choices
         return policy_of(chosen, self._scorer.plain, self.round)
 
-    def build(self, choices: Sequence[Choices], seconds: list[float] | None = None) -> list[ProgramBuild | None]:
+    def build(
+        self, choices: Sequence[Choices], seconds: list[float] | None = None
+    ) -> list[ProgramBuild | None]:
         """None for a build that fails."""
         self.builds += len(choices)
         builds = self._scorer.builder.build(list(map(self.policy, choices)), self._settle, seconds)
@@ -88,11 +98,24 @@ class Searcher:
         if confirming:
             self._review(confirming, any(each[1] == len(trials) for each in better))
         if confirming:
-            _log.debug("Confirming %d finds of %d bytes gave %s", len(confirming), sum(f.gain for f in confirming), builds[-1] and base.build.size - builds[-1].size)
+            _log.debug(
+                "Confirming %d finds of %d bytes gave %s",
+                len(confirming),
+                sum(f.gain for f in confirming),
+                builds[-1] and base.build.size - builds[-1].size,
+            )
         for (lever, trial), build, spent in zip(trials, builds, seconds, strict=False):
             finds = lever.judge(trial, base, build, spent)
             self._finds += finds
-            _log.debug("%s (%d) in %.1f s gave %s, and %d finds of %d bytes", describe(*next(iter(trial.change.items())))[:70], len(trial.change), spent, build and base.build.size - build.size, len(finds), sum(f.gain for f in finds))
+            _log.debug(
+                "%s (%d) in %.1f s gave %s, and %d finds of %d bytes",
+                describe(*next(iter(trial.change.items())))[:70],
+                len(trial.change),
+                spent,
+                build and base.build.size - build.size,
+                len(finds),
+                sum(f.gain for f in finds),
+            )
         self._finds = [find for find in self._finds if self._is_new(find.change)]
         self._waited = (self._waited + len(trials)) * bool(self._finds)
         return True

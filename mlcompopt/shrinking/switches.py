@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from mlcompopt import faults
 from mlcompopt.compilation import Compiler, Job
 from mlcompopt.compilation.interface import Link
 from mlcompopt.corpus import Command
 from mlcompopt.errors import UserError
-from mlcompopt import faults
 from mlcompopt.frame import RunFrame
 from mlcompopt.llvm.program import program_linker
 from mlcompopt.pool import SharedFile
@@ -45,7 +45,9 @@ def try_switches(
         recipe = builder.program.recipe
         recipe = dataclasses.replace(recipe, arguments=(*arguments, *linker), kind=kind)
         link = dataclasses.replace(Link.of(builder.program, objects), recipe=recipe)
-        calls = [call for _, call in frame.run([task(Compiler.link_program, link)] if objects else [])]
+        calls = [
+            call for _, call in frame.run([task(Compiler.link_program, link)] if objects else [])
+        ]
         size = calls[0].result().size if calls and not calls[0].exception() else None
         lld = ["-fuse-ld=lld"] * bool(lto or "--icf=all" in linker)
         return Switch(name, size, " ".join([*lto, *compiler, *lld, *(f"-Wl,{f}" for f in linker)]))
@@ -79,7 +81,9 @@ def _compile(
         return None
     names = sorted(builder.jobs, key=lambda name: -builder.costs[name])
     objects = {}
-    for index, call in frame.run([task(Compiler.compile_plain, varied(builder.jobs[n])) for n in names]):
+    for index, call in frame.run(
+        [task(Compiler.compile_plain, varied(builder.jobs[n])) for n in names]
+    ):
         if call.exception():
             return None
         path = folder / f"{kind}-{index}.o"

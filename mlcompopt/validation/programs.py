@@ -71,9 +71,7 @@ class ProgramBuilder:
         self.plain = Policy((), (), toolchain.version, tuning=Tuning(self.kind))
         self.costs = {m.name: faults.patiently(m.byte_size) for m in corpus.modules}
         """For each module, a guess at what its compile costs."""
-        self.jobs = {
-            m.name: faults.patiently(functools.partial(Job.of, m)) for m in corpus.modules
-        }
+        self.jobs = {m.name: faults.patiently(functools.partial(Job.of, m)) for m in corpus.modules}
         parts = ((faults.patiently(m.digest), self.jobs[m.name].command) for m in corpus.modules)
         link = faults.patiently(lambda: self.program.digest)
         self.basis = digest(toolchain.identity, link, *parts)

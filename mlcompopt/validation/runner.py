@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import logging
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import Self
 
 import gin
-import psutil
 
 from mlcompopt.corpus import Corpus
 from mlcompopt.errors import UserError
@@ -31,7 +31,6 @@ from mlcompopt.validation.report import Report
 from mlcompopt.validation.scoring import Scorer
 
 _log = logging.getLogger(__name__)
-_BYTES_PER_COMPILER = 512 << 20
 
 
 class _State(enum.Enum):
@@ -77,7 +76,7 @@ class ValidationRunner:
         self._scheduler, self._make_pool, self._toolchain = scheduler, make_pool, toolchain
         self._root_dir = root_dir.absolute()
         self._cpu_share, self._patience = cpu_share, patience
-        self._max_paused = max_paused or _affordable_compilers()
+        self._max_paused = max_paused
         self._held_out = HeldOut(corpora, training_corpora)
         self._fitted = fitted
         self._history = History(self._root_dir)
@@ -158,7 +157,7 @@ class ValidationRunner:
         Raises whatever kept that snapshot from getting a report.
         """
         self._builder.progress = progress
-        self._scheduler.set_limits(self._cpu_share, None)  # Nothing will have to pause now.
+        self._scheduler.set_limits(self._cpu_share, sys.maxsize)  # Nothing will have to pause now.
         try:
             self._newest = self._newest or _Offer(None)
             self._set_state(_State.DUE)
@@ -233,11 +232,6 @@ class ValidationRunner:
             self._history.flush()
         finally:
             self._unread.append(report)
-
-
-def _affordable_compilers() -> int:
-    """As many as half of the free memory holds."""
-    return max(psutil.virtual_memory().available // 2 // _BYTES_PER_COMPILER, 1)
 
 
 def _check_settings(cpu_share: object, max_paused: object, patience: object) -> None:
