@@ -17,6 +17,7 @@ NETWORK_PIPELINES: dict[Kind, str] = {"plain": "", "thin": "", "full": "default<
 """The passes under which a network gets to decide. A full-LTO link's own ask no advisor."""
 
 _ANSWERS = {"inline": True, "call": False}
+_LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
 
 
 class Tuning(NamedTuple):
@@ -28,6 +29,8 @@ class Tuning(NamedTuple):
     """For the step that makes machine code: the compile, or with LTO the link."""
     answers: Mapping[str, bool] = {}
     """Whether to inline all calls of a symbol, or none, in that same step."""
+    levels: Mapping[str, str] = {}
+    """`Os` or `Oz`, for the functions that are to have another level than the build's."""
     pipeline: str = ""
     """The passes of an LTO link, in place of lld's own."""
     prelink_options: tuple[str, ...] = ()
@@ -69,15 +72,18 @@ class Tuning(NamedTuple):
         return bool(_named(source, self.exempt_files))
 
     def _forced(self) -> list[str]:
-        return [
+        answers = (
             f"-force-attribute={symbol}:{'alwaysinline' if inline else 'noinline'}"
             for symbol, inline in sorted(self.answers.items())
-        ]
+        )
+        levels = (f"{_LEVELS[v]}={symbol}:minsize" for symbol, v in sorted(self.levels.items()))
+        return [*answers, *levels]
 
     def to_stored(self) -> dict[str, Any]:
         words = {value: word for word, value in _ANSWERS.items()}
         stored = self._asdict()
-        stored["file_options"] = dict(sorted(self.file_options.items()))
+        for key in ("file_options", "levels"):
+            stored[key] = dict(sorted(stored.pop(key).items()))
         stored["answers"] = {name: words[v] for name, v in sorted(stored.pop("answers").items())}
         return stored
 
@@ -91,11 +97,15 @@ class Tuning(NamedTuple):
         answers = dict(stored["answers"])
         if not set(answers.values()) <= _ANSWERS.keys():
             raise ValueError('an answer is neither "inline" nor "call"')
+        levels = dict(stored["levels"])
+        if not set(levels.values()) <= _LEVELS.keys():
+            raise ValueError('a level is neither "Os" nor "Oz"')
         (pipeline,) = _words([stored["pipeline"]])
         return cls(
             stored["build"],
             _words(stored["options"], "-"),
             {symbol: _ANSWERS[answers[symbol]] for symbol in _words(list(answers))},
+            {symbol: levels[symbol] for symbol in _words(list(levels))},
             pipeline,
             _words(stored["prelink_options"], "-"),
             {file: _words(words, "-") for file, words in dict(stored["file_options"]).items()},

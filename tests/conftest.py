@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
+from mlcompopt.corpus import open_corpus
 from mlcompopt.llvm import find_toolchain
-from tests import programs, support
+from tests import programs, projects, support
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +29,25 @@ def train_corpus(wheel, tmp_path_factory):
 def held_out_corpus(wheel, tmp_path_factory):
     """The folder of four other modules. Don't change it."""
     return programs.make_corpus(tmp_path_factory.mktemp("corpus") / "held", wheel, range(100, 104))
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """Gives the built `Project` of a kind, with its `corpus`. Don't change either."""
+
+    @functools.cache
+    def project(kind, firmware=False, clang="clang-22"):
+        folder = tmp_path_factory.mktemp(kind)
+        made = projects.Project(folder / "source", kind, clang, firmware=firmware)
+        made.build()
+        made.extract(folder / "extracted")
+        # Moved, as to another machine.
+        made.corpus = open_corpus((folder / "extracted").rename(folder / "corpus"))
+        return made
+
+    return project
+
+
+@pytest.fixture(scope="session")
+def clang22():
+    return find_toolchain(support.require("clang-22"))

@@ -100,7 +100,7 @@ class LinkStep(Step):
     def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
         last = [*flags]
         if self._recipe.kind != "plain":
-            last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1", "--disable-verify"]
+            last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1"]
             last += remarks.linker_flags(self.folder / _REMARKS, passes) if passes else []
         self.overflow = link_program(
             self._recipe,

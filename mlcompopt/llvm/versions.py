@@ -28,7 +28,7 @@ def major_of(clang: Sequence[str]) -> int | None:
 
 def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tuning, str]:
     """The tuning less the options that `clang` lacks, and a warning if it is of another LLVM."""
-    if not (tuning.options or tuning.answers or tuning.prelink_options or tuning.file_options):
+    if tuning == Tuning(tuning.build, pipeline=tuning.pipeline):
         return tuning, ""
     wanted, major = major_in(made_with), major_of(clang)
     if None in (wanted, major) or wanted == major:

@@ -4,7 +4,7 @@ The figures only order the trials. They come from the tuning programs of docs/be
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from mlcompopt.shrinking.choices import PIPELINE, Change, name_of
@@ -22,6 +22,7 @@ _IR = {
     "-inline-threshold=-5": 0.04,
     "-inline-threshold=15": 0.04,
     "-inline-threshold=25": 0.02,
+    "-simplifycfg-max-small-block-size=0": 0.12,
     "-bonus-inst-threshold=0": 0.03,
     "-simplifycfg-branch-fold-threshold=0": 0.02,
     "-phi-node-folding-threshold=0": 0.02,
@@ -37,7 +38,7 @@ _IR = {
     "-opt-disable=gvn": 0.02,
     "-opt-disable=indvars": 0.02,
     "-opt-disable=loop-rotate": 0.02,
-    "-opt-disable=jump-threading": 0.02,
+    "-opt-disable=jump-threading": 0.08,
     "-opt-disable=argpromotion": 0.02,
 }
 _CODE = {
@@ -55,6 +56,7 @@ _CODE = {
     "-split-spill-mode=size": 0.06,
     "-twoaddr-reschedule=false": 0.04,
     "-regalloc-csr-first-time-cost=20": 0.03,
+    "-regalloc-csr-first-time-cost=60": 0.02,
     "-tail-merge-size=2": 0.05,
     "-tail-merge-size=1": 0.02,
     "-tail-merge-threshold=1000": 0.01,
@@ -62,6 +64,8 @@ _CODE = {
     "-disable-constant-hoisting": 0.01,
     "-disable-preheader-prot": 0.04,
     "-disable-machine-sink": 0.02,
+    "-enable-andcmp-sinking=false": 0.03,
+    "-disable-early-taildup": 0.02,
     "-disable-post-ra": 0.02,
     "-enable-shrink-wrap=false": 0.03,
     "-enable-misched=false": 0.02,
@@ -81,7 +85,6 @@ _BY_TARGET = {
     },
     r"x86|i\d86": {
         "-x86-cmov-converter=false": 0.01,
-        "-fixup-byte-word-insts=false": 0.02,
         "-x86-disable-avoid-SFB": 0.02,
         "-no-x86-call-frame-opt": 0.01,
     },
@@ -93,7 +96,7 @@ EXPERIMENTAL = {
     "-enable-gvn-sink": 0.1,
     "-enable-gvn-hoist": 0.1,
     "-enable-machine-outliner=always": 0.05,
-    "-enable-local-reassign": 0.03,
+    "-pre-RA-sched=list-burr": 0.2,
     "-enable-newgvn": 0.02,
 }
 """What LLVM leaves off."""
@@ -104,13 +107,13 @@ _PIPELINES = {
         "default<Oz>": 1.0,
         "default<Oz>,lto<Oz>": 0.15,
         "default<Oz>,default<Oz>": 0.1,
-        "lto<O2>,default<Oz>": 0.05,
     },
     "thin": {"thinlto<Oz>": 0.5, "thinlto<Oz>,thinlto<Oz>": 0.1},
 }
+_RAW = ("-opt-bisect-limit=0", "-opt-bisect-verbose=false")
 # With LTO, each of these leaves work from the compiles to the link, where the search has a say.
 _DEFERRALS = {
-    ("-opt-bisect-limit=0", "-opt-bisect-verbose=false"): 1.0,
+    _RAW: 0.2,
     ("-inline-threshold=-20000",): 0.8,
     ("-enable-pre=false", "-enable-load-pre=false"): 0.5,
     ("-opt-disable=licm", "-opt-disable=reassociate", "-opt-disable=indvars"): 0.4,
@@ -124,6 +127,8 @@ class Move:
     change: Change
     hope: float
     """As a share of the program."""
+    slows: bool = False
+    """Whether builds take much longer with it."""
 
     @property
     def is_single(self) -> bool:
@@ -140,7 +145,9 @@ def moves_for(request: Shrinking, builder: ProgramBuilder) -> list[Move]:
     hopes |= dict.fromkeys(request.search.options, _USERS_OWN)
     moves = [_move("option", _USUAL, 0.9), *(_move("option", [o], h) for o, h in hopes.items())]
     if builder.kind != "plain":
-        moves += [Move(p, {PIPELINE: p}, h / 100) for p, h in _PIPELINES[builder.kind].items()]
+        moves += [
+            Move(p, {PIPELINE: p}, h / 100, "," in p) for p, h in _PIPELINES[builder.kind].items()
+        ]
         moves += [_move("prelink", options, hope) for options, hope in _DEFERRALS.items()]
     return moves
 
@@ -150,6 +157,7 @@ def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:
     return (other.name for other in moves if other.change.keys() == move.change.keys())
 
 
-def _move(sort: str, options: Iterable[str], percent: float) -> Move:
+def _move(sort: str, options: Collection[str], percent: float) -> Move:
     change: Change = {(sort, name_of(option)): option for option in options}
-    return Move(" ".join([sort, *change.values()]), change, percent / 100)
+    slows = any(option in _RAW for option in options)
+    return Move(" ".join([sort, *change.values()]), change, percent / 100, slows)

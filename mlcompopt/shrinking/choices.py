@@ -15,6 +15,7 @@ Key = tuple[str, ...]
     ("file", module, name)  the option for that file, or "" for none of that name
     ("pipeline",)           the passes of an LTO link
     ("answer", symbol)      whether to inline
+    ("level", symbol)       "Os" or "Oz"
     ("network",)            a policy, of which only the network counts
 """
 Choices = Mapping[Key, Any]
@@ -54,11 +55,13 @@ def policy_of(choices: Choices, plain: Policy, step: int = 0) -> Policy:
     own = {file: _listed(each) for file, each in files.items()}
     answers, network = _of_sort(choices, "answer"), choices.get(NETWORK)
     pipeline = choices.get(PIPELINE) or (NETWORK_PIPELINES[kind] if network else "")
-    if answers and kind != "plain" and not pipeline.startswith("default<"):
+    levels = _of_sort(choices, "level")
+    if (answers or levels) and kind != "plain" and not pipeline.startswith("default<"):
         pipeline = _FORCE + (pipeline or _LLDS_OWN[kind])
     tuning = plain.tuning._replace(
         options=_listed(options),
         answers=answers,
+        levels=levels,
         pipeline=pipeline,
         prelink_options=_listed(_of_sort(choices, "prelink")),
         file_options={file: each for file, each in own.items() if each != _listed(options)},
@@ -77,6 +80,7 @@ def choices_of(policy: Policy) -> dict[Key, Any]:
     for file, listed in tuning.file_options.items():
         own = dict.fromkeys(options, "") | {name_of(option): option for option in listed}
         choices |= {("file", file, n): v for n, v in own.items() if options.get(n) != v}
+    choices |= {("level", symbol): level for symbol, level in tuning.levels.items()}
     if policy.layers:
         choices[NETWORK] = dataclasses.replace(policy, tuning=Tuning())
     return choices | {("answer", symbol): answer for symbol, answer in tuning.answers.items()}
@@ -88,6 +92,8 @@ def describe(key: Key, value: Any) -> str:
         case ("answer", symbol):
             verb = {True: "inlining", False: "not inlining", None: "having no answer for"}[value]
             return f"{verb} {symbol}"
+        case ("level", symbol):
+            return f"{f'-{value}' if value else 'the usual level'} for {symbol}"
         case ("network",):
             return "the network" if value else "having no network"
         case ("pipeline",):

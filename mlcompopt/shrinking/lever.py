@@ -30,6 +30,8 @@ class Find:
 
     change: Change
     gain: float
+    reach: frozenset[str] = frozenset()
+    """The functions that it changes, if those are few."""
 
 
 class Lever(Protocol):

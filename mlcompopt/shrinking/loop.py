@@ -12,9 +12,9 @@ from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.shrinking.bounds import BoundedScorer
-from mlcompopt.shrinking.callees import CalleeLever
 from mlcompopt.shrinking.catalogue import moves_for
 from mlcompopt.shrinking.choices import Choices, choices_of
+from mlcompopt.shrinking.functions import AnswerLever, LevelLever
 from mlcompopt.shrinking.lever import Lever
 from mlcompopt.shrinking.network import NetworkLever
 from mlcompopt.shrinking.offers import Offers
@@ -27,6 +27,7 @@ from mlcompopt.validation.scoring import misfit
 
 _SWITCHES_SHARE = 0.15
 """Of the budget. No LTO build is started for advice after that."""
+_LATE_SHARE = 0.25
 
 _log = logging.getLogger(__name__)
 
@@ -104,10 +105,15 @@ def _levers(
     builder, wanted, frozen = scorer.builder, request.search.levers, scorer.frozen
     levers: dict[str, Lever] = {}
     if "options" in wanted:
+        late = deadline - _LATE_SHARE * request.time_budget
         moves, rng = moves_for(request, builder), random.Random(request.seed)
-        levers["options"] = OptionLever(moves, builder, "files" in wanted, frozen, rng)
+        levers["options"] = OptionLever(
+            moves, builder, "files" in wanted, frozen, rng, lambda: time.monotonic() < late
+        )
     if "answers" in wanted:
-        levers["answers"] = CalleeLever(builder, scorer.baseline(frame.run), frozen)
+        levers["answers"] = AnswerLever(builder, scorer.baseline(frame.run), frozen)
+    if "levels" in wanted:
+        levers["levels"] = LevelLever(builder, scorer.baseline(frame.run), frozen)
     if "network" in wanted and request.network:
         levers["network"] = NetworkLever(request, frame, scorer.plain, deadline)
     return levers

@@ -6,7 +6,7 @@ follows what the move and its relatives have done to this program.
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,9 @@ _SAMPLES_AT_ONCE = 3
 _LEAST_FOR_A_FILE = 12
 """The bytes that make it worth giving a file options of its own."""
 _PRELINK_COST = 2.5
+_PUT_OFF = 0.001
+"""A move that slows all later builds waits for the end, unless nothing else is left."""
+_UNDOING_HOPE = 1e-4
 _LEAST_HOPE = 1e-6
 
 
@@ -40,10 +43,12 @@ class OptionLever:
         per_file: bool,
         frozen: Collection[str],
         rng: random.Random,
+        is_early: Callable[[], bool],
     ) -> None:
         self._moves = {move.name: move for move in moves}
         self._records = {move.name: _Record(move.hope) for move in moves}
         self._builder, self._frozen, self._rng = builder, frozen, rng
+        self._is_early = is_early
         self._per_file = per_file and builder.kind == "plain"
         self._sampling = builder.kind == "plain" and len(builder.costs) >= 8
         self._seconds = 0.0
@@ -52,7 +57,9 @@ class OptionLever:
     def promise(self, best: Candidate) -> float:
         if not (ranked := self._ranked(best)):
             return 0.0
-        return self._rate(ranked[0]) * best.build.size / (self._seconds or self._builder.seconds)
+        return (
+            self._rate(ranked[0], best) * best.build.size / (self._seconds or self._builder.seconds)
+        )
 
     def propose(self, best: Candidate) -> list[Trial]:
         trials: list[Trial] = []
@@ -117,12 +124,18 @@ class OptionLever:
         names = (
             n for n, r in self._records.items() if r.hope > _LEAST_HOPE and n not in self._busy
         )
-        return sorted((n for n in names if self._change(n, best)), key=self._rate, reverse=True)
+        return sorted(
+            (n for n in names if self._change(n, best)), key=lambda n: -self._rate(n, best)
+        )
 
-    def _rate(self, name: str) -> float:
-        prelink = any(key[0] == "prelink" for key in self._moves[name].change)
+    def _rate(self, name: str, best: Candidate) -> float:
+        move, record = self._moves[name], self._records[name]
+        prelink = any(key[0] == "prelink" for key in move.change)
         cost = _PRELINK_COST if prelink else 0.6 if self._is_sampled(name) else 1
-        return self._records[name].hope / cost
+        rate = record.hope / cost
+        if move.slows and self._is_early():
+            return rate * _PUT_OFF
+        return rate if self._change(name, best) is move.change else min(rate, _UNDOING_HOPE)
 
     def _is_sampled(self, name: str) -> bool:
         return self._sampling and not self._records[name].sampled and self._moves[name].is_single

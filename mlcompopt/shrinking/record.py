@@ -95,6 +95,7 @@ def lever_table(searcher: Searcher, best: Candidate) -> list[tuple[str, int, str
             f"{counts['option'] + counts['prelink']} set",
         ),
         ("options for single files", gains["file"], f"{files} with their own"),
+        ("size levels", gains["level"], f"{counts['level']} functions at the other one"),
         ("network", gains["network"], "in use" if NETWORK in choices else "not in use"),
         (
             "answers",

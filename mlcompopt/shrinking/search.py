@@ -17,7 +17,7 @@ from mlcompopt.shrinking.choices import (
     difference,
     policy_of,
 )
-from mlcompopt.shrinking.lever import Candidate, Find, Lever, Trial
+from mlcompopt.shrinking.lever import Candidate, Find, Lever, Trial, savings
 from mlcompopt.validation.programs import ProgramBuild, Settle
 
 EARLIER = "earlier"
@@ -27,7 +27,7 @@ _MAX_WAIT = 4
 """The others wait for at most so many trials."""
 _AGEING = 0.15
 """How much a lever's promise grows for each round that passes it over."""
-_WORTH_SPLITTING = 0.0003
+_WORTH_ANOTHER_TRY = 0.0005
 
 _log = logging.getLogger(__name__)
 
@@ -95,27 +95,12 @@ class Searcher:
         if better:
             _, number, self.best = min(better, key=lambda each: each[:2])
             self._credit(confirming if number == len(trials) else [Find(changes[number], 1)], base)
-        if confirming:
-            self._review(confirming, any(each[1] == len(trials) for each in better))
-        if confirming:
-            _log.debug(
-                "Confirming %d finds of %d bytes gave %s",
-                len(confirming),
-                sum(f.gain for f in confirming),
-                builds[-1] and base.build.size - builds[-1].size,
-            )
         for (lever, trial), build, spent in zip(trials, builds, seconds, strict=False):
-            finds = lever.judge(trial, base, build, spent)
-            self._finds += finds
-            _log.debug(
-                "%s (%d) in %.1f s gave %s, and %d finds of %d bytes",
-                describe(*next(iter(trial.change.items())))[:70],
-                len(trial.change),
-                spent,
-                build and base.build.size - build.size,
-                len(finds),
-                sum(f.gain for f in finds),
-            )
+            self._finds += (finds := lever.judge(trial, base, build, spent))
+            _trace(trial.change, base, build, sum(find.gain for find in finds), spent)
+        if confirming:
+            self._review(confirming, base, builds[-1])
+            _trace(changes[-1], base, builds[-1], sum(f.gain for f in confirming), seconds[-1])
         self._finds = [find for find in self._finds if self._is_new(find.change)]
         self._waited = (self._waited + len(trials)) * bool(self._finds)
         return True
@@ -156,19 +141,31 @@ class Searcher:
     def _take_finds(self) -> Sequence[Find]:
         if self._doubtful:
             return self._doubtful.popleft()
-        # Where two finds disagree, the larger one comes later and wins.
-        finds, self._finds, self._waited = sorted(self._finds, key=lambda f: f.gain), [], 0
-        return finds
+        # A find that overlaps a better one is dropped. Its lever tries it again after that.
+        finds, taken = [], set[str]()
+        for find in sorted(self._finds, key=lambda find: -find.gain):
+            if taken.isdisjoint(find.reach):
+                finds.append(find)
+                taken |= find.reach
+        self._finds, self._waited = [], 0
+        return finds[::-1]  # Where two disagree, the later one wins.
 
-    def _review(self, finds: Sequence[Find], gained: bool) -> None:
-        """Finds that lose together are tried in halves, while those promise enough."""
-        if gained:
-            self._finds += finds  # A better trial of the same round may have been taken.
+    def _review(self, finds: Sequence[Find], before: Candidate, after: ProgramBuild | None) -> None:
+        """Keeps for another try what was good in a confirmation that didn't become the best."""
+        if after is self.best.build:
+            touched = set[str]().union(*(find.reach for find in finds))
+            self._finds = [find for find in self._finds if touched.isdisjoint(find.reach)]
             return
-        middle = len(finds) // 2
-        for half in (finds[middle:], finds[:middle]) if middle else ():
-            if sum(find.gain for find in half) >= _WORTH_SPLITTING * self.best.build.size:
-                self._doubtful.append(half)
+        saved = savings(before.build, after) if after else {}
+        kept = [
+            f for f in finds if not (after and f.reach) or sum(saved.get(n, 0) for n in f.reach) > 0
+        ]
+        if after and after.size < before.build.size and not self._scorer.disturbed(after):
+            self._finds += kept
+            return
+        groups = [kept] if len(kept) < len(finds) else [kept[::2], kept[1::2]] * (len(kept) > 1)
+        least = _WORTH_ANOTHER_TRY * self.best.build.size
+        self._doubtful += (group for group in groups if sum(f.gain for f in group) >= least)
 
     def _is_new(self, change: Change) -> bool:
         change = self._without_barred(change)
@@ -178,7 +175,7 @@ class Searcher:
         if not self.barred:
             return change
         # An option that broke the program is kept from single files and from compiles too.
-        options = [value for _, value in self.barred if isinstance(value, str) and value]
+        options = [v for _, v in self.barred if isinstance(v, str) and v.startswith("-")]
         return {k: v for k, v in change.items() if (k, v) not in self.barred and v not in options}
 
     def _credit(self, finds: Sequence[Find], before: Candidate) -> None:
@@ -194,3 +191,14 @@ class Searcher:
         """Gives `sort` whatever it takes for the gains to add up."""
         assert self._scorer.default is not None
         self.gains[sort] += self._scorer.default.size - self.best.build.size - self.gains.total()
+
+
+def _trace(
+    change: Change, before: Candidate, after: ProgramBuild | None, found: float, seconds: float
+) -> None:
+    what = describe(*next(iter(change.items())))[:60]
+    saved = "fails" if after is None else f"saves {before.build.size - after.size}"
+    more = len(change) - 1
+    _log.debug(
+        "Trying %s and %d more: %s, finds %.0f, in %.1f s", what, more, saved, found, seconds
+    )

@@ -14,7 +14,7 @@ from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import CpuPlan
 
-LEVERS = ("options", "files", "answers", "network")
+LEVERS = ("options", "files", "answers", "levels", "network")
 
 
 @gin.configurable

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mlcompopt import faults
 from mlcompopt.compilation import Compiler, Job
@@ -30,6 +30,7 @@ from mlcompopt.tuning import Tuning
 from mlcompopt.validation.report import Problem
 from mlcompopt.validation.store import digest
 
+T = TypeVar("T")
 Settle = Callable[[Sequence[Task[Any]]], Iterator[tuple[int, Call[Any]]]]
 """Runs tasks as `faults.settle` does."""
 
@@ -130,17 +131,24 @@ class ProgramBuilder:
 
     def _needs(self, policy: Policy, network: str) -> dict[str, str]:
         """For each module, a key for all of the policy that its compile can feel."""
-        answers: defaultdict[str, dict[str, bool]] = defaultdict(dict)
-        for symbol, answer in policy.tuning.answers.items() if self.kind == "plain" else ():
-            for name in self._holders(symbol):
-                answers[name][symbol] = answer
+        answers, levels = (
+            self._by_module(policy.tuning.answers),
+            self._by_module(policy.tuning.levels),
+        )
         needs = {}
         for name, job in self.jobs.items():
-            tuning = policy.tuning._replace(answers=answers[name])
+            tuning = policy.tuning._replace(answers=answers[name], levels=levels[name])
             decides = bool(policy.layers) and tuning.decides_in_compile(job.kind, name)
             advice = (network, policy.skips_c) if decides else None
             needs[name] = digest(tuning.compile_flags(job.kind, name), advice)
         return needs
+
+    def _by_module(self, by_symbol: Mapping[str, T]) -> Mapping[str, dict[str, T]]:
+        found: defaultdict[str, dict[str, T]] = defaultdict(dict)
+        for symbol, value in by_symbol.items() if self.kind == "plain" else ():
+            for name in self._holders(symbol):
+                found[name][symbol] = value
+        return found
 
     def _compile(
         self,

@@ -117,8 +117,16 @@ def test_ccache_hits_only_for_the_same_policy(clang, work, disguised):
     assert (work / "unit.o").read_bytes() == reference(clang, policy, work, *arguments)[0]
 
 
-def test_ccache_may_not_come_first(clang, policy_path, work):
-    argv = [support.require("ccache"), LAUNCHER, "clang-22", "-Oz", "-c", "unit.cpp"]
+def test_ccache_takes_the_wheel_for_its_clang(wheel, policy, policy_path, work):
+    arguments = ["-Oz", "-c", "unit.cpp"]
+    argv = [LAUNCHER, support.require("ccache"), "wheel", *arguments]
+    run(*argv, cwd=work, policy=policy_path, env={"CCACHE_DIR": work / "cache"})
+    assert (work / "unit.o").read_bytes() == reference(wheel, policy, work, *arguments)[0]
+
+
+@pytest.mark.parametrize("inner", [[], ["ccache"]])
+def test_ccache_may_not_come_first(clang, policy_path, work, inner):
+    argv = [support.require("ccache"), LAUNCHER, *inner, "clang-22", "-Oz", "-c", "unit.cpp"]
     done = run(*argv, cwd=work, policy=policy_path, check=False, env={"CCACHE_DIR": work / "cache"})
     assert done.returncode == 1
     assert "Put the launcher first" in done.stderr

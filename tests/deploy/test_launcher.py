@@ -8,10 +8,12 @@ import sys
 import numpy as np
 import pytest
 
-from mlcompopt.deploy import answers, command_line
+from mlcompopt.deploy import command_line
+from mlcompopt.deploy.inference import LightPolicy
 from mlcompopt.errors import UserError
 from mlcompopt.llvm.channel import Header
 from mlcompopt.policy import Policy
+from mlcompopt.tuning import Tuning
 from tests import programs, support
 from tests.deploy.helpers import LAUNCHER, compiler_of, needing, reference, run
 
@@ -46,7 +48,8 @@ def test_takes_several_sources_and_assembly_at_once(toolchain, policy, policy_pa
 @pytest.mark.parametrize("extra", [["-O0"], ["-Oz", "-fembed-bitcode"], ["-Oz", "-flto=thin"]])
 def test_compiles_in_other_modes(toolchain, policy_path, work, extra):
     argv = [LAUNCHER, compiler_of(toolchain), "-Werror", "-c", "unit.cpp", *extra]
-    assert run(*argv, cwd=work, policy=policy_path).stderr == ""
+    said = run(*argv, cwd=work, policy=policy_path).stderr
+    assert "format 1 wasn't made for LTO" in said if "-flto=thin" in extra else said == ""
     assert (work / "unit.o").stat().st_size
 
 
@@ -60,10 +63,20 @@ def test_advises_a_distributed_thinlto_back_end(wheel, policy, policy_path, work
     assert (work / "out.o").read_bytes() == expected
 
 
-@pytest.mark.parametrize("inputs", [["unit1.c"], ["-x", "ir", "unit1.bc"]])
+@pytest.mark.parametrize(
+    ("inputs", "is_c"),
+    [
+        (["unit1.c"], True),
+        (["-x", "ir", "unit1.bc"], True),
+        (["-x", "c", "unit1.cpp"], True),
+        (["-x", "c++", "unit1.c"], False),
+        (["--driver-mode=g++", "unit1.c"], False),
+    ],
+)
 @pytest.mark.parametrize("skips_c", [False, True])
-def test_leaves_c_to_clang_if_the_policy_says_so(wheel, tmp_path, inputs, skips_c):
+def test_leaves_c_to_clang_if_the_policy_says_so(wheel, tmp_path, inputs, is_c, skips_c):
     folder = programs.make_corpus(tmp_path / "corpus", wheel, [], c_seeds=[1])
+    (folder / "unit1.cpp").write_text(programs.c_source(1))
     eager = dataclasses.replace(programs.cost_policy(500), skips_c=skips_c)
     eager.save(tmp_path / "policy")
     arguments = ["-Oz", "-c", *inputs]
@@ -72,7 +85,7 @@ def test_leaves_c_to_clang_if_the_policy_says_so(wheel, tmp_path, inputs, skips_
     run(LAUNCHER, "wheel", *arguments, "-o", "ours.o", cwd=folder, policy=tmp_path / "policy")
     plain = (folder / "plain.o").read_bytes()
     assert plain != steered
-    assert (folder / "ours.o").read_bytes() == (plain if skips_c else steered)
+    assert (folder / "ours.o").read_bytes() == (plain if skips_c and is_c else steered)
 
 
 def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work):
@@ -113,13 +126,13 @@ def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work)
     ],
 )
 def test_knows_a_compile(arguments, expected):
-    assert command_line.sources(shlex.split(arguments)) == expected.split()
+    assert command_line.read(["clang", *shlex.split(arguments)]).sources == tuple(expected.split())
 
 
 def test_reads_response_files_that_name_themselves(tmp_path):
     loop = tmp_path / "loop"
     loop.write_text(f"@{loop} " * 10)
-    assert command_line.sources([f"@{loop}"])
+    assert command_line.read(["clang", f"@{loop}"]).sources
 
 
 def test_leaves_links_and_preprocessing_alone(work):
@@ -139,7 +152,7 @@ def test_imports_nothing_heavy(policy_path, work):
 
 def test_answers_as_numpy_does(wheel, policy, policy_path, recorded):
     header = Header({name: 8 * at for at, name in enumerate(wheel.features)}, 8 * len(recorded.T))
-    decide = answers.load_advisor(policy_path / "policy.json")(header)
+    decide = LightPolicy(policy_path / "policy.json").advisor(header)
     expected = (policy.logits(recorded, wheel.features) > 0).tolist()
     assert 0.3 < sum(expected) / len(expected) < 0.7
     assert [decide(row.tobytes()) for row in recorded] == expected
@@ -158,7 +171,7 @@ def test_logits_match_for_any_shape_and_scale(tmp_path, hidden, scale):
     policy.save(tmp_path)
     rows = rng.choice([-(2**63), -15000, -1, 0, 0, 0, 1, 10, 2**63 - 1], (50, len(names)))
     offsets = {name: 4 + 8 * at for at, name in enumerate(names)}  # As if after a float.
-    logit = answers.load_logits(tmp_path / "policy.json")(offsets)
+    logit = LightPolicy(tmp_path / "policy.json").bind(offsets)
     expected = policy.logits(rows, names)
     logits = [logit(bytes(4) + row.tobytes()) for row in rows]
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-11 * abs(expected).max())
@@ -173,6 +186,10 @@ def test_logits_match_for_any_shape_and_scale(tmp_path, hidden, scale):
         {"features": [["a"]]},
         {"step": None},
         {"skips_c": 1},
+        {"version": 2},
+        {"version": 2, **Tuning("full").to_stored(), "build": "fat"},
+        {"version": 2, **Tuning("full").to_stored(), "options": ["no-dash"]},
+        {"version": 2, **Tuning("full").to_stored(), "answers": {"f": True}},
         {"layers": []},
         {"layers": [{"weights": [[1.0, 2.0]], "biases": [0.0, 0.0]}]},
         {"layers": [{"weights": [[1.0], [2.0]], "biases": [0.0]}]},
@@ -187,7 +204,7 @@ def test_refuses_the_files_that_policy_does(tmp_path, damage):
     with pytest.raises(UserError) as theirs:
         Policy.load(file)
     with pytest.raises(UserError) as ours:
-        answers.load_advisor(file)
+        LightPolicy(file)
     assert str(ours.value) == str(theirs.value)
 
 
@@ -213,13 +230,16 @@ def test_names_a_missing_feature_and_leaves_nothing(toolchain, work):
         (["no-such-clang", *COMPILE], "good", 127, "no program 'no-such-clang'"),
         (["no-such-clang", "a.o"], "good", 127, "no program 'no-such-clang'"),
         (["./unit.cpp", *COMPILE], "good", 126, "Permission denied"),
+        (["/bin/rustc", "-vV"], "good", 1, "rustc isn't supported"),
+        (["./clang-14", *COMPILE], "good", 1, "needs clang 19 or later"),
         (["./sccache", "clang", *COMPILE], "good", 1, "Use ccache"),
     ],
 )
 def test_says_what_is_wrong(work, argv, setting, status, message):
     programs.cost_policy(30).save(work / "good")
-    (work / "sccache").write_text(f"#!{sys.executable}\n")
-    (work / "sccache").chmod(0o755)
+    for name in ("sccache", "clang-14"):
+        (work / name).write_text(f"#!{sys.executable}\nexit(1)\n")
+        (work / name).chmod(0o755)
     done = run(LAUNCHER, *argv, cwd=work, policy=setting, check=False)
     assert done.returncode == status
     assert message in done.stderr

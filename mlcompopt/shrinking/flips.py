@@ -1,9 +1,10 @@
-"""The lever of answers for single callees.
+"""Judging many changes to single functions in one build.
 
-One trial flips as many callees as reach different functions, and each flip is judged by the
-functions that it reaches. The search then confirms the good ones together, by a real link.
+A trial makes as many flips as reach different functions, and each is judged by the functions that
+it reaches. The search then confirms the good ones together, by a real link.
 """
 
+import abc
 import math
 import zlib
 from collections import defaultdict, deque
@@ -23,7 +24,7 @@ _WORST_GUESS = -1500
 _MAX_GROWTH = 0.2
 """How much a trial may be expected to grow the program, since that slows its build."""
 _RETRY_PENALTY = 15
-_LEAST_GAIN = 1
+_LEAST_GAIN = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _Flip:
     """Stands for the sizes of the functions that it reaches."""
 
 
-class CalleeLever:
+class FlipLever(abc.ABC):
     def __init__(
         self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
     ) -> None:
@@ -80,7 +81,7 @@ class CalleeLever:
             tries = self._tried.get(flip.name, (0, 0, 0))[2]
             self._tried[flip.name] = gain, flip.stamp, tries + 1
             if gain >= _LEAST_GAIN:
-                finds.append(Find(flip.change, gain))
+                finds.append(Find(flip.change, gain, flip.reach))
         rate = sum(find.gain for find in finds) / max(seconds, 0.01)
         self._rate = _MEMORY * self._rate + (1 - _MEMORY) * rate
         return finds
@@ -102,27 +103,17 @@ class CalleeLever:
             if stamp != flip.stamp and flip.name not in self._busy and gain > _WORST_GUESS:
                 yield gain - _RETRY_PENALTY * tries**2, flip
 
-    def _list(self, best: Candidate) -> Iterator[_Flip]:
-        """Folded functions are flipped together, since one alone would undo the folding."""
-        graph, choices = self._graph, best.choices
-        self._bound |= {name for name in best.build.survey.bound if ("answer", name) not in choices}
-        groups: defaultdict[tuple[str, bool], dict[str, float]] = defaultdict(dict)
-        for callee, answer, guess in graph.guesses():
-            if callee not in self._bound and choices.get(("answer", callee)) != answer:
-                groups[graph.twins(callee)[0], answer][callee] = guess
-        for (first, answer), guesses in sorted(groups.items()):
-            change: Change = {("answer", callee): answer for callee in sorted(guesses)}
-            yield from self._flip(f"{answer:d}{first}", change, sum(guesses.values()), best)
-        for key, answer in choices.items():
-            if key[0] == "answer":  # Clang's own choice for each call is a third answer.
-                found = self._tried.get(f"{answer:d}{key[1]}", (0, 0, 0))[0]
-                yield from self._flip(f"-{key[1]}", {key: None}, -abs(found) - 20, best)
+    @abc.abstractmethod
+    def _changes(self, best: Candidate) -> Iterator[tuple[str, Change, float]]:
+        """Each possible flip's name, its change, and the bytes that it may save."""
 
-    def _flip(self, name: str, change: Change, guess: float, best: Candidate) -> Iterator[_Flip]:
-        reach = self._graph.reach(key[1] for key in change)
-        if reach.isdisjoint(self._frozen):
-            sizes = sorted(round(best.build.bytes_of(function)) for function in reach)
-            yield _Flip(name, change, reach, guess, zlib.crc32(repr(sizes).encode()))
+    @abc.abstractmethod
+    def _reach(self, change: Change) -> frozenset[str]: ...
+
+    def _list(self, best: Candidate) -> Iterator[_Flip]:
+        for name, change, guess in self._changes(best):
+            if (reach := self._reach(change)).isdisjoint(self._frozen):
+                yield _Flip(name, change, reach, guess, _stamp(reach, best.build))
 
     def _pack(self, best: Candidate) -> list[_Flip]:
         """The most hopeful flips that reach no common function. A wide one has to wait longer."""
@@ -151,6 +142,10 @@ class CalleeLever:
             for number in claimants:
                 gains[number] += saved[name] / len(claimants)
         return gains
+
+
+def _stamp(reach: Iterable[str], build: ProgramBuild) -> int:
+    return zlib.crc32(repr(sorted(round(build.bytes_of(name)) for name in reach)).encode())
 
 
 def _rank(hope: float, flip: _Flip) -> float:

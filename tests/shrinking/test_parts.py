@@ -1,0 +1,78 @@
+"""The search's own reasoning, without a run around it."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlcompopt.compilation.checking import Check, CheckFailedError
+from mlcompopt.policy import Policy
+from mlcompopt.pool import Call, CallTiming
+from mlcompopt.shrinking import catalogue
+from mlcompopt.shrinking.choices import changed, choices_of, name_of, policy_of
+from mlcompopt.shrinking.offers import _culprit
+from mlcompopt.tuning import Tuning
+from mlcompopt.validation import Problem
+from mlcompopt.validation.program_scoring import ProgramScorer
+from mlcompopt.validation.programs import ProgramBuilder
+from tests.deploy.helpers import run
+
+_OPTIONS = ["-a", "-b=1", "-b=2", "-opt-disable=x", "-opt-disable=y"]
+_choice = st.one_of(
+    st.sampled_from(_OPTIONS).map(lambda o: (("option", name_of(o)), o)),
+    st.tuples(st.sampled_from(["a.c", "x/a.c"]), st.sampled_from(_OPTIONS), st.booleans()).map(
+        lambda each: (("file", each[0], name_of(each[1])), each[1] * each[2])
+    ),
+    st.tuples(st.text('fg"é\n', min_size=1), st.booleans()).map(lambda a: (("answer", a[0]), a[1])),
+    st.just((("pipeline",), "lto<Oz>")),
+)
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.lists(_choice), st.sampled_from(["plain", "thin", "full"]))
+def test_choices_survive_the_policys_file(pairs, kind):
+    plain = Policy((), (), tuning=Tuning(kind))
+    content = policy_of(dict(pairs), plain).to_bytes()
+    loaded = Policy.from_stored(json.loads(content), None)
+    assert policy_of(choices_of(loaded), plain).to_bytes() == content
+
+
+def test_answers_are_sorted_with_a_line_each():
+    policy = Policy((), (), tuning=Tuning("full", answers={"g": False, "f": True}))
+    assert b'\n  "f": "inline",\n  "g": "call"\n' in policy.to_bytes()
+
+
+@pytest.mark.parametrize("bad", range(6))
+def test_bisection_finds_the_change_that_breaks_the_check(bad):
+    sound = {("option", "-gone"): "-gone"}
+    changes = {("option", "-gone"): None} | {("answer", str(n)): True for n in range(5)}
+    key = list(changes)[bad]
+
+    def passes(choices):
+        return choices.get(key) == sound.get(key)
+
+    assert _culprit(sound, changed(sound, changes), passes) == (key, changes[key])
+    assert _culprit(sound, changed(sound, changes), lambda _: True) is None
+
+
+@pytest.mark.parametrize("paused", [0.0, 1.0])
+def test_a_check_that_failed_after_a_pause_is_run_again_unpaused(built, clang22, tmp_path, paused):
+    def settled(error):
+        call = Call()
+        call.timing = CallTiming(running_seconds=2.0, paused_seconds=paused if error else 0.0)
+        call.set_exception(error) if error else call.set_result(2.0)
+        return lambda _: [(0, call)]
+
+    builder = ProgramBuilder(built("plain").corpus, clang22, tmp_path)
+    scorer = ProgramScorer(builder, settled(None), Check(("{program}",), "."))
+    outcome = scorer.check(None, settled(CheckFailedError("too slow")))
+    assert outcome == 2.0 if paused else isinstance(outcome, Problem)
+
+
+def test_clang_knows_every_option_of_the_catalogue(clang22, tmp_path):
+    options = [*catalogue._IR, *catalogue._CODE, *catalogue.EXPERIMENTAL]
+    options += [option for own in catalogue._BY_TARGET.values() for option in own]
+    flags = [word for option in options for word in ("-mllvm", option)]
+    done = run(*clang22.driver, *flags, "-xc", "-c", "/dev/null", cwd=tmp_path)
+    assert done.stderr == ""

@@ -1,0 +1,34 @@
+"""Training on a real program, which is then its own judge."""
+
+import pytest
+
+from mlcompopt.errors import UserError
+from mlcompopt.policy import Policy
+from mlcompopt.training.links import kind_of
+from tests.projects import KINDS, Project, size
+from tests.training.runs import lines, train
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind):
+    original, root = built(kind), tmp_path / "run"
+    # The warm start only clones -Oz, so any gain is the rounds' own.
+    settings = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0"]
+    settings += ["Collection.temperature=1.5", "Collection.samples_per_module=4"]
+    done = train(root, original.corpus.path, "--clang_path=clang-22", rounds=6, bindings=settings)
+    assert "fitted to this program, not held out" in done.stdout
+
+    reports = lines(root / "validation.jsonl")
+    best = [report for report in reports if report["best"]][-1]
+    assert reports[0]["best"] and reports[0]["policy_linked_size"] == size(original.app)
+    assert best["step"] > 0 and best["linked_reduction"] > 0.02
+    assert Policy.load(root / "best_policy").tuning.build == kind
+    project = Project(tmp_path / "source", kind)
+    project.build(root / "best_policy")
+    assert size(project.app) == best["policy_linked_size"]
+    assert project.result() == original.result()
+
+
+def test_a_policy_is_for_one_kind_of_build(built):
+    with pytest.raises(UserError, match=r"one kind of build, but .* full LTO, .* no LTO"):
+        kind_of([built("full").corpus, built("plain").corpus])
