@@ -94,7 +94,12 @@ class Project:
         (self.folder / "compile_commands.json").write_text(json.dumps(entries))
         for old in (self.folder / "libunits.a", self.app):
             old.unlink(missing_ok=True)
-        run(require("llvm-ar"), "rcS", "libunits.a", *(f"{m}.o" for m in members), cwd=self.folder)
+        run(
+            *(["gcc-ar", "rcs"] if "clang" not in self.clang else ["llvm-ar", "rcS"]),
+            "libunits.a",
+            *(f"{m}.o" for m in members),
+            cwd=self.folder,
+        )
         link = [*start, *self.link, *link_flags]
         return said + run(*link, cwd=self.folder, policy=policy, check=check).stderr
 

@@ -21,7 +21,7 @@ from mlcompopt.pool import CancellationManager
 from mlcompopt.words import response_file_bytes
 
 OBJECT = ".module.o"
-_REMARKS = ".remarks"
+_REMARKS, _AHEAD = ".remarks", ".ahead.o"
 
 
 class Step(abc.ABC):
@@ -91,10 +91,11 @@ class LinkStep(Step):
         super().__init__(toolchain, folder, link.cpu_limit)
         self.overflow: dict[str, int] = {}
         self._recipe = link.recipe
-        self._first = [str(ahead[1])] if ahead else []
+        self._first = [_AHEAD] if ahead else []
         objects: dict[str, Path | None] = {name: f.path for name, f in link.objects.items()}
         if ahead:
             objects[ahead[0]] = None
+            (folder / _AHEAD).symlink_to(ahead[1])  # Lld looks for absolute paths in `folder`.
         lay_out(link.recipe, {name: f.path for name, f in link.files.items()}, objects, folder)
 
     def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:

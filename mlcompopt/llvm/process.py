@@ -32,6 +32,9 @@ _SHORTAGES = (
 class ToolError(UserError):
     """The compiler or the linker failed, or wrote something that can't be read."""
 
+    output = b""
+    """The start of all that it said, of which the message has the gist."""
+
 
 @contextlib.contextmanager
 def spawn(argv: Sequence[str], **options: Any) -> Iterator[Process]:
@@ -74,7 +77,9 @@ def run_tool(
             raise MachineError(f"{folder.parent}: {shortage}. {message}")
         if -status in _OUTSIDE or _blames_machine(output):
             raise MachineError(f"{message} (in {folder.parent})")
-        raise ToolError(message)
+        failure = ToolError(message)
+        failure.output = output
+        raise failure
     return output
 
 

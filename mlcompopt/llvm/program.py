@@ -107,10 +107,13 @@ def link_program(
         words = [*first, *recipe.arguments, *last, *lenient, "-o", OUTPUT]
         (folder / ".arguments").write_bytes(response_file_bytes(words))
         try:
-            run([*linker, "--threads=1", "--strip-debug", "@.arguments"])
+            run([*linker, "--threads=1", "--error-limit=0", "--strip-debug", "@.arguments"])
             return overflow
         except ToolError as error:
-            excess = {name: int(size) for name, size in _OVERFLOW.findall(str(error))}
+            # Each section past the end is named, and the last one by the whole excess.
+            excess = {
+                name: int(size) for name, size in _OVERFLOW.findall(os.fsdecode(error.output))
+            }
             if not excess:
                 raise
     raise ToolError(f"The image keeps overflowing {', '.join(overflow)}. Enlarge that region.")

@@ -28,7 +28,7 @@ _LEAST_GAIN = 2
 
 
 @dataclass(frozen=True)
-class _Flip:
+class Flip:
     name: str
     change: Change
     reach: frozenset[str]
@@ -38,6 +38,9 @@ class _Flip:
 
 
 class FlipLever(abc.ABC):
+    _toggles = False
+    """Whether a flip has the same name as its undoing."""
+
     def __init__(
         self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
     ) -> None:
@@ -49,11 +52,11 @@ class FlipLever(abc.ABC):
         self._tried: dict[str, tuple[float, int, int]] = {}
         """For each flip: its last gain, its stamp then, and how often it was tried."""
         self._rate = _FIRST_HOPE * plain.size / builder.seconds
-        self._suspects: deque[Sequence[_Flip]] = deque()
+        self._suspects: deque[Sequence[Flip]] = deque()
         self._busy: set[str] = set()
         self._best: Candidate | None = None
         self._graph = CallGraph(plain)
-        self._flips: list[_Flip] = []
+        self._flips: list[Flip] = []
 
     def promise(self, best: Candidate) -> float:
         return max(self._rate, 1e-3) if self._suspects or any(self._open(best)) else 0.0
@@ -67,7 +70,7 @@ class FlipLever(abc.ABC):
     def judge(
         self, trial: Trial, before: Candidate, after: ProgramBuild | None, seconds: float
     ) -> list[Find]:
-        flips: Sequence[_Flip] = trial.notes
+        flips: Sequence[Flip] = trial.notes
         if after is None and flips[1:]:
             self._suspects += flips[::2], flips[1::2]
             return []
@@ -81,6 +84,8 @@ class FlipLever(abc.ABC):
             tries = self._tried.get(flip.name, (0, 0, 0))[2]
             self._tried[flip.name] = gain, flip.stamp, tries + 1
             if gain >= _LEAST_GAIN:
+                if self._toggles:  # The way back has just been measured too.
+                    self._tried[flip.name] = -gain, _stamp(flip.reach, after), tries + 1
                 finds.append(Find(flip.change, gain, flip.reach))
         rate = sum(find.gain for find in finds) / max(seconds, 0.01)
         self._rate = _MEMORY * self._rate + (1 - _MEMORY) * rate
@@ -93,7 +98,7 @@ class FlipLever(abc.ABC):
         self._rate = float(state["rate"])
         self._tried = {name: (g, stamp, n) for name, (g, stamp, n) in state["tried"].items()}
 
-    def _open(self, best: Candidate) -> Iterator[tuple[float, _Flip]]:
+    def _open(self, best: Candidate) -> Iterator[tuple[float, Flip]]:
         """The flips that may do something that hasn't been seen, and what to expect of each."""
         if best is not self._best:
             self._best, self._graph = best, CallGraph(best.build)
@@ -110,15 +115,15 @@ class FlipLever(abc.ABC):
     @abc.abstractmethod
     def _reach(self, change: Change) -> frozenset[str]: ...
 
-    def _list(self, best: Candidate) -> Iterator[_Flip]:
+    def _list(self, best: Candidate) -> Iterator[Flip]:
         for name, change, guess in self._changes(best):
             if (reach := self._reach(change)).isdisjoint(self._frozen):
-                yield _Flip(name, change, reach, guess, _stamp(reach, best.build))
+                yield Flip(name, change, reach, guess, _stamp(reach, best.build))
 
-    def _pack(self, best: Candidate) -> list[_Flip]:
+    def _pack(self, best: Candidate) -> list[Flip]:
         """The most hopeful flips that reach no common function. A wide one has to wait longer."""
         ranked = sorted(self._open(best), key=lambda each: _rank(*each), reverse=True)
-        chosen: list[_Flip] = []
+        chosen: list[Flip] = []
         taken: set[str] = set()
         room = _MAX_GROWTH * best.build.size
         for hope, flip in ranked:
@@ -128,7 +133,7 @@ class FlipLever(abc.ABC):
         return chosen or [flip for _, flip in ranked[:1]]
 
     def _share(
-        self, flips: Sequence[_Flip], before: ProgramBuild, after: ProgramBuild
+        self, flips: Sequence[Flip], before: ProgramBuild, after: ProgramBuild
     ) -> list[float]:
         """What each flip saved. A function that none reaches counts for the flips near it."""
         saved, graphs = savings(before, after), (self._graph, CallGraph(after))
@@ -148,12 +153,12 @@ def _stamp(reach: Iterable[str], build: ProgramBuild) -> int:
     return zlib.crc32(repr(sorted(round(build.bytes_of(name)) for name in reach)).encode())
 
 
-def _rank(hope: float, flip: _Flip) -> float:
+def _rank(hope: float, flip: Flip) -> float:
     width = math.sqrt(len(flip.reach))
     return hope / width if hope > 0 else hope - 2 * width
 
 
-def _near(flip: _Flip, graphs: Iterable[CallGraph]) -> set[str]:
+def _near(flip: Flip, graphs: Iterable[CallGraph]) -> set[str]:
     """What the flipped callees call, and what is folded with a function that the flip reaches."""
     near: set[str] = set()
     for graph in graphs:

@@ -1,12 +1,15 @@
 """The levers for single functions: whether to inline one, and at which size level to compile it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
-from mlcompopt.shrinking.choices import Change
-from mlcompopt.shrinking.flips import FlipLever
-from mlcompopt.shrinking.lever import Candidate
+from mlcompopt.shrinking.choices import Change, name_of
+from mlcompopt.shrinking.flips import Flip, FlipLever
+from mlcompopt.shrinking.lever import Candidate, savings
 from mlcompopt.validation.programs import ProgramBuild, ProgramBuilder
+
+_AS_AT_OZ = ("-inline-threshold=3", "-inlinehint-threshold=3")
+"""With these, a function at `-Os` inlines what it does at `-Oz`: calls whose cost is under 5."""
 
 
 class AnswerLever(FlipLever):
@@ -33,6 +36,8 @@ class AnswerLever(FlipLever):
 class LevelLever(FlipLever):
     """Some functions are smaller at `-Os` than at `-Oz`, whose tricks can cost unwind tables."""
 
+    _toggles = True
+
     def __init__(
         self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
     ) -> None:
@@ -47,11 +52,23 @@ class LevelLever(FlipLever):
         return super().promise(best) * share**2 / (1 + 4 * bool(self._tried))
 
     def _changes(self, best: Candidate) -> Iterator[tuple[str, Change, float]]:
+        pins: Change = {
+            key: option
+            for option in (_AS_AT_OZ if self._other == "Os" else ())
+            if (key := ("option", name_of(option))) not in best.choices
+        }
         for name in sorted(best.build.weights) if self._other else ():
             twins = self._graph.twins(name)
             if name == twins[0] and self._bound.isdisjoint(twins):
                 level = None if ("level", name) in best.choices else self._other
-                yield name, {("level", twin): level for twin in twins}, 0.0
+                yield name, {**pins, **{("level", twin): level for twin in twins}}, 0.0
 
     def _reach(self, change: Change) -> frozenset[str]:
-        return frozenset(key[1] for key in change)
+        return frozenset(key[1] for key in change if key[0] == "level")
+
+    def _share(
+        self, flips: Sequence[Flip], before: ProgramBuild, after: ProgramBuild
+    ) -> list[float]:
+        """A function that went was inlined by another, which isn't its own level's doing."""
+        saved = savings(before, after)
+        return [sum(saved.get(n, 0) for n in flip.reach if n in after.weights) for flip in flips]

@@ -37,7 +37,8 @@ class Offers:
         self._take(self._frame.poll())
         if time.monotonic() >= self._due:
             self._offer()
-            self._due = time.monotonic() + _OFFER_SECONDS
+            if self._searcher.best.choices:
+                self._due = time.monotonic() + _OFFER_SECONDS
 
     def close(self) -> None:
         """Waits for the last candidate's check, and for those of its repairs."""

@@ -25,7 +25,8 @@ void _start(void) { left(1); right(2); }
 
 def linked(wheel, folder, source, target, *link_flags):
     (folder / "a.c").write_text(source)
-    flags = ["-target", target, "-Oz", "-ffunction-sections", "-fno-unwind-tables", "-c", "a.c"]
+    flags = ["-target", target, "-Oz", "-ffunction-sections", "-c", "a.c"]
+    flags += ["-fno-asynchronous-unwind-tables", *["-mno-outline"] * ("riscv" in target)]
     subprocess.run([*wheel.driver, *flags], cwd=folder, check=True)
     subprocess.run([*wheel.linker, "a.o", "--gc-sections", *link_flags], cwd=folder, check=True)
     functions = functions_of((folder / "a.o").read_bytes())

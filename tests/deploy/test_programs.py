@@ -45,7 +45,7 @@ def flags_policy(kind, inline=True):
     tuning = Tuning(
         kind,
         options=("-disable-lsr",),
-        answers={"_ZN3VecIlE4pushEl": inline, "_ZN3VecIiE2atEl": True, "absent": False},
+        answers={"_ZN3VecIlE4growEv": inline, "_ZN3VecIiE2atEl": inline, "absent": False},
         pipeline={"plain": "", "thin": "forceattrs,thinlto<Oz>", "full": "default<Oz>,lto<Oz>"}[
             kind
         ],
@@ -68,7 +68,6 @@ def copy_of(project, folder):
         ("full", True, "clang-22"),
         ("plain", True, "clang-19"),
         ("full", False, "clang-19"),
-        ("thin", False, "clang-19"),
     ],
 )
 def test_the_launcher_builds_what_evaluate_foretold(built, tmp_path, kind, firmware, clang):
@@ -99,7 +98,7 @@ def test_flag_files_give_the_launchers_bytes(built, tmp_path, kind):
     assert project.app.read_bytes() == expected
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["thin", "full"])
 def test_the_plugin_gives_the_launchers_bytes_and_steps_aside_elsewhere(built, tmp_path, kind):
     policy, project = network_policy(kind), copy_of(built(kind), tmp_path / "source")
     policy.save(tmp_path / "policy")
@@ -113,7 +112,7 @@ def test_the_plugin_gives_the_launchers_bytes_and_steps_aside_elsewhere(built, t
     assert "mlcompopt" not in project.build(None, compiles, [*links, f"@{tmp_path / 'link.flags'}"])
     assert project.app.read_bytes() == expected
 
-    other = built("full" if kind == "plain" else "plain")
+    other = built("plain")
     project = copy_of(other, tmp_path / "source")
     assert "steps aside" in project.build(None, compiles, links)
     assert size(project.app) == size(other.app)

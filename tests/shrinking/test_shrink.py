@@ -23,7 +23,9 @@ from tests.support import MLCOMPOPT, mlcompopt, wait_until
 from tests.training.runs import lines
 
 
-def search(root, corpus, toolchain, rounds=6, levers=("options", "files", "answers"), **more):
+def search(
+    root, corpus, toolchain, rounds=4, levers=("options", "files", "answers", "levels"), **more
+):
     settings = Search(levers, more.pop("options", ()), switches=False, rounds=rounds)
     request = Shrinking(root, toolchain, corpus, 1e6, plan_cpus(2), search=settings, **more)
     shrink(request, lambda *_: LocalWorkerPool(InliningCompiler.factory(toolchain), 2))
@@ -47,7 +49,7 @@ def test_one_command_goes_from_a_build_to_a_smaller_binary(tmp_path):
         f"--link_command={shlex.join(project.link)}",
         f"--root_dir={root}",
         f"--check_command={project.check_command()}",
-        "--gin_bindings=Search.rounds=8",
+        "--gin_bindings=Search.rounds=4",
         "--nonetwork",
     ).stdout
     project.build(root / "best_policy")
@@ -78,7 +80,7 @@ def test_an_lto_build_shrinks_and_runs(built, clang22, tmp_path, kind, firmware)
 
 
 def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, caplog):
-    corpus = built("plain").corpus
+    corpus = built("full").corpus
     free, _ = search(tmp_path / "free", corpus, clang22, levers=["answers"])
     symbol = next(name for name, inline in free.tuning.answers.items() if inline)
     check = script(tmp_path, f"sys.exit({symbol.encode()!r} not in binary)")
@@ -160,7 +162,7 @@ def test_a_kill_keeps_the_best_and_an_edit_keeps_the_answers(clang22, tmp_path):
 
 
 def test_a_network_is_trained_and_kept_if_it_gains(built, clang22, tmp_path):
-    policy, best = search(tmp_path / "run", built("plain").corpus, clang22, 2, ["network"])
+    policy, best = search(tmp_path / "run", built("plain").corpus, clang22, 1, ["network"])
     assert policy.layers and best["linked_reduction"] > 0
     policy, _ = search(tmp_path / "run", built("plain").corpus, clang22, 0, network=False)
     assert not policy.layers

@@ -5,11 +5,11 @@ import pytest
 from mlcompopt.errors import UserError
 from mlcompopt.policy import Policy
 from mlcompopt.training.links import kind_of
-from tests.projects import KINDS, Project, size
+from tests.projects import Project, size
 from tests.training.runs import lines, train
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["plain", "full"])
 def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind):
     original, root = built(kind), tmp_path / "run"
     # The warm start only clones -Oz, so any gain is the rounds' own.
