@@ -78,6 +78,11 @@ def works(name: str, binary: Path) -> bool:
             counts, *rest = output(binary, "in.js").split()
             expected = {"a": 3, "b": 2, "c": 1, "error": "TypeError"}
             return json.loads(counts) == expected and rest == [b"123", b"0.333", b"949363200000"]
+        case "vim":
+            Path("in.txt").write_text("pear 3\napple 1\nfig 2\n")
+            edits = ["sort", r"%s/\d/\=submatch(0) * 7/", "normal ggyyGp", "wq"]
+            output(binary, "-u", "NONE", "-i", "NONE", "-Nes", *(f"+{e}" for e in edits), "in.txt")
+            return Path("in.txt").read_text() == "apple 7\nfig 14\npear 21\napple 7\n"
     sys.exit(f"There is no program {name!r}.")
 
 

@@ -27,6 +27,8 @@ class Recipe:
     includes: Sequence[str] = ()
     flags: Sequence[str] = ()
     libraries: Sequence[str] = ()
+    configure: Sequence[Sequence[str]] = ()
+    """Commands that generate sources, run once in the first of `includes`."""
 
 
 PROGRAMS = {
@@ -59,6 +61,31 @@ PROGRAMS = {
         includes=["libjsoncpp/include"],
     ),
     "mujs": Recipe("C", ["mujs/*.c"], ["one.c", "pp.c"], libraries=["-lm"]),
+    "vim": Recipe(
+        "C",
+        [
+            *("vim/src/*.c", "vim/src/auto/pathdef.c", "vim/src/xdiff/*.c"),
+            "vim/src/libvterm/src/*.c",
+        ],
+        [
+            *("gui.c", "gui_[bgmpw]*", "gui_x[1m]*", "if_[lmprt]*", "os_[amqvw]*", "*_test.c"),
+            *("dlldata.c", "dosinst.c", "iscygpty.c", "nbdebug.c", "termlib.c", "uninstall.c"),
+            *("vimrun.c", "winclip.c", "xpm_w32.c", "regexp_*.c"),
+        ],
+        includes=["vim/src", "vim/src/proto", "vim/src/libvterm/include"],
+        flags=["-DHAVE_CONFIG_H", "-DINLINE="],
+        libraries=["-lm", "-ltinfo"],
+        configure=[
+            [
+                *("./configure", "--with-features=huge", "--enable-gui=no", "--without-x"),
+                *(
+                    f"--disable-{part}"
+                    for part in ("selinux", "acl", "gpm", "canberra", "libsodium")
+                ),
+            ],
+            ["make", "auto/osdef.h", "auto/pathdef.c"],
+        ],
+    ),
 }
 
 
@@ -81,6 +108,9 @@ def build(
     project.mkdir(parents=True, exist_ok=True)
     # Debian's Lua includes a header that its packaging writes.
     (project / "lua5.4-deb-multiarch.h").write_text('#define DEB_HOST_MULTIARCH "any"\n')
+    if not (project / "CMakeLists.txt").exists():
+        for command in recipe.configure:
+            run(command, folder=_find(recipe.includes[0], work)[0])
     sources = [
         path
         for pattern in recipe.sources
@@ -151,11 +181,18 @@ def program_path(name: str) -> Path:
     return Path(sys.executable).with_name(name)
 
 
-def run(argv: Sequence[object], environment: Mapping[str, str] | None = None) -> str:
+def run(
+    argv: Sequence[object], environment: Mapping[str, str] | None = None, folder: Path | None = None
+) -> str:
     """Returns all output, or ends the benchmark with it."""
     words = list(map(str, argv))
     done = subprocess.run(
-        words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        words,
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     if done.returncode:
         sys.exit(f"{shlex.join(words)} failed:\n{done.stdout[-4000:]}")

@@ -27,6 +27,7 @@ def define_flags() -> None:
 
 
 def run() -> None:
+    from mlcompopt.api.resources import flag_edits
     from mlcompopt.cli import settings
     from mlcompopt.corpus import open_corpus
     from mlcompopt.corpus.check import check
@@ -36,7 +37,7 @@ def run() -> None:
     from mlcompopt.reporting.progress import Progress
 
     settings.load_gin()
-    corpus = open_corpus(options.as_path(options.required("data_path")), settings.flag_edits())
+    corpus = open_corpus(options.as_path(options.required("data_path")), flag_edits())
     toolchain = find_toolchain(options.FLAGS.clang_path)
     _log.info("Compiler: %s", toolchain)
     with Progress.counter("Checking") as progress:

@@ -50,6 +50,7 @@ def run() -> None:
 
     import logging
 
+    from mlcompopt.api.resources import open_corpora
     from mlcompopt.cli import settings
     from mlcompopt.corpus.builds import toolchain_for
     from mlcompopt.corpus.freshness import staleness
@@ -60,7 +61,7 @@ def run() -> None:
     from mlcompopt.validation.scoring import misfit
 
     settings.load_gin()
-    corpora = settings.open_corpora(data_paths)
+    corpora = open_corpora(data_paths)
     policy = Policy.load(policy_path)
     toolchain = toolchain_for(corpora, options.FLAGS.clang_path)
     log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def run() -> None:
         log.info("This policy leaves C to clang's own inliner. For a policy for C, train on C.")
     policy.columns(toolchain.features)
     threshold = options.FLAGS.inline_threshold
-    with settings.open_pool(toolchain) as pool, Progress.counter("Evaluating") as progress:
+    with settings.workers().open(toolchain) as pool, Progress.counter("Evaluating") as progress:
         report = evaluate(pool, toolchain, corpora, policy, threshold=threshold, progress=progress)
     try:
         if output:

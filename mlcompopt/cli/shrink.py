@@ -49,6 +49,7 @@ def run() -> None:
             "Name one program: --compile_commands with --program or --link_command, or --data_path."
         )
 
+    from mlcompopt.api.resources import open_corpora
     from mlcompopt.cli import settings
     from mlcompopt.compilation.checking import Check
     from mlcompopt.corpus.builds import toolchain_for
@@ -65,14 +66,14 @@ def run() -> None:
     if names_build:
         with folder.claim():
             extract.extract_to(folder.corpus)
-    (corpus,) = settings.open_corpora([FLAGS.data_path or folder.corpus])
+    (corpus,) = open_corpora([FLAGS.data_path or folder.corpus])
     toolchain = toolchain_for([corpus], FLAGS.clang_path)
     request = Shrinking(
         root_dir=root_dir,
         toolchain=toolchain,
         corpus=corpus,
         time_budget=FLAGS.time_budget,
-        cpus=settings.cpu_plan(),
+        cpus=settings.workers().cpu_plan(),
         seed=FLAGS.seed,
         check=check,
         experimental=FLAGS.experimental,
@@ -87,7 +88,7 @@ def run() -> None:
     if check is None:
         _log.info("There is no --check_command, so test the result yourself.")
     try:
-        shrink(request, lambda *where: settings.open_pool(toolchain, *where), print_switches)
+        shrink(request, settings.workers().pool_maker(toolchain), print_switches)
     except KeyboardInterrupt:
         _log.info("%s has the best so far. The same command resumes.", folder.best_policy)
         raise

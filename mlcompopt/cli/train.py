@@ -72,27 +72,28 @@ def train_on(
     started: float | None = None,
 ) -> None:
     """Runs the training that the flags and gin describe, and prints its summary."""
+    from mlcompopt.api.resources import open_corpora
     from mlcompopt.cli import settings
     from mlcompopt.corpus.builds import toolchain_for
     from mlcompopt.reporting import print_next_step, print_summary
     from mlcompopt.training import Run, train
 
-    corpora = settings.open_corpora(data)
+    corpora = open_corpora(data)
     toolchain = toolchain or toolchain_for(corpora, FLAGS.clang_path)
     plan = Run(
         root_dir=root_dir.absolute(),
         toolchain=toolchain,
         corpora=corpora,
-        validation_corpora=settings.open_corpora(validation),
-        test_corpora=settings.open_corpora(test),
+        validation_corpora=open_corpora(validation),
+        test_corpora=open_corpora(test),
         time_budget=FLAGS.time_budget,
         seed=FLAGS.seed,
-        cpus=settings.cpu_plan(),
+        cpus=settings.workers().cpu_plan(),
         started=started,
     )
     _log.info("Compiler: %s", toolchain)
     try:
-        train(plan, lambda count, beside: settings.open_pool(toolchain, count, beside))
+        train(plan, settings.workers().pool_maker(toolchain))
     except KeyboardInterrupt:
         _log.info("Run the same command again to resume.")
         raise

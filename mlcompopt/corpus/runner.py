@@ -22,10 +22,6 @@ _IN_SOURCE = re.compile(r":\d+:\d+: (fatal )?error: ")
 class Failure(ToolError):
     """A compiler failed, through no fault of the machine's. The message is its first error."""
 
-    def __init__(self, message: str, output: str = "") -> None:
-        super().__init__(message)
-        self.output = output
-
 
 @dataclass(frozen=True)
 class Runner:

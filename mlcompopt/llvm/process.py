@@ -32,8 +32,10 @@ _SHORTAGES = (
 class ToolError(UserError):
     """The compiler or the linker failed, or wrote something that can't be read."""
 
-    output = b""
-    """The start of all that it said, of which the message has the gist."""
+    def __init__(self, message: str = "", output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+        """The start of all that the tool said, of which the message has the gist."""
 
 
 @contextlib.contextmanager
@@ -77,9 +79,7 @@ def run_tool(
             raise MachineError(f"{folder.parent}: {shortage}. {message}")
         if -status in _OUTSIDE or _blames_machine(output):
             raise MachineError(f"{message} (in {folder.parent})")
-        failure = ToolError(message)
-        failure.output = output
-        raise failure
+        raise ToolError(message, os.fsdecode(output))
     return output
 
 

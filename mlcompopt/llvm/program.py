@@ -111,9 +111,7 @@ def link_program(
             return overflow
         except ToolError as error:
             # Each section past the end is named, and the last one by the whole excess.
-            excess = {
-                name: int(size) for name, size in _OVERFLOW.findall(os.fsdecode(error.output))
-            }
+            excess = {name: int(size) for name, size in _OVERFLOW.findall(error.output)}
             if not excess:
                 raise
     raise ToolError(f"The image keeps overflowing {', '.join(overflow)}. Enlarge that region.")

@@ -1,0 +1,81 @@
+"""Corpora and pools, as the gin settings want them."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import gin
+
+from mlcompopt.compilation import InliningCompiler
+from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
+from mlcompopt.corpus.freshness import warn_if_stale
+from mlcompopt.errors import UserError
+from mlcompopt.frame import PoolMaker
+from mlcompopt.llvm import Toolchain
+from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
+
+
+@gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]
+def flag_edits(
+    add: Sequence[str] = (), delete: Sequence[str] = (), replace: dict[str, str] | None = None
+) -> FlagEdits:
+    return FlagEdits(add, delete, {} if replace is None else replace)
+
+
+@gin.configurable("CpuLayout")  # type: ignore[untyped-decorator]
+def _cpu_layout(
+    order: Sequence[int] | None = None, trainer_cpus: int = 1, pin: bool | None = None
+) -> tuple[Sequence[int] | None, int, bool | None]:
+    return order, trainer_cpus, pin
+
+
+def open_corpora(paths: Sequence[str | os.PathLike[str]]) -> list[Corpus]:
+    """These corpora, each once, with gin's edits to their commands."""
+    edits = flag_edits()
+    if "" in paths:
+        raise UserError("A path flag is empty. Give it a path, or leave it out.")
+    corpora = [open_corpus(Path(path).expanduser(), edits) for path in paths]
+    warn_if_stale(corpora)
+    return list({corpus.path.resolve(): corpus for corpus in corpora}.values())
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where compiles run: what --num_workers, --compilation_timeout and --ray_address say."""
+
+    count: int | None = None
+    timeout: float = 120
+    ray_address: str | None = None
+
+    def cpu_plan(self) -> CpuPlan:
+        """Who runs on which of this machine's CPUs."""
+        order, trainer_cpus, pin = _cpu_layout()
+        if self.ray_address is not None:
+            order = None  # Each node has its own.
+        try:
+            return plan_cpus(self.count, trainer_cpus, order, pin=pin)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"CpuLayout doesn't fit this machine: {error}. Bind CpuLayout.order to a list of "
+                "CPU numbers or None, CpuLayout.trainer_cpus to a whole number, and CpuLayout.pin "
+                "to True, False or None."
+            ) from error
+
+    def open(
+        self, toolchain: Toolchain, count: int | None = None, beside: WorkerPool | None = None
+    ) -> WorkerPool:
+        """Starts `count` compile workers or the usual number, on the CPUs of `beside` if given."""
+        factory = InliningCompiler.factory(toolchain)
+        if self.ray_address is None:
+            homes = self.cpu_plan().workers
+            return LocalWorkerPool(factory, count or len(homes), self.timeout, cpus=homes)
+
+        from mlcompopt.pool import RayWorkerPool
+
+        count = count if beside else self.count
+        return RayWorkerPool(factory, count, self.timeout, address=self.ray_address, beside=beside)
+
+    def pool_maker(self, toolchain: Toolchain) -> PoolMaker:
+        return functools.partial(self.open, toolchain)
