@@ -121,7 +121,7 @@ def measure(flags: argparse.Namespace, name: str, kind: str) -> list[str]:
     row = [name, kind, f"{before:,}", f"{after:,}", f"{1 - after / before:.2%}"]
     row += [f"{1 - early[-1]['size'] / before:.2%}" if early else ""]
     row += [", ".join(f"{lever} {gain / before:.1%}" for lever, gain, _ in levers)]
-    row += [f"{seconds:.0f}", f"{max(phase['peak_rss_bytes'] for phase in phases) / 1e6:.0f}"]
+    row += [f"{seconds:.0f}", f"{max(phase['peak_memory_bytes'] for phase in phases) / 1e6:.0f}"]
     if flags.edit and name == "ninja":
         with edited(source_of("ninja-build", work) / "src"):
             old = size(build(name, kind, work, flags.clang, root / "build"))

@@ -213,6 +213,8 @@ def function_groups(program: ProgramReport) -> list[tuple[str, list[FunctionChan
 
 
 def run_remarks(run: RunRecord) -> list[str]:
+    if dropped := run.facts.get("dropped"):
+        return [f"The check failed with {each}, so that was dropped." for each in dropped]
     if failed := sum(bool(report.failed) for report in run.reports):
         return [
             f"{failed} of {len(run.reports)} snapshots could not be the best, since something "

@@ -71,7 +71,11 @@ def shrink(
             record.restore(searcher, levers)
             searcher.start_from(starts)
             offers = Offers(frame, scorer, searcher, lambda: record.save(frame, searcher, levers))
-            stop_reason = _search(request, frame, searcher, offers, deadline)
+            try:
+                stop_reason = _search(request, frame, searcher, offers, deadline)
+            except KeyboardInterrupt:  # It has yet to pass the check, which a resumed run sees to.
+                searcher.policy().save(folder.latest_policy)
+                raise
             offers.close()
             frame.finish(stop_reason)
 

@@ -47,7 +47,8 @@ class Offers:
             self._take(self._frame.await_validation())
             if self._offered is self._searcher.best:
                 break
-        self._frame.describe(levers=lever_table(self._searcher, self._sound))
+        dropped = [describe(*each) for each in self._searcher.barred]
+        self._frame.describe(levers=lever_table(self._searcher, self._sound), dropped=dropped)
 
     def _offer(self) -> None:
         searcher = self._searcher

@@ -156,16 +156,16 @@ class Collector:
         guarded = functools.partial(self._failures.unless_hung, self._modules[visit.index])
         yield _GREEDY, guarded(task(Compiler.explore, job, policy, Exploration()))
         affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), _LEAST_SAMPLES)
-        share = settings.explored_share
+        temperature = settings.temperature
         if isinstance(job, Link):
-            affordable, share = _LINK_SAMPLES, settings.link_explored_share
+            affordable, temperature = _LINK_SAMPLES, settings.link_temperature
         for kind in range(1, min(settings.samples_per_module, affordable) + 1):
             seeds = np.random.SeedSequence([self._seed, step, visit.index, kind])
             exploration = Exploration(
                 int(seeds.generate_state(1)[0]),
-                share,
+                settings.explored_share,
                 settings.flip_floor,
-                settings.temperature,
+                temperature,
             )
             yield kind, guarded(task(Compiler.explore, job, policy, exploration), decisive=False)
         if visit.default_size == _UNSEEN:

@@ -35,16 +35,16 @@ class Collection:
     flip_floor: float
     temperature: float
     c_temperature: float
-    link_explored_share: float = 0.9
+    link_temperature: float = 1.3
 
     def __post_init__(self) -> None:
         if self.rounds is not None:
             _check_numbers(self, int, 0, math.inf, "rounds")
         _check_numbers(self, int, 1, math.inf, "modules_per_round", "samples_per_module")
         _check_numbers(self, int, 1, math.inf, "bytes_per_module")
-        _check_numbers(self, float, 0, 1, "explored_share", "link_explored_share")
+        _check_numbers(self, float, 0, 1, "explored_share")
         _check_numbers(self, float, 0, 0.5, "flip_floor")
-        _check_numbers(self, float, 0, 100, "temperature", "c_temperature")
+        _check_numbers(self, float, 0, 100, "temperature", "c_temperature", "link_temperature")
 
 
 @gin.configurable

@@ -1,4 +1,4 @@
-"""`mlcompopt train` and `evaluate` on a cluster of two nodes, with real clang."""
+"""`mlcompopt train`, `shrink` and `evaluate` on a cluster of two nodes, with real clang."""
 
 import contextlib
 import re
@@ -11,7 +11,8 @@ import pytest
 from mlcompopt.policy import Policy
 from tests.pool.watching import PATIENCE, dead, state
 from tests.programs import cost_policy
-from tests.support import MLCOMPOPT, wait_until
+from tests.projects import Project, size
+from tests.support import MLCOMPOPT, mlcompopt, wait_until
 from tests.training.runs import latest, lines, train, train_arguments
 
 ROUNDS = 5
@@ -73,6 +74,18 @@ def test_a_run_that_loses_a_node_ends_with_the_figures_of_a_local_run(
 
     assert outcome(remote) == outcome(local)
     assert Policy.load(remote / "latest_policy").step == ROUNDS
+    wait_until(lambda: not head.leftovers(), PATIENCE)
+
+
+def test_a_program_is_shrunk_and_checked_on_a_node(cluster, head, built, tmp_path):
+    original = built("full")
+    flags = [f"--data_path={original.corpus.path}", f"--root_dir={tmp_path}", "--num_workers=1"]
+    flags += [f"--ray_address={cluster.address}", f"--check_command={original.check_command()}"]
+    said = mlcompopt("shrink", *flags, "--gin_bindings=Search.rounds=4", "--nonetwork").stdout
+    project = Project(tmp_path / "source", "full")
+    project.build(tmp_path / "best_policy")
+    assert size(project.app) < size(original.app)
+    assert f"{size(project.app):,}" in said and "The check passed" in said
     wait_until(lambda: not head.leftovers(), PATIENCE)
 
 
