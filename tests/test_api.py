@@ -12,7 +12,8 @@ from mlcompopt import api
 
 source, link = sys.argv[1:]
 corpus = api.extract(source, "corpus", link_command=link)
-quick = {"workers": api.Workers(1), "gin": ["Search.rounds = 2", "Collection.rounds = 0"]}
+QUICK = "Search.rounds = 2", "Collection.rounds = 0", "WarmStart.thresholds = []"
+quick = {"workers": api.Workers(1), "gin": [*QUICK]}
 shrunk = api.shrink(corpus, "shrunk", network=False, **quick)
 scored = api.evaluate(corpus, "shrunk/best_policy", **quick)
 trained = api.train(corpus, "trained", **quick)

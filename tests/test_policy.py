@@ -42,7 +42,7 @@ def test_a_missing_feature_is_named():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"version": "1"}, "not a whole policy"),
         ({"features": ["a"]}, "don't fit"),
         ({"features": "abc"}, "not a list"),

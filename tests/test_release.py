@@ -7,12 +7,14 @@ import io
 import json
 import os
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from mlcompopt.policy import Policy
+from tests.projects import network_policy
 from tests.support import MLCOMPOPT
 from tests.training.runs import lines, train, train_arguments
 
@@ -71,6 +73,15 @@ def test_every_exported_name_imports_and_takes_its_arguments(release):
             signature = inspect.signature(exported)
             assert list(signature.parameters)[: len(positional)] == positional, name
             signature.bind(*positional, **dict.fromkeys(keywords))
+
+
+def test_the_release_refuses_a_newer_policy(release, tmp_path):
+    network_policy("plain").save(tmp_path)
+    launcher = "from mlcompopt.deploy.launcher import main; exit(main())"
+    argv = [sys.executable, "-c", launcher, "wheel", "-c", "unit.c"]
+    env = os.environ | {"MLCOMPOPT_POLICY": str(tmp_path)}
+    done = subprocess.run(argv, cwd=release, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "has format version 2" in done.stderr
 
 
 def test_a_run_folder_of_the_release_resumes(release, train_corpus, held_out_corpus, tmp_path):

@@ -21,7 +21,7 @@ from mlcompopt.cli import options
 def define_flags() -> None:
     flags.DEFINE_string("policy_path", None, "The best_policy folder of a run.")
     flags.DEFINE_enum(
-        "format", "plugin", ["plugin", "cmake", "flags", "saved_model", "tflite"], "What to write."
+        "format", "plugin", ["plugin", "saved_model", "tflite", "cmake", "flags"], "What to write."
     )
     flags.DEFINE_string("output_dir", None, "The folder to write. An earlier export is replaced.")
 

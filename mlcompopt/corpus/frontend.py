@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mlcompopt.corpus.command import FlagEdits, Option
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
-from mlcompopt.corpus.planning import Planner, words_of
+from mlcompopt.corpus.planning import Translator, words_of
 from mlcompopt.corpus.runner import Runner
 from mlcompopt.errors import UserError
 from mlcompopt.faults import patiently
@@ -54,7 +54,7 @@ class FrontEnd:
         self, toolchain: Toolchain, level: str | None, edits: FlagEdits = _NO_EDITS
     ) -> None:
         self._toolchain = toolchain
-        self._planner = Planner(toolchain, level, edits)
+        self._planner = Translator(toolchain, level, edits)
 
     def compile(self, entry: Entry, bitcode: Path, spawn: Spawner) -> Extracted:
         """Writes `bitcode`, or raises a `UserError` that says why the entry is skipped.

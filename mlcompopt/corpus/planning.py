@@ -23,7 +23,7 @@ _TRIAL_SOURCE = "int f(int x) { return x + 1; }\n"
 
 
 @dataclass(frozen=True)
-class Job:
+class Cc1Line:
     """A `-cc1` line, less its action and outputs."""
 
     options: tuple[Option, ...]
@@ -33,12 +33,12 @@ class Job:
 
 @dataclass(frozen=True)
 class Plan:
-    job: Job
+    job: Cc1Line
     dropped_flags: tuple[str, ...]
     translated_flags: tuple[tuple[str, str], ...]
 
 
-class Planner:
+class Translator:
     """Plans the compiles of one build for one clang, from any number of threads."""
 
     def __init__(self, toolchain: Toolchain, level: str | None, edits: FlagEdits) -> None:
@@ -97,7 +97,7 @@ class Planner:
             tuple(pair for pair in translated if pair[1]),
         )
 
-    def _job(self, start: list[str], flags: list[Option], source: str, runner: Runner) -> Job:
+    def _job(self, start: list[str], flags: list[Option], source: str, runner: Runner) -> Cc1Line:
         output = runner.run([*start, *words_of(flags), *self._level, "-c", "-###", *_QUIET])
         for line in _JOB.findall(output):
             words = [re.sub(r"(?s)\\(.)", r"\1", word) for word in _JOB_WORD.findall(line)]
@@ -113,7 +113,7 @@ def words_of(flags: Iterable[Option]) -> list[str]:
     return [word for option in flags for word in option.words]
 
 
-def _checked(arguments: Sequence[str], language: str, source: str) -> Job:
+def _checked(arguments: Sequence[str], language: str, source: str) -> Cc1Line:
     if language.startswith("assembler"):
         raise UserError("it is assembly")
     if language.endswith("header"):
@@ -123,4 +123,4 @@ def _checked(arguments: Sequence[str], language: str, source: str) -> Job:
     if "-emit-obj" not in arguments:
         raise UserError("its command makes no object file")
     kept = (option for option in options(arguments) if option.name not in OURS_TO_SET)
-    return Job(tuple(kept), language, source)
+    return Cc1Line(tuple(kept), language, source)

@@ -26,14 +26,14 @@ def test_the_table_has_each_corpus_and_the_total(summary):
         "lib default 20,000 10,000 threshold 25 19,000 5.0% 9,700 3.0% "
         "policy 18,000 10.0% 9,000 10.0% total default 40,000 20,000"
     ) in text
-    assert "held-out code 10.0% smaller once linked" in text and "8.0% to 12.0%" in text
+    assert "held-out modules 10.0% smaller once linked" in text and "8.0% to 12.0%" in text
 
 
 @pytest.mark.parametrize(
     ("reports", "said"),
     [
         ([], "There was no validation"),
-        ([report(1, 10_200)], "No policy beat clang's default"),
+        ([report(1, 10_200)], "No policy beat plain clang"),
         ([report(1, 10_000)], "is the same size"),
         ([report(1, 9_800)], "3.0% smaller, and no policy has beaten that"),
         ([report(1, 9_000, **FAILED)], "There is no best policy"),

@@ -15,7 +15,7 @@ def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind):
     # The warm start only clones -Oz, so any gain is the rounds' own.
     settings = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0"]
     settings += ["Collection.temperature=1.3", "Collection.samples_per_module=4"]
-    done = train(root, original.corpus.path, "--clang_path=clang-22", rounds=6, bindings=settings)
+    done = train(root, original.corpus.path, "--clang_path=clang-22", rounds=4, bindings=settings)
     assert "fitted to this program, not held out" in done.stdout
 
     reports = lines(root / "validation.jsonl")

@@ -8,7 +8,7 @@ import time
 from mlcompopt.pool import procfs
 from mlcompopt.pool.cluster import placement
 from mlcompopt.pool.cluster.demand import Demand
-from mlcompopt.pool.cluster.link import START_SECONDS, Link, Recipe
+from mlcompopt.pool.cluster.link import START_SECONDS, NodeLink, WorkerSettings
 from mlcompopt.pool.cluster.runtime import Connection, Node
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
@@ -25,18 +25,22 @@ class Fleet:
     """One thread at a time calls `reconcile`. Others only read, and set `paused` and `cpus`."""
 
     def __init__(
-        self, connection: Connection, recipe: Recipe, count: int | None, beside: "Fleet | None"
+        self,
+        connection: Connection,
+        recipe: WorkerSettings,
+        count: int | None,
+        beside: "Fleet | None",
     ) -> None:
         self.connection = connection
         self.router = Router()
         self.demand = Demand()
-        self.links: tuple[Link, ...] = ()
-        self.ended: list[Link] = []  # Whose threads may still run.
+        self.links: tuple[NodeLink, ...] = ()
+        self.ended: list[NodeLink] = []  # Whose threads may still run.
         self.paused = False  # These two are what the workers of a new node inherit.
         self.cpus: frozenset[int] | None = None
         self._recipe, self._count, self._beside = recipe, count, beside
-        self._hosts: dict[Link, Link] = {}
-        self._descendants: set[Link] = set()
+        self._hosts: dict[NodeLink, NodeLink] = {}
+        self._descendants: set[NodeLink] = set()
         self._losses: dict[str, list[float]] = collections.defaultdict(list)
         self._refused: set[str] = set()
         self._problem: Exception | None = None
@@ -159,12 +163,12 @@ class Fleet:
         for name, count in placement.share_out(rooms, wanted).items():
             self._add(nodes[name], count, count * placement.cpus_per_worker(nodes[name]))
 
-    def _add(self, node: Node, count: int, cpus: float) -> Link:
-        link = Link(self.router, self._recipe, node, count, cpus)
+    def _add(self, node: Node, count: int, cpus: float) -> NodeLink:
+        link = NodeLink(self.router, self._recipe, node, count, cpus)
         self.links += (link,)
         return link
 
-    def _open(self, link: Link) -> None:
+    def _open(self, link: NodeLink) -> None:
         with self.router:
             if link.failure is not None or self.router.closed:
                 return
@@ -179,7 +183,7 @@ class Fleet:
                 worker.set_paused(self.paused)
                 self.router.feed(worker)
 
-    def _homes(self, link: Link) -> list[int]:
+    def _homes(self, link: NodeLink) -> list[int]:
         if link in self._hosts:
             return [worker.home_cpu for worker in self._hosts[link].workers[: link.count]]
         machine = link.started.machine

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class WorkerSettings:
     """What every node of a pool is set up with."""
 
     factory: Payload
@@ -40,13 +40,13 @@ class Recipe:
     cache_bytes: int
 
 
-class Link:
+class NodeLink:
     """Makes one actor with `count` workers. `starting` ends with `started` or a `failure`."""
 
     started: Started
 
     def __init__(
-        self, router: Router, recipe: Recipe, node: Node, count: int, reserved_cpus: float
+        self, router: Router, recipe: WorkerSettings, node: Node, count: int, reserved_cpus: float
     ) -> None:
         self.router, self.node = router, node
         self.count, self.reserved_cpus = count, reserved_cpus

@@ -1,7 +1,7 @@
 """A pool of workers on the nodes of a Ray cluster.
 
     driver                                            each node
-    submit() ──▶ Router ─────▶ Link ── orders, files ──▶ Agent ──▶ LocalWorkerPool
+    submit() ──▶ Router ─────▶ NodeLink ── orders, files ──▶ Agent ──▶ LocalWorkerPool
     Call ◀─────────┘  ▲         ▲───── answers ────────────┘
                     Fleet: follows the cluster's nodes
 
@@ -21,7 +21,7 @@ from mlcompopt.pool import job_control, pickling, profiler
 from mlcompopt.pool.call import Call
 from mlcompopt.pool.checks import check_cpus, check_settings
 from mlcompopt.pool.cluster.fleet import Fleet
-from mlcompopt.pool.cluster.link import Recipe
+from mlcompopt.pool.cluster.link import WorkerSettings
 from mlcompopt.pool.cluster.messages import SetSuspended, detach
 from mlcompopt.pool.cluster.runtime import Connection
 from mlcompopt.pool.cluster.worker import RemoteWorker
@@ -66,7 +66,7 @@ class RayWorkerPool:
             raise TypeError("beside must be another RayWorkerPool")
         host: Fleet | None = None if beside is None else beside._fleet
         pickled = detach(pickling.dump(factory, "the factory for a worker").parts)
-        recipe = Recipe(pickled, timeout, start_timeout, cache_bytes)
+        recipe = WorkerSettings(pickled, timeout, start_timeout, cache_bytes)
         address = address if host is None else host.connection.address
         connection = Connection.acquire(address, count or usable_cpu_count())
         self._fleet: Fleet = Fleet(connection, recipe, count, host)
