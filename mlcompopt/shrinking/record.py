@@ -55,9 +55,9 @@ class Record:
 
     def on(self, basis: str) -> "Record":
         """What still holds for this program, check and bounds."""
-        if basis == self.basis:
-            return self
-        return Record(basis, self.round + 1, self.builds, self.elapsed_seconds)
+        kept = self if basis == self.basis else Record(basis, 0, self.builds, self.elapsed_seconds)
+        # Under a new number, the policy that the search starts from gets a report of its own.
+        return dataclasses.replace(kept, round=self.round + 1)
 
     def restore(self, searcher: Searcher, levers: Mapping[str, Lever]) -> None:
         searcher.round, searcher.builds = self.round, self.builds

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,9 +77,7 @@ class ProgramBuilder:
         parts = ((faults.patiently(m.digest), self.jobs[m.name].command) for m in corpus.modules)
         link = faults.patiently(lambda: self.program.digest)
         self.basis = digest(toolchain.identity, link, *parts)
-        self._paths = (
-            scratch / f"program-{self.basis[:8]}-{n}" for n in itertools.count()
-        ).__next__
+        self._stem, self._numbers = scratch / f"program-{os.urandom(4).hex()}", itertools.count()
         self._objects = weakref.WeakValueDictionary[tuple[str, str], Object]()
         self._builds = weakref.WeakValueDictionary[str, ProgramBuild]()
         self.seconds = 0.0
@@ -211,7 +210,7 @@ class ProgramBuilder:
         self._limits.setdefault(step, int(_SLOWEST * (call.timing.cpu_seconds + 1)))
 
     def _store(self, content: bytes) -> Path:
-        path = self._paths()
+        path = Path(f"{self._stem}-{next(self._numbers)}")
         faults.patiently(lambda: path.write_bytes(content))
         return path
 
