@@ -80,7 +80,7 @@ def test_an_lto_build_shrinks_and_runs(built, clang22, tmp_path, kind, firmware)
 
 
 def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, caplog):
-    corpus = built("full").corpus
+    corpus = built("plain").corpus
     free, _ = search(tmp_path / "free", corpus, clang22, levers=["answers"])
     symbol = next(name for name, inline in free.tuning.answers.items() if inline)
     check = script(tmp_path, f"sys.exit({symbol.encode()!r} not in binary)")
