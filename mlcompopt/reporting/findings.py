@@ -33,6 +33,8 @@ def saving(reduction: float | None) -> str:
 def rows(report: Report) -> list[Row]:
     """Up to three rows for each corpus, and for their total. A group's first has its name."""
     groups = list(report.corpora.items())
+    if len(groups) == len(report.programs) == 1:
+        groups = [(program.name, report.sizes) for program in report.programs.values()]
     if len(groups) > 1:
         groups.append(("total", report.sizes))
     found = [row for name, sizes in groups for row in _group(name, sizes, report.threshold)]
