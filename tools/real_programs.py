@@ -70,7 +70,7 @@ PROGRAMS = {
         [
             *("gui.c", "gui_[bgmpw]*", "gui_x[1m]*", "if_[lmprt]*", "os_[amqvw]*", "*_test.c"),
             *("dlldata.c", "dosinst.c", "iscygpty.c", "nbdebug.c", "termlib.c", "uninstall.c"),
-            *("vimrun.c", "winclip.c", "xpm_w32.c", "regexp_*.c"),
+            *("vimrun.c", "winclip.c", "xpm_w32.c", "regexp_*.c", "create_nvcmdidxs.c"),
         ],
         includes=["vim/src", "vim/src/proto", "vim/src/libvterm/include"],
         flags=["-DHAVE_CONFIG_H", "-DINLINE="],
