@@ -243,12 +243,12 @@ def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
 
 
 def switch_table(switches: Sequence[Sequence[Any]]) -> tuple[str, list[list[str]]]:
-    """The first is the user's own build. Each is a name, a size or None, and flags."""
+    """The first is the user's own build. Each is a name, a size or None or 0, and flags."""
     own = switches[0][1]
     lines = [
         [name, f"{size:,}", saving(1 - size / own) * bool(flags), flags]
         if size
-        else [name, "fails", "", flags]
+        else [name, "fails" if size is None else "not tried", "", flags]
         for name, size, flags in switches
     ]
     head = ["build", "bytes", "saved", "flags for compiles and the link"]

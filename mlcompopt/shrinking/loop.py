@@ -25,8 +25,8 @@ from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.shrinking.switches import Switch, try_switches
 from mlcompopt.validation.scoring import misfit
 
-_SWITCHES_SHARE = 0.15
-"""Of the budget. No LTO build is started for advice after that."""
+_SWITCHES_SHARE, _SWITCHES_SECONDS = 0.15, 30
+"""The LTO builds for advice get this share of the budget, or these seconds if they are more."""
 _LATE_SHARE = 0.25
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ def shrink(
             record = record.on(scorer.basis)
             levers = _levers(request, frame, scorer, deadline)
             if request.search.switches and not record.switches:
-                limit = time.monotonic() + _SWITCHES_SHARE * max(request.time_budget, 600)
+                limit = time.monotonic() + max(
+                    _SWITCHES_SHARE * request.time_budget, _SWITCHES_SECONDS
+                )
                 record.switches = list(try_switches(frame, scorer.builder, plain, limit))
             if record.switches[1:]:
                 advise(record.switches)
@@ -93,14 +95,14 @@ def _search(
             update(min(budget - deadline + now, budget), f"{searcher.best.build.size:,} bytes")
             if request.search.rounds is not None and searcher.round >= last_round:
                 return "rounds"
-            if now + duration >= deadline:
-                return "time budget"
             closing = now + 2.2 * duration >= deadline
             if not searcher.step(closing):
                 return "time budget" if closing else "nothing left to try"
+            frame.log_round(searcher.round, searcher.builds, {"size": searcher.best.build.size})
+            # What has been found is confirmed even past the deadline, or it would be lost.
+            if closing and time.monotonic() + duration >= deadline:
+                return "time budget"
             duration = (duration + min(time.monotonic() - now, 3 * duration or budget)) / 2
-            metrics = {"size": searcher.best.build.size}
-            frame.log_round(searcher.round, searcher.builds, metrics)
 
 
 def _levers(

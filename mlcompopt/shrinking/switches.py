@@ -26,7 +26,7 @@ _SECTIONS = ("-ffunction-sections", "-fdata-sections")
 class Switch(NamedTuple):
     name: str
     size: int | None
-    """None if the program doesn't build that way."""
+    """None if the program doesn't build that way, and 0 if there was no time to try."""
     flags: str
 
 
@@ -63,7 +63,11 @@ def try_switches(
             yield measured("folded functions", kind, [])
         other: Kind
         for other, flag in (("full", "-flto"), ("thin", "-flto=thin")):
-            if kind not in ("full", other) and time.monotonic() < deadline:
+            if kind in ("full", other):
+                continue
+            if time.monotonic() + builder.seconds > deadline:  # Most of such a build is one link.
+                yield Switch(KINDS[other], 0, f"{flag} -fuse-ld=lld")
+            else:
                 objects = _compile(frame, builder, other, Path(folder))
                 yield measured(KINDS[other], other, [flag])
 
