@@ -56,8 +56,10 @@ def write_cmake(policy: Policy, folder: Path) -> None:
     (folder / CMAKE_FILE).write_text(text, errors="surrogateescape")
 
 
-def cmake_lines(folder: Path, target: str = "TARGET") -> str:
-    return f"  include({_literal(str(folder / CMAKE_FILE))})\n  mlcompopt_apply({target})"
+def cmake_lines(folder: Path) -> str:
+    path = str(folder / CMAKE_FILE)
+    argument = path if shlex.quote(path) == path else _literal(path)
+    return f"  include({argument})\n  mlcompopt_apply(TARGET)"
 
 
 def flag_lines(tuning: Tuning, folder: Path) -> str:

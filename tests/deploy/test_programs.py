@@ -181,8 +181,21 @@ def test_the_cmake_file_applies_a_policy_and_follows_it(built, tmp_path, kind, g
         assert sizes[-1] == foretold(original, policy)
     assert len(set(sizes)) == 3
 
-    export(flags_policy("thin"), "cmake", source / "size $x")
-    assert re.search(r"ThinLTO, so it steps\s+aside", run("cmake", "build", cwd=source).stderr)
+
+def test_the_cmake_file_knows_the_kind_of_build(tmp_path):
+    projects.write_sources(tmp_path)
+    (tmp_path / "CMakeLists.txt").write_text(_CMAKE)
+    (tmp_path / "lib" / "CMakeLists.txt").write_text(_LIBRARY)
+    env = {"CC": require("gcc"), "CXX": require("clang++-22")}
+
+    def fits(kind, *settings):
+        export(flags_policy(kind), "cmake", tmp_path / "size $x")
+        said = run(require("cmake"), "-Bbuild", *settings, cwd=tmp_path, env=env).stderr
+        return not re.search(r"steps\s+aside", said)
+
+    assert fits("plain") and not fits("full")
+    assert fits("full", "-DCMAKE_BUILD_TYPE=MinSizeRel", "-DCMAKE_CXX_FLAGS_MINSIZEREL=-flto")
+    assert fits("thin", "-DCMAKE_INTERPROCEDURAL_OPTIMIZATION=ON") and not fits("plain")
 
 
 def test_exports_refuse_what_they_cant_hold(tmp_path):
