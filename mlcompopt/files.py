@@ -100,6 +100,15 @@ def _blank(match: re.Match[str]) -> str:
     return match[1] or "\n".join(" " * len(line) for line in match[0].split("\n"))
 
 
+def refuse_newer(path: Path, version: int, newest: int) -> None:
+    """Raises `UserError` if a later release wrote the file, which must not be half understood."""
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this mlcompopt reads up to {newest}. "
+            "Upgrade mlcompopt."
+        )
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Replaces `path`, so that a kill or a full disk leaves the old content or the new."""
     partial = path.with_name(f".{path.name}.{threading.get_native_id()}.partial")

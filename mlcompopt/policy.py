@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_json, write_atomically
+from mlcompopt.files import read_json, refuse_newer, write_atomically
 from mlcompopt.tuning import FORMAT_VERSION, Tuning
 
 FILE_NAME = "policy.json"
@@ -133,11 +133,7 @@ class Policy:
     def from_stored(cls, stored: Any, file: Path) -> Self:
         """Checks and takes the parsed content of `file`."""
         try:
-            if stored["version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{file} has format version {stored['version']}, and this mlcompopt reads up "
-                    f"to {FORMAT_VERSION}. Upgrade mlcompopt."
-                )
+            refuse_newer(file, stored["version"], FORMAT_VERSION)
             return cls._parse(stored)
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error

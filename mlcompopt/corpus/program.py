@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_json, write_json
+from mlcompopt.files import read_json, refuse_newer, write_json
 from mlcompopt.llvm.program import Recipe
 from mlcompopt.tuning import KINDS, Kind
 
@@ -57,11 +57,7 @@ class Program:
             return None
         stored = read_json(path)
         try:
-            if stored["version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {stored['version']}, and this mlcompopt reads up "
-                    f"to {FORMAT_VERSION}. Upgrade mlcompopt."
-                )
+            refuse_newer(path, stored["version"], FORMAT_VERSION)
             inputs = tuple(map(_inside, stored["inputs"]))
             return cls(folder, str(stored["name"]), _recipe(stored), inputs, str(stored["clang"]))
         except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from mlcompopt import faults
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_json, write_json
+from mlcompopt.files import read_json, refuse_newer, write_json
 from mlcompopt.frame import RunFrame
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.shrinking.choices import NETWORK, PIPELINE
@@ -42,11 +42,7 @@ class Record:
             return cls()
         stored = read_json(path)
         try:
-            if (version := stored.pop("version")) > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {version}, and this mlcompopt reads up to "
-                    f"{FORMAT_VERSION}. Upgrade mlcompopt."
-                )
+            refuse_newer(path, stored.pop("version"), FORMAT_VERSION)
             record = cls(**stored | {"switches": [Switch(*each) for each in stored["switches"]]})
         except (AttributeError, LookupError, TypeError) as error:
             raise UserError(f"{path} is damaged. Delete it; the policies stay.") from error

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from mlcompopt.errors import UserError
-from mlcompopt.files import write_atomically
+from mlcompopt.files import refuse_newer, write_atomically
 from mlcompopt.training.replay import Arrays
 
 FORMAT_VERSION = 1
@@ -60,11 +60,7 @@ class Checkpoint:
                 arrays = dict(archive)
             arrays.pop("allow_pickle", None)  # numpy before 2.2 stored that argument of `savez`.
             header = json.loads(str(arrays.pop("header")))
-            if (version := header.pop("version")) > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {version}, and this mlcompopt reads up to "
-                    f"{FORMAT_VERSION}. Upgrade mlcompopt."
-                )
+            refuse_newer(path, header.pop("version"), FORMAT_VERSION)
             parts: dict[str, Arrays] = {}
             for key, array in arrays.items():
                 part, name = key.split("/")

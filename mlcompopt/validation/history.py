@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlcompopt.errors import UserError
+from mlcompopt.files import refuse_newer
 from mlcompopt.policy import Policy
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation.report import FORMAT_VERSION, Report
@@ -32,11 +33,7 @@ def read_reports(root_dir: Path) -> Iterator[Report]:
                 continue
             try:
                 line = json.loads(text)
-                if line["version"] > FORMAT_VERSION:
-                    raise UserError(
-                        f"{path} has format version {line['version']}, and this mlcompopt reads "
-                        f"up to {FORMAT_VERSION}. Upgrade mlcompopt."
-                    )
+                refuse_newer(path, line["version"], FORMAT_VERSION)
                 yield Report.from_json(line)
             except (LookupError, TypeError, ValueError):
                 _log.warning("Line %d of %s is no report, and is ignored.", number, path)
