@@ -1,6 +1,7 @@
 """Reading small text files as people write them, and replacing files atomically."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
@@ -40,6 +41,11 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+
+
+def file_digest(path: str | os.PathLike[str]) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:

@@ -26,6 +26,7 @@ from mlcompopt.pool import Call, CpuPlan, PoolError, ResourceProfiler, WorkerPoo
 from mlcompopt.reporting import Progress, Scalars, findings, write_report
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.validation import Report, ValidationRunner, evaluate
+from mlcompopt.validation.explanation import explain
 from mlcompopt.validation.history import set_aside_best
 from mlcompopt.validation.program_scoring import ProgramScorer
 from mlcompopt.validation.programs import ProgramBuilder, Settle
@@ -176,6 +177,9 @@ class RunFrame:
                     progress=tick,
                 )
             write_json(self.folder.test, report.to_json())
+        best = Policy.load(self.folder.best_policy)
+        if learnt := explain(best, self.validation_corpora or self.training_corpora, self.run):
+            self.describe(explanation=dataclasses.asdict(learnt))
         self._write_stats()
         write_report(self.folder.root)
 

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from mlcompopt import builtin
 from mlcompopt.errors import UserError
 from mlcompopt.files import read_json, refuse_newer, write_atomically
-from mlcompopt.tuning import FORMAT_VERSION, Tuning
+from mlcompopt.tuning import FORMAT_VERSION, Kind, Tuning
 
 FILE_NAME = "policy.json"
 
@@ -94,6 +95,10 @@ class Policy:
 
         return logit
 
+    def without_network(self) -> "Policy":
+        """Its options alone, in the passes that lld runs by itself."""
+        return Policy((), (), self.compiler, self.step, tuning=self.tuning._replace(pipeline=""))
+
     def to_bytes(self) -> bytes:
         """The content of the policy's file, with a line for each option and each answer."""
         layers = [{"weights": w.tolist(), "biases": b.tolist()} for w, b in self.layers]
@@ -120,12 +125,13 @@ class Policy:
         partial.rename(folder)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads a policy from its folder or its file."""
+    def load(cls, path: str | os.PathLike[str], kind: Kind = "plain") -> Self:
+        """Reads a policy from its folder or its file. `builtin` is the shipped one for `kind`."""
+        path = builtin.named(path, kind) or path
         file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)
         if not os.path.exists(file):
             raise UserError(
-                f"There is no policy at {path}. Give the best_policy folder of a training run."
+                f"There is no policy at {path}. Give a run's best_policy folder, or `builtin`."
             )
         return cls.from_stored(read_json(file), file)
 

@@ -16,6 +16,7 @@ KINDS: dict[Kind, str] = {"plain": "no LTO", "thin": "ThinLTO", "full": "full LT
 NETWORK_PIPELINES: dict[Kind, str] = {"plain": "", "thin": "", "full": "default<Oz>"}
 """The passes under which a network gets to decide. A full-LTO link's own ask no advisor."""
 
+_FOR_OWN_PASSES = ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-fthinlto-index")
 _ANSWERS = {"inline": True, "call": False}
 _LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
 
@@ -122,6 +123,15 @@ def kind_of(flags: Iterable[str]) -> Kind:
         elif flag.partition("=")[0] == "-flto":
             kind = "thin" if flag == "-flto=thin" else "full"
     return kind
+
+
+def needing_own_passes(flags: Iterable[str]) -> str | None:
+    """The first of a compiler's flags that needs passes which a policy's link doesn't run."""
+    for flag in flags:
+        name, _, values = flag.partition("=")
+        if name in _FOR_OWN_PASSES or (name == "-fsanitize" and ",cfi" in f",{values}"):
+            return flag
+    return None
 
 
 def _for_llvm(options: Iterable[str]) -> list[str]:

@@ -103,3 +103,9 @@ def test_a_run_folder_of_the_release_resumes(release, train_corpus, held_out_cor
     new_best = [line for line in now if line["best"]][-1]
     assert new_best["policy_linked_size"] <= best["policy_linked_size"]
     assert Policy.load(tmp_path / "best_policy").step == new_best["step"]
+
+
+def test_every_binding_of_the_release_parses(release):
+    code = "import sys, mlcompopt.api; from mlcompopt import config; config.load(sys.argv[1:])"
+    code += "; from mlcompopt.training.settings import *; WarmStart(), Collection(), Learning()"
+    subprocess.run([sys.executable, "-c", code, release / "gin_configs/defaults.gin"], check=True)

@@ -150,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=["shrink", "train"])
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
-    usual = [name for name in PROGRAMS if name != "vim"]
+    usual = ["ninja", "yaml-cpp", "lua", "bzip2", "firmware", "jsoncpp", "mujs"]
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=usual)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--time_budget", type=float, default=600)

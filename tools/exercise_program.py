@@ -65,7 +65,7 @@ def works(name: str, binary: Path) -> bool:
             text = b"".join(b"%d squared is %d\n" % (n, n * n) for n in range(20000))
             packed = output(binary, "-c", given=text)
             return bz2.decompress(packed) == text == output(binary, "-dc", given=packed)
-        case "firmware":
+        case "firmware" | "endpoint":
             board = ["-M", "mps2-an386", "-display", "none", "-nic", "none", "-semihosting"]
             return output("qemu-system-arm", *board, "-kernel", binary) == b""
         case "jsoncpp":
@@ -78,6 +78,18 @@ def works(name: str, binary: Path) -> bool:
             counts, *rest = output(binary, "in.js").split()
             expected = {"a": 3, "b": 2, "c": 1, "error": "TypeError"}
             return json.loads(counts) == expected and rest == [b"123", b"0.333", b"949363200000"]
+        case "cpptoml":
+            parsed = json.loads(output(binary, given=b'a = 7\n[b]\nc = "d"\n'))
+            c = {"type": "string", "value": "d"}
+            return parsed == {"a": {"type": "integer", "value": "7"}, "b": {"c": c}}
+        case "lzip":
+            text = b"".join(b"%d squared is %d\n" % (n, n * n) for n in range(20000))
+            packed = output(binary, "-c", given=text)
+            return len(packed) < len(text) / 3 and output(binary, "-dc", given=packed) == text
+        case "gperf":
+            words = [b"if", b"else", b"while", b"return", b"for"]
+            table = output(binary, given=b"\n".join(words) + b"\n")
+            return b"TOTAL_KEYWORDS 5" in table and all(b'"%s"' % word in table for word in words)
         case "vim":
             Path("in.txt").write_text("pear 3\napple 1\nfig 2\n")
             edits = ["sort", r"%s/\d/\=submatch(0) * 7/", "normal ggyyGp", "wq"]

@@ -14,6 +14,7 @@ TOOLS = Path(__file__).absolute().parent
 KINDS = {"plain": [], "thin": ["-flto=thin"], "full": ["-flto"]}
 SECTIONS = ["-DNDEBUG", "-w", "-ffunction-sections", "-fdata-sections"]
 _CORTEX_M4F = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+_GCC = ["arm-none-eabi-g++", *_CORTEX_M4F, "--specs=nano.specs"]
 _BARE_CXX = ["-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]
 
 
@@ -49,7 +50,7 @@ PROGRAMS = {
     "firmware": Recipe(
         "firmware",
         [
-            *("tools/firmware/*.c", "tools/firmware/*.cpp", "tinyxml2/tinyxml2.cpp"),
+            *("tools/firmware/startup.c", "tools/firmware/main.cpp", "tinyxml2/tinyxml2.cpp"),
             *("double-conversion/double-conversion/*.cc", "cjson/cJSON.c", "lz4/lib/lz4.c"),
         ],
         ["string-to-double.cc"],  # It would bring in all of libstdc++'s locales.
@@ -61,6 +62,24 @@ PROGRAMS = {
         includes=["libjsoncpp/include"],
     ),
     "mujs": Recipe("C", ["mujs/*.c"], ["one.c", "pp.c"], libraries=["-lm"]),
+    "cpptoml": Recipe("C++", ["cpptoml/examples/parse_stdin.cpp"], includes=["cpptoml/include"]),
+    "lzip": Recipe("C++", ["lzip/*.cc"], flags=['-DPROGVERSION="1"']),
+    "gperf": Recipe(
+        "C++",
+        ["gperf/src/*.cc", "gperf/lib/*.cc"],
+        includes=["gperf", "gperf/src", "gperf/lib"],
+        flags=["-std=c++14"],
+        configure=[["./configure"]],
+    ),
+    "endpoint": Recipe(
+        "firmware",
+        [
+            *("tools/firmware/startup.c", "tools/firmware/endpoint.cpp"),
+            *("pugixml/src/pugixml.cpp", "http-parser/http_parser.c"),
+        ],
+        includes=["pugixml/src", "http-parser"],
+        flags=["-DPUGIXML_NO_STL", "-DPUGIXML_NO_EXCEPTIONS"],
+    ),
     "vim": Recipe(
         "C",
         [
@@ -156,14 +175,17 @@ def _flags(recipe: Recipe, clang: str) -> tuple[list[str], list[str], list[str]]
     if clang.endswith("gcc"):
         specs = ["--specs=nano.specs", "--specs=nosys.specs", "-nostartfiles"]
         return ["-Os", *_CORTEX_M4F, specs[0]], [script, *specs[1:], "-Wl,--gc-sections"], []
-    gcc = ["arm-none-eabi-g++", *_CORTEX_M4F, "--specs=nano.specs"]
-    search = run([*gcc, "-E", "-v", "-xc++", os.devnull]).partition("<...> search starts here:")[2]
+    names = ("stdc++_nano", "m", "c_nano", "nosys", "gcc")
+    libraries = [run([*_GCC, f"-print-file-name=lib{name}.a"]).strip() for name in names]
+    return cortex_flags(), [*lld, "-nostdlib", script, "-Wl,--target2=rel"], libraries
+
+
+def cortex_flags() -> list[str]:
+    """Clang's flags for a Cortex-M4F, with the headers of GCC's newlib-nano and libstdc++."""
+    search = run([*_GCC, "-E", "-v", "-xc++", os.devnull]).partition("<...> search starts here:")[2]
     headers = [Path(word).resolve() for word in search.partition("End of")[0].split()]
     flags = ["-Oz", "--target=arm-none-eabi", *_CORTEX_M4F, "-fshort-enums", "-nostdlibinc"]
-    flags += [f"-isystem{folder}" for folder in headers if "gcc" not in folder.parts]
-    names = ("stdc++_nano", "m", "c_nano", "nosys", "gcc")
-    libraries = [run([*gcc, f"-print-file-name=lib{name}.a"]).strip() for name in names]
-    return flags, [*lld, "-nostdlib", script, "-Wl,--target2=rel"], libraries
+    return flags + [f"-isystem{folder}" for folder in headers if "gcc" not in folder.parts]
 
 
 def _find(pattern: str, work: Path) -> list[Path]:

@@ -75,7 +75,7 @@ def shrink(
         network=network,
         exempt_functions=exempt_functions,
         exempt_files=exempt_files,
-        start=None if policy_path is None else Policy.load(policy_path),
+        start=None if policy_path is None else Policy.load(policy_path, corpus.kind),
     )
     shrinking.shrink(request, workers.pool_maker(toolchain))
     return RunRecord.read(request.root_dir).best
@@ -114,7 +114,8 @@ def evaluate(
 ) -> Report:
     """Scores a stored policy against plain clang."""
     config.load(bindings=gin)
-    corpora, policy = open_corpora(_listed(data_path)), Policy.load(policy_path)
+    corpora = open_corpora(_listed(data_path))
+    policy = Policy.load(policy_path, corpora[0].kind if corpora else "plain")
     toolchain = toolchain_for(corpora, clang_path)
     with workers.open(toolchain) as pool:
         return validation.evaluate(pool, toolchain, corpora, policy)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def define_flags() -> None:
     flags.DEFINE_multi_string("data_path", [], "A corpus, linked on its own. Repeatable.")
-    flags.DEFINE_string("policy_path", None, "A policy, such as a run's best_policy folder.")
+    flags.DEFINE_string("policy_path", None, "A run's best_policy folder, or `builtin`.")
     flags.DEFINE_string(
         "output_path", None, "A .json file for the totals, or a .csv file with a row per module."
     )
@@ -62,7 +62,7 @@ def run() -> None:
 
     settings.load_gin()
     corpora = open_corpora(data_paths)
-    policy = Policy.load(policy_path)
+    policy = Policy.load(policy_path, corpora[0].kind)
     toolchain = toolchain_for(corpora, options.FLAGS.clang_path)
     log = logging.getLogger(__name__)
     log.info("Compiler: %s", toolchain)

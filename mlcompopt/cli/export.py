@@ -19,7 +19,11 @@ from mlcompopt.cli import options
 
 
 def define_flags() -> None:
-    flags.DEFINE_string("policy_path", None, "The best_policy folder of a run.")
+    flags.DEFINE_string(
+        "policy_path",
+        None,
+        "A run's best_policy folder, `builtin`, `builtin:thin` or `builtin:full`.",
+    )
     flags.DEFINE_enum(
         "format", "plugin", ["plugin", "saved_model", "tflite", "cmake", "flags"], "What to write."
     )
@@ -33,11 +37,15 @@ def run() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("absl").setLevel(logging.ERROR)  # TensorFlow narrates its saves there.
 
+    from mlcompopt import builtin
     from mlcompopt.deploy.build_files import cmake_lines, flag_lines, has_flags
     from mlcompopt.deploy.exporting import export
     from mlcompopt.policy import Policy
+    from mlcompopt.tuning import KINDS
 
-    policy = Policy.load(source)
+    policy, shipped = Policy.load(source), builtin.named(source, "plain")
+    if shipped and form == "flags":
+        policy = policy.without_network()
     export(policy, form, folder)
     path = shlex.quote(str(folder))
     advice = {
@@ -50,8 +58,15 @@ def run() -> None:
         f"  -mllvm -enable-ml-inliner=development -mllvm -ml-inliner-model-under-training={path}",
     }
     trained = f", made with {policy.compiler}" if policy.compiler else ""
-    print(f"Exported the policy of round {policy.step}{trained}.\n{advice[form]}")
     tuning = policy.tuning
+    if shipped:
+        what = "options of the builtin policy" if form == "flags" else "builtin policy"
+        print(f"Exported the {what} for a build with {KINDS[tuning.build or 'plain']}.")
+        if tuning.build == "plain":
+            print("For LTO, export builtin:thin or builtin:full.")
+    else:
+        print(f"Exported the policy of round {policy.step}{trained}.")
+    print(advice[form])
     if form == "plugin" and tuning.build not in (None, "plain"):
         plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
         print(f"The policy decides in the link, so that is where it goes:\n  {plugin}")

@@ -61,7 +61,9 @@ def run() -> None:
 
     settings.load_gin()
     check = None if FLAGS.check_command is None else Check.parse(FLAGS.check_command)
-    start = FLAGS.policy_path and Policy.load(options.as_path(FLAGS.policy_path))
+    start = FLAGS.policy_path and options.as_path(FLAGS.policy_path)
+    if start:
+        Policy.load(start)  # A wrong path is refused before the extraction.
     folder = RunFolder(root_dir)
     if names_build:
         with folder.claim():
@@ -80,7 +82,7 @@ def run() -> None:
         network=FLAGS.network,
         exempt_functions=FLAGS.exempt_functions,
         exempt_files=FLAGS.exempt_files,
-        start=start or None,
+        start=Policy.load(start, corpus.kind) if start else None,
         started=started,
     )
     if not names_build:

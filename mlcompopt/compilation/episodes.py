@@ -40,9 +40,9 @@ def build_episode(
         flipped=flipped,
         sites=np.array(sites, np.int64).reshape(-1, 2),
         inlined=np.array(inlined, np.int64).reshape(-1, 2),
-        functions={_key(name): weight.size for name, weight in weights.items()},
-        mergeable=frozenset(map(_key, shared)),
-        copies={_key(name): w.copies for name, w in weights.items() if w.copies > 1},
+        functions={key_of(name): weight.size for name, weight in weights.items()},
+        mergeable=frozenset(map(key_of, shared)),
+        copies={key_of(name): w.copies for name, w in weights.items() if w.copies > 1},
     )
 
 
@@ -60,7 +60,7 @@ def _match(
     sites: list[tuple[int, int]] = []
     inlined = []
     for remark in calls(remarks):
-        site = _key(remark.caller), _key(remark.callee)
+        site = key_of(remark.caller), key_of(remark.callee)
         if remark.inlined:
             inlined.append(site)
         at = len(sites)
@@ -76,6 +76,7 @@ def _match(
 
 
 @functools.lru_cache(1 << 14)
-def _key(symbol: str) -> int:
+def key_of(symbol: str) -> int:
+    """What an episode calls a function."""
     digest = hashlib.blake2b(os.fsencode(symbol), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

@@ -1,7 +1,6 @@
 """Tells whether the files that a corpus was made from have changed since."""
 
 import contextlib
-import hashlib
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from mlcompopt.corpus.reader import Corpus
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_json, write_json
+from mlcompopt.files import file_digest, read_json, write_json
 
 FILE_NAME = "sources.json"
 
@@ -54,5 +53,4 @@ def warn_if_stale(corpora: Sequence[Corpus]) -> None:
 
 
 def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return file_digest(path).hex()[:32]

@@ -15,6 +15,7 @@ from pathlib import Path
 from mlcompopt.corpus.database import Entry, invocation_of
 from mlcompopt.corpus.link_command import LinkCommand, output_of
 from mlcompopt.errors import UserError
+from mlcompopt.files import file_digest
 from mlcompopt.llvm.archive import archive_of, is_archive, read_archive
 from mlcompopt.words import response_file_bytes, split_words
 
@@ -145,6 +146,6 @@ def _slots(
 
 
 def _digest(path: str) -> bytes | None:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    with contextlib.suppress(OSError):
+        return file_digest(path)
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_json, refuse_newer, write_json
+from mlcompopt.files import file_digest, read_json, refuse_newer, write_json
 from mlcompopt.llvm.program import Recipe
 from mlcompopt.tuning import KINDS, Kind
 
@@ -39,8 +39,7 @@ class Program:
         """Stands for the link's arguments and the content of all its inputs."""
         state = hashlib.sha256(ascii(self.recipe).encode())
         for path in self.files.values():
-            with path.open("rb") as file:
-                state.update(hashlib.file_digest(file, "sha256").digest())
+            state.update(file_digest(path))
         return state.hexdigest()
 
     def save(self) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from mlcompopt.corpus.command import Command, FlagEdits
 from mlcompopt.corpus.program import Program
 from mlcompopt.errors import UserError
-from mlcompopt.files import read_bytes, read_json
+from mlcompopt.files import file_digest, read_bytes, read_json
 from mlcompopt.llvm.bitcode import C_LANGUAGES, is_c
 from mlcompopt.tuning import Kind, kind_of
 from mlcompopt.words import MAX_COMMAND_BYTES
@@ -85,8 +85,7 @@ class Module:
         for path in filter(None, (self.bitcode, self.thinlto_index)):
             _regular_size(path)
             try:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(file_digest(path))
             except OSError as error:
                 raise _unreadable(path, error.strerror) from error
         return digest.hexdigest()

@@ -22,13 +22,7 @@ from mlcompopt.llvm import Toolchain, ToolError
 from mlcompopt.llvm.elf import Elf, program_size
 from mlcompopt.llvm.process import Spawner, run_tool
 from mlcompopt.llvm.program import OUTPUT, Recipe, lay_out, link_program, program_linker
-from mlcompopt.tuning import Kind, kind_of
-
-# A link that takes its passes from a policy lacks those that these need.
-_UNSUPPORTED = re.compile(
-    r"-f(whole-program-vtables|virtual-function-elimination|thinlto-index=.*)"
-    r"|-fsanitize=(.*,)?cfi.*"
-)
+from mlcompopt.tuning import Kind, kind_of, needing_own_passes
 
 
 @dataclass(frozen=True)
@@ -52,7 +46,7 @@ def kind_of_program(entries: Sequence[Entry]) -> Kind:
         flags = invocation_of(entry).flags
         if (kind := kind_of(flags)) != "plain":
             kinds[kind] += 1
-            if flag := next(filter(_UNSUPPORTED.fullmatch, flags), None):
+            if flag := needing_own_passes(flags):
                 raise UserError(
                     f"{entry.file} is built with {flag}, which needs passes that a link under a "
                     "policy doesn't run. Build without it, or extract without the link."

@@ -9,6 +9,7 @@ from mlcompopt.llvm.versions import adapted
 from mlcompopt.tuning import KINDS
 
 Wrap = Callable[[Sequence[str], list[str]], list[str]]
+_TYPE_TESTS = (b"llvm.type.test", b"llvm.public.type.test", b"llvm.type.checked.load")
 
 
 def apply(
@@ -16,9 +17,7 @@ def apply(
 ) -> tuple[list[str], Wrap | None]:
     """The flags to add, and if the network is to decide, how to spell the channel's flags."""
     tuning = policy.tuning
-    kind = "thin" if request.is_back_end else request.kind
-    if kind == "plain" and not request.sources:  # A link of bitcode, which doesn't say its kind.
-        kind = tuning.build if tuning.build in ("thin", "full") else "full"
+    kind = request.build or (tuning.build if tuning.build in ("thin", "full") else "full")
     if tuning.build is None:
         if kind != "plain" and not request.is_back_end:
             say(
@@ -46,7 +45,11 @@ def apply(
     if wrap and policy.skips_c and request.is_all_c():
         wrap = None
     if request.links and tuning.build in ("thin", "full"):
-        if _links_with_lld(argv):
+        if tuning.pipeline and (
+            request.needs_own_passes or any(map(_tests_types, request.objects))
+        ):
+            say("CFI and whole-program vtables need lld's own passes, so the policy steps aside.")
+        elif _links_with_lld(argv):
             flags += for_linker(argv, tuning.link_flags(kind, policy.has_network))
             wrap = for_linker
         else:
@@ -57,6 +60,20 @@ def apply(
 def clang_of(argv: Sequence[str]) -> Sequence[str]:
     """The words that start the compiler: the wheel's takes two."""
     return argv[: 2 if argv[1:2] == ["clang"] else 1]
+
+
+def _tests_types(name: str) -> bool:
+    """Whether an object or a library was compiled for CFI or whole-program vtables."""
+    import mmap
+
+    try:
+        with open(name, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as f:
+            content = mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # The link will say what is wrong with it, if anything is.
+        return False
+    with content:
+        has_bitcode = content[:4] in (b"BC\xc0\xde", b"!<ar")
+        return has_bitcode and any(content.find(call) >= 0 for call in _TYPE_TESTS)
 
 
 def _links_with_lld(argv: Sequence[str]) -> bool:

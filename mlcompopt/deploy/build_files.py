@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlcompopt.deploy.command_line import for_compiler, for_linker
 from mlcompopt.errors import UserError
-from mlcompopt.llvm.versions import major_in
+from mlcompopt.llvm.versions import majors_in
 from mlcompopt.policy import Policy
 from mlcompopt.tuning import KINDS, Tuning
 from mlcompopt.words import response_file_bytes
@@ -47,7 +47,7 @@ def write_cmake(policy: Policy, folder: Path) -> None:
         kind=KINDS.get(tuning.build or "plain"),
         lto=tuning.build not in (None, "plain"),
         build=tuning.build or "plain",
-        major=major_in(policy.compiler) or "",
+        majors=majors_in(policy.compiler),
         stored=policy.to_bytes().decode() if policy.layers else "",
         link=_link_text(tuning),
         compile=_compile_text(tuning, ""),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlcompopt.tuning import Kind, kind_of
+from mlcompopt.tuning import Kind, kind_of, needing_own_passes
 
 # fmt: off
 _STOPS_EARLY = frozenset({
@@ -39,6 +39,15 @@ class Request(NamedTuple):
     languages: tuple[str, ...] = ()
     """For each source, what `-x` or the driver's mode says, or `none`."""
     links: bool = False
+    needs_own_passes: bool = False
+    """Whether it asks for something that only lld's own passes provide."""
+
+    @property
+    def build(self) -> Kind | None:
+        """The kind of build that it is part of. A link of bitcode without -flto doesn't say."""
+        if self.is_back_end:
+            return "thin"
+        return self.kind if self.sources or self.kind != "plain" else None
 
     def is_all_c(self) -> bool:
         from pathlib import Path
@@ -84,7 +93,8 @@ def read(argv: Sequence[str]) -> Request:
     links = bool(found or others) and _MAKES_NO_PROGRAM.isdisjoint(arguments)
     objects = tuple(others) if links else ()
     kind = kind_of(arguments)
-    return Request(tuple(found), objects, kind, is_back_end, tuple(found.values()), links)
+    languages, own = tuple(found.values()), links and bool(needing_own_passes(arguments))
+    return Request(tuple(found), objects, kind, is_back_end, languages, links, own)
 
 
 def for_compiler(argv: Sequence[str], flags: Sequence[str]) -> list[str]:

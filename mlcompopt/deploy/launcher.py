@@ -2,7 +2,8 @@
 
 Runs a compile or an LTO link under the policy in DIR. Other commands run unchanged.
 
-  DIR       the best_policy folder of a run, or `none` for plain clang
+  DIR       the best_policy folder of a run, `builtin` for the policy that came with mlcompopt,
+            or `none` for plain clang
   COMPILER  clang 19 or later; `wheel` and `wheel++` are the clang that came with mlcompopt
 """
 
@@ -11,6 +12,7 @@ import os
 import signal
 import sys
 
+from mlcompopt import builtin
 from mlcompopt.deploy import command_line
 from mlcompopt.errors import UserError
 from mlcompopt.llvm.wheel import with_wheel
@@ -53,7 +55,7 @@ def _launch(argv: list[str]) -> int:
     request = command_line.read(argv)
     if not (request.sources or (setting and _is_lto_link(request))):
         return _become(argv)
-    file = _find_policy(setting)
+    file = builtin.named(setting, request.build or "full") or _find_policy(setting)
     program = command_line.real_name(argv[0])
 
     from mlcompopt.deploy import caches
@@ -104,7 +106,7 @@ def _find_policy(setting: str) -> str:
     if not setting:
         raise UserError(
             "MLCOMPOPT_POLICY is not set. Set it to the best_policy folder of a training run, "
-            "or to `none` to compile without a policy."
+            "to `builtin`, or to `none` to compile without a policy."
         )
     path = os.path.abspath(os.path.expanduser(setting))
     file = os.path.join(path, "policy.json") if os.path.isdir(path) else path

@@ -16,6 +16,9 @@ _IDENTIFICATION_BLOCK, _STRING_TABLE_BLOCK, _SYMBOL_TABLE_BLOCK = 13, 23, 25
 _MAX_BLOCKS = 16
 _WORDS = struct.Struct("<II")
 _SOURCE_NAME_AT = 52  # In the symbol table's header: a place in the string table, and a length.
+_SYMBOLS_AT = 28  # There too: their place in the symbol table, and their number.
+_SYMBOL = struct.Struct("<II12xI")  # A name's place and length, and flags.
+_UNDEFINED, _WEAK, _EXECUTABLE = 1 << 3, 1 << 4, 1 << 13
 _CHAR6 = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._"
 
 
@@ -62,6 +65,26 @@ def symbol_names(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(_blobs(file).get(_STRING_TABLE_BLOCK, 0))
         return os.fsdecode(file.read())
+
+
+def mergeable_functions(path: Path) -> list[str]:
+    """Those that the module defines, and others may too. None if it has no symbol table."""
+    with path.open("rb") as file:
+        blobs = _blobs(file)
+        try:
+            file.seek(blobs[_STRING_TABLE_BLOCK])
+            names = file.read()
+            file.seek(blobs[_SYMBOL_TABLE_BLOCK])
+            table = file.read()
+            place, count = _WORDS.unpack_from(table, _SYMBOLS_AT)
+            symbols = _SYMBOL.iter_unpack(table[place : place + count * _SYMBOL.size])
+        except (KeyError, struct.error):
+            return []
+    return [
+        os.fsdecode(names[start : start + length])
+        for start, length, flags in symbols
+        if flags & (_UNDEFINED | _WEAK | _EXECUTABLE) == _WEAK | _EXECUTABLE
+    ]
 
 
 def _blobs(file: BinaryIO) -> dict[int, int]:

@@ -16,6 +16,12 @@ def major_in(version: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def majors_in(version: str) -> range:
+    """Those that a policy's `compiler` names: none, one, or as in `clang version 19 to 22`."""
+    found = re.search(r"clang version (\d+)(?: to (\d\d?)\b)?", version)
+    return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+
+
 def major_of(clang: Sequence[str]) -> int | None:
     """Of the clang that a command starts with. Its path usually tells, which spares a run."""
     import shutil
@@ -30,8 +36,8 @@ def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tunin
     """The tuning less the options that `clang` lacks, and a warning if it is of another LLVM."""
     if tuning == Tuning(tuning.build, pipeline=tuning.pipeline):
         return tuning, ""
-    wanted, major = major_in(made_with), major_of(clang)
-    if None in (wanted, major) or wanted == major:
+    wanted, major = majors_in(made_with), major_of(clang)
+    if not wanted or major is None or major in wanted:
         return tuning, ""
     listing = _output([*clang, "-mllvm", "-help-list-hidden", "-c", "-xc", os.devnull])
     known = set(re.findall(r"(?m)^ +--?([\w-]+)", listing))
@@ -40,7 +46,7 @@ def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tunin
         return tuple(each for each in options if each.lstrip("-").partition("=")[0] in known)
 
     warning = (
-        f"The policy was made with clang {wanted}, and this is clang {major}. Options that it "
+        f"The policy was made with clang {wanted[-1]}, and this is clang {major}. Options that it "
         "lacks are left out, and the rest may gain less. Run `mlcompopt shrink` again with it."
     )
     return tuning._replace(

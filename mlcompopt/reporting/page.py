@@ -9,6 +9,7 @@ from typing import Any
 from mlcompopt.files import write_atomically
 from mlcompopt.reporting import findings
 from mlcompopt.reporting.record import RunRecord
+from mlcompopt.validation.explanation import Explanation
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ def write_report(root_dir: Path) -> Path:
         run=run,
         name=root_dir.absolute().name,
         findings=findings,
+        learnt=_explanation(run),
         validation_curve=charts.validation_curve(run) if run.reports else None,
         training_curve=charts.training_curve(rounds) if rounds else None,
         timeline=timeline,
@@ -43,6 +45,13 @@ def write_report(root_dir: Path) -> Path:
     path = run.folder.report
     write_atomically(path, page.encode(errors="backslashreplace"))
     return path
+
+
+def _explanation(run: RunRecord) -> Explanation | None:
+    try:
+        return Explanation.from_json(run.facts["explanation"])
+    except (LookupError, TypeError):  # The run has no network, or has yet to finish.
+        return None
 
 
 def _shares(seconds: Mapping[str, Any]) -> dict[str, float]:

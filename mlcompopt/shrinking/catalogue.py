@@ -12,7 +12,7 @@ from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.validation.programs import ProgramBuilder
 
 # Each of these turns an optimisation off, or moves a limit or a cost that it goes by.
-_IR = {
+IR_OPTIONS = {
     "-enable-pre=false": 0.2,
     "-enable-load-pre=false": 0.15,
     "-enable-load-in-loop-pre=false": 0.02,
@@ -41,7 +41,7 @@ _IR = {
     "-opt-disable=jump-threading": 0.08,
     "-opt-disable=argpromotion": 0.02,
 }
-_CODE = {
+CODE_OPTIONS = {
     "-disable-machine-licm": 0.5,
     "-disable-phi-elim-edge-splitting": 0.25,
     "-disable-lsr": 0.2,
@@ -138,7 +138,7 @@ class Move:
 def moves_for(request: Shrinking, builder: ProgramBuilder) -> list[Move]:
     arguments = next(iter(builder.jobs.values())).command.arguments
     triple = arguments[arguments.index("-triple") + 1] if "-triple" in arguments else ""
-    hopes = _IR | _CODE
+    hopes = IR_OPTIONS | CODE_OPTIONS
     for pattern, own in _BY_TARGET.items():
         hopes |= own if re.match(pattern, triple) else {}
     hopes |= EXPERIMENTAL if request.experimental else {}

@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 
+from mlcompopt import builtin
 from mlcompopt.frame import PoolMaker, RunFrame
 from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
@@ -20,7 +21,7 @@ from mlcompopt.shrinking.network import NetworkLever
 from mlcompopt.shrinking.offers import Offers
 from mlcompopt.shrinking.options import OptionLever
 from mlcompopt.shrinking.record import Record
-from mlcompopt.shrinking.search import Searcher
+from mlcompopt.shrinking.search import BUILTIN, Searcher
 from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.shrinking.switches import Switch, try_switches
 from mlcompopt.validation.scoring import misfit
@@ -72,6 +73,8 @@ def shrink(
             searcher = Searcher(scorer, levers, frame.run, _width(frame, scorer))
             record.restore(searcher, levers)
             searcher.start_from(starts)
+            if request.builtin and "options" in levers and not searcher.best.choices:
+                searcher.start_from([_builtin_start(request)], BUILTIN)
             offers = Offers(frame, scorer, searcher, lambda: record.save(frame, searcher, levers))
             try:
                 stop_reason = _search(request, frame, searcher, offers, deadline)
@@ -143,3 +146,10 @@ def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
             tuning, _ = adapted(policy.tuning, policy.compiler, request.toolchain.clang)
             starts.append(choices_of(dataclasses.replace(policy, tuning=tuning)))
     return starts
+
+
+def _builtin_start(request: Shrinking) -> Choices:
+    """Its options. Its network would slow every trial, so that is left to the network's lever."""
+    policy = Policy.load(builtin.file_of(request.corpus.kind)).without_network()
+    tuning, _ = adapted(policy.tuning, policy.compiler, request.toolchain.clang)
+    return choices_of(dataclasses.replace(policy, tuning=tuning))

@@ -5,6 +5,7 @@ import logging
 import time
 from typing import Any
 
+from mlcompopt.config import configured
 from mlcompopt.errors import MachineError, UserError
 from mlcompopt.frame import RunFrame
 from mlcompopt.policy import Policy
@@ -14,6 +15,7 @@ from mlcompopt.shrinking.settings import Shrinking
 from mlcompopt.training import Run
 from mlcompopt.training.checkpoint import Checkpoint
 from mlcompopt.training.learner import Learner
+from mlcompopt.training.settings import WarmStart
 from mlcompopt.training.trainer import Trainer
 from mlcompopt.tuning import NETWORK_PIPELINES, Tuning
 from mlcompopt.validation.programs import ProgramBuild
@@ -100,6 +102,7 @@ class NetworkLever:
             0,
             request.seed,
             request.cpus,
+            dataclasses.replace(configured(WarmStart), builtin=request.builtin),
         )
         learner = Learner(run.learning, run.toolchain, run.seed)
         trainer = Trainer(run, learner, self._frame)

@@ -13,7 +13,7 @@ from mlcompopt.frame import RunFrame
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.shrinking.choices import NETWORK, PIPELINE
 from mlcompopt.shrinking.lever import Candidate, Lever
-from mlcompopt.shrinking.search import EARLIER, Searcher
+from mlcompopt.shrinking.search import BUILTIN, EARLIER, Searcher
 from mlcompopt.shrinking.switches import Switch
 
 FORMAT_VERSION = 1
@@ -84,6 +84,7 @@ def lever_table(searcher: Searcher, best: Candidate) -> list[tuple[str, int, str
     files = len({key[1] for key in choices if key[0] == "file"})
     rows = [
         ("an earlier policy", gains[EARLIER], ""),
+        ("the builtin policy", gains[BUILTIN], ""),
         ("passes", gains["pipeline"], choices.get(PIPELINE, "")),
         (
             "options",

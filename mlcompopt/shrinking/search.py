@@ -20,7 +20,7 @@ from mlcompopt.shrinking.choices import (
 from mlcompopt.shrinking.lever import Candidate, Find, Lever, Trial, savings
 from mlcompopt.validation.programs import ProgramBuild, Settle
 
-EARLIER = "earlier"
+EARLIER, BUILTIN = "earlier", "builtin"
 _PRESSING = 0.003
 """Finds that promise this share of the program are confirmed at once."""
 _MAX_WAIT = 4
@@ -62,13 +62,13 @@ class Searcher:
         builds = self._scorer.builder.build(list(map(self.policy, choices)), self._settle, seconds)
         return [build if isinstance(build, ProgramBuild) else None for build in builds]
 
-    def start_from(self, starts: Sequence[Choices]) -> None:
-        """Takes the best of these, if it is smaller than plain clang's."""
+    def start_from(self, starts: Sequence[Choices], origin: str = EARLIER) -> None:
+        """Takes the best of these, if it is smaller than the incumbent."""
         starts = [self._without_barred(self._scorer.permitted(start)) for start in starts]
         for choices, build in zip(starts, self.build(starts), strict=True):
             if build and build.size < self.best.build.size and not self._scorer.disturbed(build):
                 self.best = Candidate(choices, build)
-        self._balance(EARLIER)
+        self._balance(origin)
 
     def step(self, closing: bool = False) -> bool:
         """Runs a round of trials, or if `closing` only confirms. False if nothing was left."""

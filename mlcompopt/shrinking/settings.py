@@ -13,6 +13,7 @@ from mlcompopt.errors import UserError
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
 from mlcompopt.pool import CpuPlan
+from mlcompopt.training.settings import WarmStart
 
 LEVERS = ("options", "files", "answers", "levels", "network")
 
@@ -60,6 +61,7 @@ class Shrinking:
     search: Search = field(default_factory=lambda: configured(Search))
     started: float | None = None
     """The `time.monotonic()` from which the budget counts, by default that of calling `shrink`."""
+    builtin: bool = field(default_factory=lambda: configured(WarmStart).builtin)
 
     def __post_init__(self) -> None:
         if self.corpus.program is None:

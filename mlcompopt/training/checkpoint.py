@@ -17,7 +17,8 @@ from mlcompopt.errors import UserError
 from mlcompopt.files import refuse_newer, write_atomically
 from mlcompopt.training.replay import Arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has arrays that are no longer read, and lacks the averaged weights."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Manifest:
     """The linked reduction of each threshold that the warm start tried."""
     origin: str
     """Stands for the compiler and the modules that the collected examples came from."""
+    tuning: dict[str, Any] | None = None
+    """What the run took from the builtin policy besides the network, as a policy stores it."""
 
 
 @dataclass(frozen=True)

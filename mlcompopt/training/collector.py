@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mlcompopt import faults
 from mlcompopt.compilation import Compiler, Episode, Exploration, Job
@@ -21,7 +20,7 @@ from mlcompopt.pool import Call, CallTimeoutError, SharedFile
 from mlcompopt.training.calls import Failures, plain_task, task
 from mlcompopt.training.epochs import Epochs
 from mlcompopt.training.languages import TrainingSet
-from mlcompopt.training.replay import Arrays, Flips, symbols_of
+from mlcompopt.training.replay import Arrays, Flips
 from mlcompopt.training.settings import Collection
 from mlcompopt.validation.store import digest
 
@@ -45,7 +44,6 @@ class Round:
     default_size: int = 0
     greedy_size: int = 0
     flips: list[Flips] = field(default_factory=list)
-    new_modules: list[NDArray[np.int64]] = field(default_factory=list)
 
 
 @dataclass
@@ -196,7 +194,6 @@ class Collector:
         assert greedy is not None
         if self._default_sizes[index] == _UNSEEN:
             self._keys[index] = faults.patiently(lambda: _key(self._modules[index]))
-            result.new_modules.append(symbols_of(greedy, int(self._epochs.corpus_of[index])))
         self._default_sizes[index] = visit.default_size if greedy.decisions else _SILENT
         result.default_size += visit.default_size
         result.greedy_size += greedy.size

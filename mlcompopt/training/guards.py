@@ -42,6 +42,15 @@ def with_veto(layers: Layers, features: Sequence[str], max_cost: float) -> Layer
     return [first, (second, second_biases), *rest]
 
 
+def without_veto(layers: Layers) -> Layers:
+    """Undoes `with_veto`, for a network of two hidden layers or more."""
+    widths = [len(layers[0][0]), *(len(biases) - 1 for _, biases in layers[:-1]), 1]
+    widths[1] -= 1
+    return [
+        (w[: widths[n], : widths[n + 1]], b[: widths[n + 1]]) for n, (w, b) in enumerate(layers)
+    ]
+
+
 def with_margin(layers: Layers, features: Sequence[str], margin: float) -> Layers:
     """Moves the logit by `margin` towards the answer of -Oz, which a sure network can overrule."""
     unit = np.zeros(len(features))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mlcompopt.llvm import Toolchain
 from mlcompopt.policy import Policy
-from mlcompopt.training.guards import with_margin, with_veto
+from mlcompopt.training.guards import Layers, with_margin, with_veto, without_veto
 from mlcompopt.training.replay import Arrays
 from mlcompopt.training.settings import Learning
 
@@ -20,6 +20,8 @@ _IMITATION_RATE = 3e-3
 # Keeps a feature that is nearly constant in the warm start from swamping the rest later.
 _LEAST_SPREAD = 0.5
 _ANCHOR_COST = 200
+_ADOPTED_AGE = 30
+"""The rounds that an adopted network counts as having had, so that the first few don't undo it."""
 _MODULE_FEATURES = ("node_count", "edge_count")
 
 
@@ -36,6 +38,8 @@ class Learner:
         self._centre = np.zeros(len(self.features))
         self._spread = np.ones(len(self.features))
         self._anchors = np.zeros((0, len(toolchain.features)), np.float16)
+        self._averaged: Layers = []
+        self._age = 0
 
     @functools.cached_property
     def network(self) -> "Network":
@@ -47,11 +51,7 @@ class Learner:
 
     def imitate(self, observations: NDArray[Any], targets: NDArray[Any]) -> dict[str, float]:
         """Fixes the standardisation, and fits the network's logits to `targets`."""
-        raw = np.arcsinh(observations)
-        self._centre = raw[:, self._columns].mean(axis=0)
-        self._spread = np.maximum(raw[:, self._columns].std(axis=0), _LEAST_SPREAD)
-        costly = observations[:, self._cost] > _ANCHOR_COST
-        self._anchors = raw[costly & (targets < 0)].astype(np.float16)
+        raw = self._calibrate(observations, targets)
         inputs = self._standardise(raw)
         # Each decision appears twice, once for each answer, weighted by that answer's probability.
         chances = np.exp(-np.logaddexp(0, -targets))
@@ -64,9 +64,23 @@ class Learner:
             self._settings.weight_decay,
             self._jitter(),
         )
+        self._averaged = self.network.layers()
         logits = self.logits(raw)
         accuracy = float(np.mean((logits > 0) == (targets > 0)))
         return {"loss": loss, "entropy": _entropy(logits), "accuracy": accuracy}
+
+    def adopt(self, policy: Policy, observations: NDArray[Any], targets: NDArray[Any]) -> bool:
+        """In place of `imitate`, goes on from a trained policy. False if its shape is another."""
+        layers = without_veto(list(policy.layers))
+        widths = [len(biases) for _, biases in layers[:-1]]
+        if policy.features != self.features or widths != [*self._settings.hidden_layers]:
+            return False
+        self._calibrate(observations, targets)
+        (weights, biases), *rest = layers
+        self._averaged = [(weights * self._spread[:, None], biases + self._centre @ weights), *rest]
+        self.network.assign(self._averaged)
+        self._age = _ADOPTED_AGE
+        return True
 
     def update(self, raw: NDArray[Any], savings: NDArray[Any], step: int) -> dict[str, float]:
         """Fits the network to examples: each a decision, and the bytes that inlining there saved.
@@ -94,10 +108,15 @@ class Learner:
             advantages,
             ceilings,
             self._batches(len(inputs), min(steps, settings.max_steps), step),
-            settings.learning_rate / (1 + step / settings.halving_rounds),
+            settings.learning_rate / (1 + (self._age + step) / settings.halving_rounds),
             settings.weight_decay,
             self._jitter(),
         )
+        pull = 1 / (1 + settings.averaging * (self._age + step))
+        self._averaged = [
+            (old[0] + pull * (new[0] - old[0]), old[1] + pull * (new[1] - old[1]))
+            for old, new in zip(self._averaged, self.network.layers(), strict=True)
+        ]
         return {"loss": loss, "entropy": _entropy(logits)}
 
     def logits(self, raw: NDArray[Any]) -> NDArray[np.float32]:
@@ -106,7 +125,7 @@ class Learner:
 
     def policy(self, step: int, mostly_c: bool = False) -> Policy:
         """The network as workers run it, with the standardisation folded into its first layer."""
-        (weights, biases), *rest = self.network.layers()
+        (weights, biases), *rest = self._averaged
         weights = weights / self._spread[:, None]
         first = weights, biases - self._centre @ weights
         layers = with_veto([first, *rest], self.features, self._settings.max_cost)
@@ -116,12 +135,28 @@ class Learner:
 
     def state(self) -> Arrays:
         own: Arrays = {"centre": self._centre, "spread": self._spread, "anchors": self._anchors}
+        own["age"] = np.array(self._age)
+        for depth, layer in enumerate(self._averaged):
+            own[f"weights{depth}"], own[f"biases{depth}"] = layer
         return own | self.network.state()
 
     def restore(self, state: Arrays) -> None:
         self._centre, self._spread = state["centre"], state["spread"]
         self._anchors = state["anchors"]
+        self._age = int(state.get("age", 0))
         self.network.restore(state)
+        self._averaged = [
+            (state.get(f"weights{depth}", weights), state.get(f"biases{depth}", biases))
+            for depth, (weights, biases) in enumerate(self.network.layers())
+        ]
+
+    def _calibrate(self, observations: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
+        raw: NDArray[Any] = np.arcsinh(observations)
+        self._centre = raw[:, self._columns].mean(axis=0)
+        self._spread = np.maximum(raw[:, self._columns].std(axis=0), _LEAST_SPREAD)
+        costly = observations[:, self._cost] > _ANCHOR_COST
+        self._anchors = raw[costly & (targets < 0)].astype(np.float16)
+        return raw
 
     def _standardise(self, raw: NDArray[Any]) -> NDArray[np.float32]:
         inputs = raw[:, self._columns].astype(np.float32)

@@ -68,6 +68,10 @@ class Network:
         values = [weight.numpy().astype(np.float64) for weight in self._weights]
         return list(zip(values[::2], values[1::2], strict=True))
 
+    def assign(self, layers: Sequence[tuple[Floats, Floats]]) -> None:
+        for variable, value in zip(self._weights, itertools.chain(*layers), strict=True):
+            variable.assign(value.astype(np.float32))
+
     def state(self) -> Arrays:
         return {str(number): np.asarray(v.numpy()) for number, v in enumerate(self._variables())}
 

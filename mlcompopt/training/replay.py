@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from mlcompopt.compilation import Episode
 from mlcompopt.compilation.credit import assign_credit
+from mlcompopt.training.sharing import Sharing
 
 Arrays = dict[str, NDArray[Any]]
-
-_MAX_SYMBOLS = 200_000
 
 
 @dataclass(frozen=True)
@@ -60,18 +59,12 @@ class Flips:
         )
 
 
-def symbols_of(episode: Episode, corpus: int) -> NDArray[np.int64]:
-    """The sharing table's keys for all functions that a module defines, inlined away or not."""
-    defined = np.fromiter(episode.functions, np.int64)
-    return np.setdiff1d(np.concatenate([defined, episode.sites.ravel()]), [0]) ^ corpus
-
-
 class Replay:
-    """A window of flips, and a table of how many modules define each function."""
+    """A window of flips. A function that n modules define counts for 1 / n ** `power`."""
 
-    def __init__(self, width: int, capacity: int, sharing: float) -> None:
+    def __init__(self, width: int, capacity: int, sharing: Sharing, power: float) -> None:
         self._capacity = capacity
-        self._sharing = sharing
+        self._sharing, self._power = sharing, power
         self._flips = Flips(
             np.zeros((0, width), np.float16),
             np.zeros(0, np.bool_),
@@ -79,36 +72,21 @@ class Replay:
             np.zeros(0, np.int64),
             np.zeros(0, np.int32),
         )
-        # Sorted. Key 0 stands for every function that only one module has.
-        self._keys = np.zeros(1, np.int64)
-        self._modules = np.ones(1, np.int32)
 
-    def add(self, flips: Iterable[Flips], new_modules: Sequence[NDArray[np.int64]]) -> None:
-        """Takes a round's flips, and `symbols_of` each module that it saw for the first time."""
+    def add(self, flips: Iterable[Flips]) -> None:
         self._flips = Flips.join([self._flips, *flips]).newest(self._capacity)
-        if not new_modules:
-            return
-        keys, places = np.unique(np.concatenate([self._keys, *new_modules]), return_inverse=True)
-        modules = np.bincount(places[len(self._keys) :], minlength=len(keys)).astype(np.int32)
-        modules[places[: len(self._keys)]] += self._modules
-        if len(keys) > _MAX_SYMBOLS:  # Forget the rarest, which count nearly in full anyway.
-            kept = np.sort(np.lexsort((-modules, keys != 0))[: _MAX_SYMBOLS // 2])
-            keys, modules = keys[kept], modules[kept]
-        self._keys, self._modules = keys, modules
 
     def examples(self) -> tuple[NDArray[np.float16], NDArray[np.float64]]:
         """Each flip's inputs, and the linked bytes that inlining there saved."""
         flips = self._flips
-        places = np.minimum(np.searchsorted(self._keys, flips.symbols), len(self._keys) - 1)
-        modules = np.where(self._keys[places] == flips.symbols, self._modules[places], 1)
+        modules = self._sharing.modules(flips.symbols)
         outcome = np.repeat(np.arange(len(flips.counts)), flips.counts[:, 1])
-        growth = np.bincount(outcome, flips.growth / modules**self._sharing, len(flips.counts))
+        growth = np.bincount(outcome, flips.growth / modules**self._power, len(flips.counts))
         share = np.repeat(growth / flips.counts[:, 0], flips.counts[:, 0])
         return flips.inputs, np.where(flips.actions, -share, share)
 
     def state(self) -> Arrays:
-        return {"keys": self._keys, "modules": self._modules, **vars(self._flips)}
+        return dict(vars(self._flips))
 
     def restore(self, state: Arrays) -> None:
-        self._keys, self._modules = state["keys"], state["modules"]
         self._flips = Flips(*(state[field.name] for field in fields(Flips)))

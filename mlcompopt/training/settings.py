@@ -17,11 +17,14 @@ class WarmStart:
     modules: int
     max_bytes: int
     last_call_bonus: float
+    builtin: bool = True
 
     def __post_init__(self) -> None:
         _check_list(self, "thresholds", int)
         _check_numbers(self, int, 1, math.inf, "modules", "max_bytes")
         _check_numbers(self, float, 0, 1e6, "last_call_bonus")
+        if not isinstance(self.builtin, bool):
+            raise _refusal(self, "builtin", "True or False")
 
 
 @gin.configurable
@@ -68,6 +71,7 @@ class Learning:
     batch_size: int
     epochs: float
     max_steps: int
+    averaging: float = 0.1
 
     def __post_init__(self) -> None:
         _check_list(self, "hidden_layers", int)
@@ -79,7 +83,7 @@ class Learning:
         if not isinstance(self.skip_c, bool | None):
             raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
-        _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay")
+        _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay", "averaging")
         _check_numbers(self, float, 0, 10, "sharing", "caution", "c_margin", "module_jitter")
         _check_numbers(self, float, 0, 0.9, "dropout")
         _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")

@@ -5,7 +5,9 @@ import dataclasses
 import logging
 import time
 
+from mlcompopt import builtin
 from mlcompopt.frame import RunFrame
+from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.pool import SharedFile
 from mlcompopt.training.calls import Failures
@@ -16,6 +18,7 @@ from mlcompopt.training.learner import Learner
 from mlcompopt.training.links import in_link
 from mlcompopt.training.replay import Replay
 from mlcompopt.training.run import Run
+from mlcompopt.training.sharing import Sharing
 from mlcompopt.training.teacher import teacher_logits
 from mlcompopt.training.warm_start import Demonstrator, best_threshold
 from mlcompopt.tuning import NETWORK_PIPELINES, Tuning
@@ -45,12 +48,14 @@ class Trainer:
         if self._data.mostly_c:
             collection = dataclasses.replace(collection, temperature=collection.c_temperature)
         self._collector = Collector(collection, frame.run, self._data, self._failures, run.seed)
+        sharing, learning = Sharing.count(self._data), run.learning
         self._replay = Replay(
-            len(run.toolchain.features), run.learning.window, run.learning.sharing
+            len(run.toolchain.features), learning.window, sharing, learning.sharing
         )
         self._origin = f"{run.toolchain.identity} {self._collector.fingerprint}"
         self.tuning = Tuning(self._data.kind, pipeline=NETWORK_PIPELINES[self._data.kind])
         """What the network works beside. It may be changed between rounds."""
+        self._taken: Tuning | None = None
         self.step = self.compiles = 0
         self.thresholds: dict[int, float] = {}
 
@@ -64,7 +69,12 @@ class Trainer:
 
     def warm_start(self) -> Metrics:
         run = self._run
-        demonstrator = Demonstrator(run.warm_start, self._frame, self._failures)
+        rival, file = self._builtin(), self._frame.folder.scratch / "builtin.json"
+        if rival:
+            file.write_bytes(rival.to_bytes())
+        demonstrator = Demonstrator(
+            run.warm_start, self._frame, self._failures, SharedFile(file) if rival else None
+        )
         with self._frame.profiler.phase("warm_start"):
             # TensorFlow takes seconds to load, which the workers needn't wait for.
             shown = demonstrator.record(self._data, run.seed, lambda: self._learner.network)
@@ -73,8 +83,26 @@ class Trainer:
                 0 if self._data.mostly_c or in_link(run.corpora) else run.warm_start.last_call_bonus
             )
             examples = teacher_logits(shown.decisions, bonus)
+            if rival and shown.rival_wins:
+                _log.info("Starting from the builtin policy, which beats every threshold here.")
+                self.tuning = self._taken = rival.tuning
+                # Its network may not be meant for all of this code.
+                if rival.skips_c <= self._data.skips_c and self._learner.adopt(rival, *examples):
+                    return {}
             with self._frame.scheduler.trainer_busy():
                 return {**self._learner.imitate(*examples)}
+
+    def _builtin(self) -> Policy | None:
+        """For a corpus without a link, the network alone: there no binary vouches for options."""
+        if not self._run.warm_start.builtin:
+            return None
+        policy = Policy.load(builtin.file_of(self._data.kind))
+        if not set(policy.features) <= set(self._run.toolchain.features):
+            return None
+        if not all(corpus.program for corpus in self._run.corpora):
+            return dataclasses.replace(policy, tuning=self.tuning)
+        tuning, _ = adapted(policy.tuning, policy.compiler, self._run.toolchain.clang)
+        return dataclasses.replace(policy, tuning=tuning)
 
     def train_round(self, deadline: float) -> Metrics | None:
         """Collects and updates. Gives None, having learnt nothing, if `deadline` comes first."""
@@ -88,7 +116,7 @@ class Trainer:
         snapshot.unlink()
         updating = time.monotonic()
         with self._frame.profiler.phase("update"), self._frame.scheduler.trainer_busy():
-            self._replay.add(collected.flips, collected.new_modules)
+            self._replay.add(collected.flips)
             metrics = self._learner.update(*self._replay.examples(), self.step + 1)
             _return_free_memory()
         self.step += 1
@@ -112,6 +140,7 @@ class Trainer:
             hidden_layers=list(self._run.learning.hidden_layers),
             thresholds={str(threshold): gain for threshold, gain in self.thresholds.items()},
             origin=self._origin,
+            tuning=self._taken.to_stored() if self._taken else None,
         )
         parts = {
             "learner": self._learner.state(),
@@ -125,6 +154,8 @@ class Trainer:
         _log.info("Resuming after round %d", manifest.step)
         self.step, self.compiles = manifest.step, manifest.compiles
         self.thresholds = {int(threshold): gain for threshold, gain in manifest.thresholds.items()}
+        if manifest.tuning and manifest.tuning["build"] == self.tuning.build:
+            self.tuning = self._taken = Tuning.from_stored({"version": 2, **manifest.tuning})
         self._learner.restore(checkpoint.parts["learner"])
         if manifest.origin == self._origin and self._collector.restore(
             checkpoint.parts["collector"]

@@ -1,4 +1,4 @@
-"""Tries a few inlining thresholds on a sample of the corpus, and records the best one's answers."""
+"""Tries inlining thresholds and a rival policy on a sample, and records the best threshold."""
 
 import itertools
 import tempfile
@@ -25,6 +25,8 @@ from mlcompopt.training.settings import WarmStart
 _MAX_SAMPLES = 10
 
 _Sample = list[tuple[Module, Job | Link]]
+_Inliner = int | SharedFile | None
+"""A threshold, a policy, or the default."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Demonstrations:
     """For each threshold, how much smaller than with the default the sample was once linked."""
     decisions: list[Decisions]
     compiles: int
+    rival_wins: bool = False
+    """Whether the rival made the sample smaller than the default and all thresholds did."""
 
 
 def best_threshold(reductions: dict[int, float]) -> int | None:
@@ -72,6 +76,7 @@ class Demonstrator:
     settings: WarmStart
     frame: RunFrame
     failures: Failures
+    rival: SharedFile | None = None
 
     def record(
         self, training_set: TrainingSet, seed: int, meanwhile: Callable[[], object]
@@ -79,12 +84,14 @@ class Demonstrator:
         """`meanwhile` is called as compiles finish, so that slow set-up can overlap them."""
         compiles = 0
         for sample in itertools.islice(self._samples(training_set, seed), _MAX_SAMPLES):
-            compiles += len(sample) * (len(self.settings.thresholds) + 2)
-            reductions = self._sweep(sample, meanwhile)
+            compiles += len(sample) * (len(self.settings.thresholds) + 2 + bool(self.rival))
+            gains = self._sweep(sample, meanwhile)
+            reductions = {key: gain for key, gain in gains.items() if isinstance(key, int)}
             best = best_threshold(reductions)
             teacher = best if best is not None and reductions[best] > 0 else None
             if shown := self._demonstrate(sample, teacher):
-                return Demonstrations(reductions, shown, compiles)
+                wins = gains.get(self.rival, 0) > max([0, *reductions.values()])
+                return Demonstrations(reductions, shown, compiles, wins)
         if self.failures.modules:
             raise UserError(
                 f"No training module both compiles and has calls to inline. {self.failures.last}\n"
@@ -99,8 +106,9 @@ class Demonstrator:
         for modules in samples(training_set, self.settings, seed):
             yield [(module, job) for module in modules if (job := self.failures.job(module))]
 
-    def _sweep(self, sample: _Sample, meanwhile: Callable[[], object]) -> dict[int, float]:
-        thresholds = [None, *dict.fromkeys(self.settings.thresholds)]
+    def _sweep(self, sample: _Sample, meanwhile: Callable[[], object]) -> dict[_Inliner, float]:
+        thresholds: list[_Inliner] = [None, *dict.fromkeys(self.settings.thresholds)]
+        thresholds += filter(None, [self.rival])
         trials = list(itertools.product(sample, thresholds))
         with (
             tempfile.TemporaryDirectory(dir=self.frame.folder.scratch) as folder,
@@ -110,23 +118,26 @@ class Demonstrator:
             # The default goes first, so that a module that hangs is waited for only once.
             for tuned in (False, True):
                 tasks = {
-                    index: self.failures.unless_hung(module, plain_task(job, threshold))
+                    index: self.failures.unless_hung(module, _trial(job, threshold))
                     for index, ((module, job), threshold) in enumerate(trials)
                     if (threshold is not None) == tuned and module not in self.failures.modules
                 }
                 indices = list(tasks)
                 for place, call in self.frame.run(list(tasks.values())):
                     index = indices[place]
-                    if (result := self.failures.result(call, trials[index][0][0])) is not None:
+                    (module, _), inliner = trials[index]
+                    if isinstance(inliner, SharedFile) and call.exception():
+                        thresholds = [each for each in thresholds if each is not inliner]
+                    elif (result := self.failures.result(call, module)) is not None:
                         results[index] = result.size
                         if isinstance(result, Compiled):
                             Path(folder, f"{index}.o").write_bytes(result.object_file)
                     if tuned:
                         meanwhile()
                     update(next(done))
-            groups: defaultdict[tuple[Layout, int | None], dict[Module, int]] = defaultdict(dict)
+            groups: defaultdict[tuple[Layout, _Inliner], dict[Module, int]] = defaultdict(dict)
             for index, ((module, _), threshold) in enumerate(trials):
-                if module not in self.failures.modules:
+                if module not in self.failures.modules and threshold in thresholds:
                     groups[module.layout, threshold][module] = index
             sizes = {key: sum(results[i] for i in group.values()) for key, group in groups.items()}
             sizes |= self._link(groups, Path(folder))
@@ -135,10 +146,10 @@ class Demonstrator:
         return {t: 1 - totals[t] / default for t in thresholds if t is not None and default}
 
     def _link(
-        self, groups: Mapping[tuple[Layout, int | None], Mapping[Module, int]], folder: Path
-    ) -> dict[tuple[Layout, int | None], int]:
+        self, groups: Mapping[tuple[Layout, _Inliner], Mapping[Module, int]], folder: Path
+    ) -> dict[tuple[Layout, _Inliner], int]:
         """The linked sizes, but for a corpus of several targets, which can still be learnt from."""
-        tasks: dict[tuple[Layout, int | None], Task[Any]] = {}
+        tasks: dict[tuple[Layout, _Inliner], Task[Any]] = {}
         for key, group in groups.items():
             objects = {m.name: SharedFile(folder / f"{index}.o") for m, index in group.items()}
             if (program := key[0].program) is None:
@@ -164,3 +175,11 @@ class Demonstrator:
                     shown[index] = decisions
                 update(done)
         return [shown[index] for index in sorted(shown)]
+
+
+def _trial(job: Job | Link, inliner: _Inliner) -> Task[Any]:
+    if not isinstance(inliner, SharedFile):
+        return plain_task(job, inliner)
+    if isinstance(job, Link):
+        return task(Compiler.link_program, job, inliner)
+    return task(Compiler.compile, job, inliner)

@@ -188,9 +188,12 @@ class Report:
     def beats(self, other: "Report | None") -> bool:
         """Whether this policy should take the place of `other` as the best."""
         grows = self.fitted and any(each.linked_reduction < 0 for each in self.corpora.values())
-        return not (self.failed or grows) and (
-            other is None or self.sizes.policy_linked_size < other.sizes.policy_linked_size
-        )
+        return not (self.failed or grows) and (other is None or self._merit > other._merit)
+
+    @property
+    def _merit(self) -> float:
+        """The reduction of the total, less the growth of the corpus that grew most."""
+        return self.linked_reduction + min(0, *(s.linked_reduction for s in self.corpora.values()))
 
     def abridged(self) -> Self:
         """The report as it is stored, in a size that doesn't depend on the corpus's."""

@@ -3,8 +3,8 @@ import pytest
 
 from mlcompopt.compilation import Decisions, Episode
 from mlcompopt.compilation.credit import assign_credit
-from mlcompopt.training import replay
-from mlcompopt.training.replay import Flips, Replay, symbols_of
+from mlcompopt.training.replay import Flips, Replay
+from mlcompopt.training.sharing import Sharing
 
 MAIN, OTHER, MIDDLE, LEAF, TWIG = 16, 32, 48, 64, 80
 
@@ -76,27 +76,27 @@ def removal():
     return greedy, episode({MAIN: 60}, (MAIN, LEAF, 1, 1))
 
 
+def window_of(capacity, modules=1):
+    return Replay(1, capacity, Sharing(np.array([0, LEAF]), np.array([1.0, modules])), 1.0)
+
+
 @pytest.mark.parametrize(("modules", "saving"), [(1, 20), (2, 5), (6, -5)])
 def test_a_template_counts_once_for_all_modules_of_its_corpus(removal, modules, saving):
-    window = Replay(1, capacity=10, sharing=1.0)
-    window.add([Flips.between(*removal, corpus=0)], [symbols_of(removal[0], 0)])
-    window.add([], [symbols_of(removal[0], 0)] * (modules - 1) + [symbols_of(removal[0], 1)])
+    window = window_of(10, modules)
+    window.add([Flips.between(*removal, corpus=0)])
     assert window.examples()[1].tolist() == [saving]
 
 
 def test_the_saving_is_the_same_whichever_way_the_flip_went():
     greedy = episode({MAIN: 60}, (MAIN, LEAF, 1, 0))
     explored = episode({MAIN: 50, LEAF: 30}, (MAIN, LEAF, 0, 1))
-    window = Replay(1, capacity=10, sharing=1.0)
-    window.add([Flips.between(greedy, explored, 0)], [])
+    window = window_of(10)
+    window.add([Flips.between(greedy, explored, 0)])
     assert window.examples()[1].tolist() == [20]
 
 
-def test_the_window_and_the_table_stay_bounded(removal, monkeypatch):
-    monkeypatch.setattr(replay, "_MAX_SYMBOLS", 100)
-    window = Replay(1, capacity=3, sharing=1.0)
-    window.add([], [symbols_of(removal[0], 0)] * 2)
-    for start in range(1000, 3000, 50):
-        window.add([Flips.between(*removal, corpus=0)], [np.arange(start, start + 50)])
+def test_the_window_stays_bounded(removal):
+    window = window_of(3, modules=2)
+    for _ in range(40):
+        window.add([Flips.between(*removal, corpus=0)])
     assert window.examples()[1].tolist() == [5, 5, 5]
-    assert max(len(array) for array in window.state().values()) <= 100

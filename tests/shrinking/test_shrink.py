@@ -27,6 +27,7 @@ def search(
     root, corpus, toolchain, rounds=4, levers=("options", "files", "answers", "levels"), **more
 ):
     settings = Search(levers, more.pop("options", ()), switches=False, rounds=rounds)
+    more.setdefault("builtin", False)
     request = Shrinking(root, toolchain, corpus, 1e6, plan_cpus(2), search=settings, **more)
     shrink(request, lambda *_: LocalWorkerPool(InliningCompiler.factory(toolchain), 2))
     best = [line for line in lines(root / "validation.jsonl") if line["best"]][-1]

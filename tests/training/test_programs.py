@@ -1,5 +1,7 @@
 """Training on a real program, which is then its own judge."""
 
+import json
+
 import pytest
 
 from mlcompopt.errors import UserError
@@ -13,7 +15,7 @@ from tests.training.runs import lines, train
 def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind):
     original, root = built(kind), tmp_path / "run"
     # The warm start only clones -Oz, so any gain is the rounds' own.
-    settings = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0"]
+    settings = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0", "WarmStart.builtin=False"]
     settings += ["Collection.temperature=1.3", "Collection.samples_per_module=4"]
     done = train(root, original.corpus.path, "--clang_path=clang-22", rounds=4, bindings=settings)
     assert "fitted to this program, not held out" in done.stdout
@@ -27,6 +29,10 @@ def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind):
     project.build(root / "best_policy")
     assert size(project.app) == best["policy_linked_size"]
     assert project.result() == original.result()
+
+    learnt = json.loads((root / "run.json").read_text())["explanation"]
+    assert sum(band["only_policy"] for band in learnt["departures"]) > 0
+    assert f">{learnt['drivers'][0]['feature']}<" in (root / "report.html").read_text()
 
 
 def test_a_policy_is_for_one_kind_of_build(built):

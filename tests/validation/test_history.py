@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 from mlcompopt.policy import Policy
+from tests.reporting.kit import report
 
 _FULL_DISK = """
 import pathlib, resource, sys
@@ -36,3 +38,14 @@ def test_a_full_disk_tears_no_line_and_loses_none(tmp_path):
     lines = map(json.loads, log.read_text().splitlines())
     assert [(line["step"], line["best"]) for line in lines] == [(1, True), (2, True), (3, False)]
     assert Policy.load(tmp_path / "best_policy").step == 2
+
+
+def test_the_best_is_chosen_with_the_worst_program_in_mind():
+    def of(*linked):
+        corpora = {str(n): report(0, size).corpora["app"] for n, size in enumerate(linked)}
+        return dataclasses.replace(report(0, 0), corpora=corpora)
+
+    steady = of(9_500, 9_900)
+    assert steady.beats(of(9_100, 10_200)) and not of(9_100, 10_200).beats(steady)
+    assert of(8_700, 10_200).beats(steady) and of(9_300, 10_000).beats(steady)
+    assert not steady.beats(steady)

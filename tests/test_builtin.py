@@ -1,0 +1,119 @@
+"""The policies that ship: in builds, in exports, and as the start of a run."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from mlcompopt import builtin
+from mlcompopt.compilation import InliningCompiler, Job
+from mlcompopt.deploy.exporting import FORMATS
+from mlcompopt.errors import UserError
+from mlcompopt.llvm.versions import adapted
+from mlcompopt.policy import Policy
+from mlcompopt.shrinking.catalogue import CODE_OPTIONS, IR_OPTIONS
+from tests.deploy.helpers import LAUNCHER, run
+from tests.deploy.test_programs import copy_of, foretold
+from tests.projects import KINDS, network_policy, size
+from tests.shrinking.test_shrink import search
+from tests.support import mlcompopt, require
+from tests.training.runs import lines, train
+
+_VIRTUAL = """
+struct A { virtual int f() { return 0; } };
+struct B : A { int f() override { return 7; } };
+B b;
+A *volatile a = &b;
+int main() { return a->f(); }
+"""
+
+
+def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
+    assert sum(os.path.getsize(builtin.file_of(kind)) for kind in KINDS) < 1_000_000
+    for kind in KINDS:
+        tuning = Policy.load("builtin", kind).tuning
+        assert tuning.build == Policy.load(f"builtin:{kind}").tuning.build == kind
+        assert tuning.options and {*tuning.options} <= {*CODE_OPTIONS, *IR_OPTIONS}
+        assert adapted(tuning, "clang version 22", [require("clang-19")])[0] == tuning
+
+
+@pytest.mark.parametrize(
+    ("kind", "firmware", "clang"),
+    [
+        *((kind, False, "clang-22") for kind in KINDS),
+        ("plain", True, "clang-19"),
+        ("full", False, "clang-19"),
+    ],
+)
+def test_the_launcher_picks_the_one_for_the_build(built, tmp_path, kind, firmware, clang):
+    project = built(kind, firmware, clang)
+    again = copy_of(project, tmp_path)
+    assert "mlcompopt" not in again.build("builtin")
+    assert size(again.app) == foretold(project, Policy.load("builtin", kind)) < size(project.app)
+    assert again.result() == project.result()
+
+
+def test_evaluate_picks_it_too(built, tmp_path):
+    flags = f"--data_path={built('full').corpus.path}", f"--output_path={tmp_path / 'a.json'}"
+    done = mlcompopt("evaluate", "--policy_path=builtin", "--strict", "--num_workers=1", *flags)
+    assert "warning" not in done.stderr
+    assert json.loads((tmp_path / "a.json").read_text())["linked_reduction"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_link"),
+    [(["-fwhole-program-vtables"], False), (["-fsanitize=cfi-vcall"], True)],
+)
+def test_it_steps_aside_where_a_link_needs_llds_own_passes(tmp_path, flags, in_link):
+    (tmp_path / "a.cpp").write_text(_VIRTUAL)
+    clang = [LAUNCHER, require("clang++-22"), "-Oz", "-flto", "-fvisibility=hidden"]
+    flags = [*flags, "-fno-sanitize-ignorelist"]
+    run(*clang, *flags, "-c", "a.cpp", cwd=tmp_path, policy="builtin")
+    done = run(*clang, *flags * in_link, "-fuse-ld=lld", "a.o", cwd=tmp_path, policy="builtin")
+    assert "need lld's own passes" in done.stderr
+    assert run("./a.out", cwd=tmp_path, check=False).returncode == 7
+
+
+def test_a_users_own_policy_of_that_name_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "builtin").mkdir()  # A folder of sources is no policy.
+    assert Policy.load("builtin").tuning.options
+    network_policy("thin").save(tmp_path / "builtin")
+    assert Policy.load("builtin").tuning.build == "thin"
+    with pytest.raises(UserError, match="builtin:plain, builtin:thin, builtin:full"):
+        Policy.load("builtin:fat")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_export_takes_it(tmp_path, form):
+    flags = "--policy_path=builtin", f"--format={form}", f"--output_dir={tmp_path}"
+    assert "builtin policy for a build with no LTO" in mlcompopt("export", *flags).stdout
+    name = {"saved_model": "saved_model.pb", "tflite": "model.tflite", "cmake": "mlcompopt.cmake"}
+    content = (tmp_path / name.get(form, "compile.flags")).read_bytes()
+    assert (b"-disable-machine-licm" in content) == (form in ("plugin", "cmake", "flags"))
+
+
+def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_path):
+    corpus, shipped = built("plain").corpus, Policy.load("builtin")
+    settings = {"bindings": ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]}
+    done = train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=0, **settings)
+    assert "Starting from the builtin policy" in done.stderr
+    first = Policy.load(tmp_path / "latest_policy")
+    asked = InliningCompiler("clang-22").demonstrate(Job.of(corpus.modules[0]))
+    logits = (each.logits(asked.observations, asked.features) for each in (first, shipped))
+    np.testing.assert_allclose(*logits, rtol=1e-4, atol=1e-3)
+    assert lines(tmp_path / "validation.jsonl")[-1]["linked_reduction"] > 0
+
+    train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, **settings)
+    later = Policy.load(tmp_path / "latest_policy")
+    assert later.step == 1 and later.tuning == first.tuning == shipped.tuning
+
+
+def test_shrink_starts_from_it(built, clang22, tmp_path):
+    levers = ["options"]
+    policy, best = search(tmp_path, built("plain").corpus, clang22, 0, levers, builtin=True)
+    assert policy.tuning.options == Policy.load("builtin").tuning.options
+    ((lever, gain, _),) = json.loads((tmp_path / "run.json").read_text())["levers"]
+    assert lever == "the builtin policy"
+    assert gain == best["default_linked_size"] - best["policy_linked_size"] > 0
