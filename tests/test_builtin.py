@@ -112,7 +112,7 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
 
 def test_shrink_starts_from_it(built, clang22, tmp_path):
     levers = ["options"]
-    policy, best = search(tmp_path, built("plain").corpus, clang22, 0, levers, builtin=True)
+    policy, best = search(tmp_path, built("full", True).corpus, clang22, 0, levers, builtin=True)
     assert policy.tuning.options == Policy.load("builtin").tuning.options
     ((lever, gain, _),) = json.loads((tmp_path / "run.json").read_text())["levers"]
     assert lever == "the builtin policy"

@@ -75,18 +75,19 @@ def lines(path: Path) -> list[dict[str, Any]]:
 
 def search(flags: argparse.Namespace, name: str, plain: Path, root: Path) -> None:
     check = shlex.join([sys.executable, str(TOOLS / "exercise_program.py"), name, "{program}"])
+    start = f"WarmStart.builtin = {not flags.cold}"
     if flags.command == "shrink" and not flags.only:
         whole = [f"--compile_commands={plain.parent}", f"--program={plain}", f"--root_dir={root}"]
         more = [f"--time_budget={flags.time_budget}", f"--check_command={check}", "--verbosity=1"]
-        said = run([program_path("mlcompopt"), "shrink", *whole, *more])
+        said = run([program_path("mlcompopt"), "shrink", *whole, *more, f"--gin_bindings={start}"])
         (root / "output.txt").write_text(said)
         return
     corpus = api.extract(plain.parent, plain.parent / "corpus", program=plain)
     if flags.command == "train":
         more = [f"--data_path={corpus}", f"--root_dir={root}", f"--time_budget={flags.time_budget}"]
-        run([program_path("mlcompopt"), "train", *more])
+        run([program_path("mlcompopt"), "train", *more, f"--gin_bindings={start}"])
         return
-    gin = ["Search.switches = False"]
+    gin = ["Search.switches = False", start]
     with contextlib.ExitStack() as stack:
         if flags.only == ["random"]:
             lever = lambda *arguments: {"random": RandomSearch(*arguments)}  # noqa: E731
@@ -158,6 +159,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=[*LEVERS, "random"], default=[], help="shrink's levers"
     )
+    parser.add_argument("--cold", action="store_true", help="don't start from the builtin policy")
     parser.add_argument("--edit", action="store_true", help="rebuild Ninja after a source edit too")
     flags = parser.parse_args()
 

@@ -68,7 +68,7 @@ PROGRAMS = {
         "C++",
         ["gperf/src/*.cc", "gperf/lib/*.cc"],
         includes=["gperf", "gperf/src", "gperf/lib"],
-        flags=["-std=c++14"],
+        flags=["-Dregister="],
         configure=[["./configure"]],
     ),
     "endpoint": Recipe(
