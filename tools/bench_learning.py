@@ -20,10 +20,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2])
     parser.add_argument("--curve_seconds", type=float, default=3600)
     parser.add_argument("--seconds", type=float, default=1200)
+    parser.add_argument("--gin_bindings", action="append", default=[])
     flags = parser.parse_args()
+    gin = [f"--gin_bindings={binding}" for binding in flags.gin_bindings]
     maker = Maker(flags.work_dir, flags.num_workers)
 
-    run = RunRecord.read(maker.train("plain", "curve", flags.curve_seconds))
+    run = RunRecord.read(maker.train("plain", "curve", flags.curve_seconds, *gin))
     seconds = {each.step: each.elapsed_seconds for each in run.rounds}
     print("| minutes | round | saved | by the worst program |\n| --: | --: | --: | --: |")
     for report in run.reports:
@@ -36,7 +38,7 @@ def main() -> None:
     for seed in flags.seeds:
         more = [f"--seed={seed}", f"--gin_bindings=Collection.rounds = {first.step}"]
         more.append("--gin_bindings=ValidationRunner.cpu_share = 0")
-        root = maker.train("plain", f"seed-{seed}", flags.curve_seconds, *more)
+        root = maker.train("plain", f"seed-{seed}", flags.curve_seconds, *gin, *more)
         last = RunRecord.read(root).reports[-1]
         print(f"At round {last.step}, seed {seed} saves {last.linked_reduction:.2%}.", flush=True)
 
