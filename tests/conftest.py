@@ -6,6 +6,18 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.llvm import find_toolchain
 from tests import programs, projects, support
 
+_SLOW = ("training/test_train.py", "cluster/", "training/", "shrinking/", "deploy/", "test_")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that no worker is left alone with one at the end."""
+
+    def rank(item):
+        name = item.nodeid.removeprefix("tests/")
+        return next((n for n, start in enumerate(_SLOW) if name.startswith(start)), len(_SLOW))
+
+    items.sort(key=rank)
+
 
 @pytest.fixture(scope="session")
 def wheel():

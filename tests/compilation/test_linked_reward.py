@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from mlcompopt.compilation import Exploration, InliningCompiler
-from mlcompopt.compilation.episodes import _key
+from mlcompopt.compilation.episodes import key_of
 from mlcompopt.llvm.functions import functions_of, places_of, weigh
 from mlcompopt.pool import SharedFile
 from mlcompopt.training.links import WholeProgram, job_of
@@ -76,6 +76,6 @@ def test_an_episode_has_the_functions_that_the_link_keeps(built, tmp_path, kind)
             compiler.compile_plain(dataclasses.replace(job_of(unit), kind="plain")).object_file
         )
     )
-    unused = {_key(name) for name in names if "f3_3" in name}
+    unused = {key_of(name) for name in names if "f3_3" in name}
     assert "f3_3" in programs.source(3) and unused
     assert episode.functions and not unused & episode.functions.keys()

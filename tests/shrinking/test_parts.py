@@ -71,7 +71,7 @@ def test_a_check_that_failed_after_a_pause_is_run_again_unpaused(built, clang22,
 
 
 def test_clang_knows_every_option_of_the_catalogue(clang22, tmp_path):
-    options = [*catalogue._IR, *catalogue._CODE, *catalogue.EXPERIMENTAL]
+    options = [*catalogue.IR_OPTIONS, *catalogue.CODE_OPTIONS, *catalogue.EXPERIMENTAL]
     options += [option for own in catalogue._BY_TARGET.values() for option in own]
     flags = [word for option in options for word in ("-mllvm", option)]
     done = run(*clang22.driver, *flags, "-xc", "-c", "/dev/null", cwd=tmp_path)

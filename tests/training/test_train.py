@@ -69,6 +69,7 @@ def test_the_output_names_the_compiler_and_has_no_tensorflow_noise(run):
     expected = (
         "Compiler: ",
         "Round ",
+        "Starting from the builtin policy",
         "Training: ",
         "Trying ",
         "Watching ",
