@@ -1,7 +1,6 @@
 """Reading small text files as people write them, and replacing files atomically."""
 
 import codecs
-import hashlib
 import json
 import os
 import re
@@ -44,6 +43,8 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
 
 
 def file_digest(path: str | os.PathLike[str]) -> bytes:
+    import hashlib  # Here, since the launcher imports this module on every compile.
+
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 

@@ -68,7 +68,7 @@ def symbol_names(path: Path) -> str:
 
 
 def mergeable_functions(path: Path) -> list[str]:
-    """Those that the module defines, and others may too. None if it has no symbol table."""
+    """Those that the module defines, and others may too. Empty if it has no symbol table."""
     with path.open("rb") as file:
         blobs = _blobs(file)
         try:

@@ -10,16 +10,14 @@ OLDEST = 19
 """The oldest clang that policies are tested with."""
 
 
-def major_in(version: str) -> int | None:
-    """The major version in a text such as `Debian clang version 22.1.8`."""
-    found = re.search(r"clang version (\d+)", version)
-    return int(found[1]) if found else None
-
-
 def majors_in(version: str) -> range:
-    """Those that a policy's `compiler` names: none, one, or as in `clang version 19 to 22`."""
+    """Those that a text such as `Debian clang version 22.1.8` or `clang version 19 to 22` names."""
     found = re.search(r"clang version (\d+)(?: to (\d\d?)\b)?", version)
     return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+
+
+def major_in(version: str) -> int | None:
+    return min(majors_in(version), default=None)
 
 
 def major_of(clang: Sequence[str]) -> int | None:
