@@ -50,15 +50,15 @@ def greedy(policy: Policy) -> Advisor:
     return advisor
 
 
-def exploring(policy: Policy, exploration: Exploration, preferred: list[bool]) -> Advisor:
-    """Appends the policy's own answer for each question to `preferred`."""
+def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> Advisor:
+    """Appends the policy's logit for each question to `logits`."""
 
     def advisor(header: Header) -> Decide:
         logit, answer = policy.bind(header.offsets), exploration.bind(header.offsets)
 
         def decide(raw: bytes) -> bool:
             value = logit(raw)
-            preferred.append(value > 0)
+            logits.append(value)
             return answer(raw, value)
 
         return decide

@@ -37,17 +37,17 @@ def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
     flips = [flip for flip in explored.flipped.nonzero()[0].tolist() if sites[flip][1]]
 
     _spread_bodies(growth, flips, greedy, explored)
-    hosts = _callers(greedy.inlined.tolist() + explored.inlined.tolist())
+    hosts = callers_in(greedy.inlined.tolist() + explored.inlined.tolist())
     causes: defaultdict[int, set[int]] = defaultdict(set)
     for flip in flips:
         caller, callee = sites[flip]
-        for function in (callee, *_reach(caller, hosts)):
+        for function in (callee, *reachable(caller, hosts)):
             causes[function].add(flip)
 
     # A changed caller may take other answers later on, and so keep or lose other callees.
     strays = [function for function in growth if function not in causes]
     if strays:
-        callers = _callers(greedy.sites.tolist() + sites)
+        callers = callers_in(greedy.sites.tolist() + sites)
         for _ in range(2):
             causes |= {
                 function: {cause for caller in callers[function] for cause in causes[caller]}
@@ -94,14 +94,14 @@ def _spread_bodies(
             growth[callee] = round(growth[callee] * (1 - after / before))
 
 
-def _callers(sites: Iterable[list[int]]) -> defaultdict[int, set[int]]:
+def callers_in(sites: Iterable[list[int]]) -> defaultdict[int, set[int]]:
     callers: defaultdict[int, set[int]] = defaultdict(set)
     for caller, callee in sites:
         callers[callee].add(caller)
     return callers
 
 
-def _reach(start: int, edges: defaultdict[int, set[int]]) -> set[int]:
+def reachable(start: int, edges: defaultdict[int, set[int]]) -> set[int]:
     reached = {start}
     pending = list(reached)
     while pending:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mlcompopt.compilation.interface import Decisions, Episode
 from mlcompopt.llvm import object_size
@@ -24,7 +23,7 @@ def build_episode(
     whole: bool,
     remarks: bytes,
     decisions: Decisions,
-    flipped: NDArray[np.bool_],
+    logits: Sequence[float],
 ) -> Episode:
     """Functions count as in `binary`, if there is one. `whole` objects are all of its modules'."""
     tables = [functions_of(data) for data in objects]
@@ -37,12 +36,13 @@ def build_episode(
     return Episode(
         size=program_size(binary) if whole and binary else sum(map(object_size, objects)),
         decisions=decisions,
-        flipped=flipped,
+        flipped=decisions.actions != (np.array(logits) > 0),
         sites=np.array(sites, np.int64).reshape(-1, 2),
         inlined=np.array(inlined, np.int64).reshape(-1, 2),
         functions={key_of(name): weight.size for name, weight in weights.items()},
         mergeable=frozenset(map(key_of, shared)),
         copies={key_of(name): w.copies for name, w in weights.items() if w.copies > 1},
+        logits=np.array(logits, np.float32),
     )
 
 

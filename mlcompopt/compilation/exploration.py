@@ -4,8 +4,8 @@ import hashlib
 import itertools
 import math
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 # Features that describe the callee and hardly depend on the call site. The names in a group are
 # added up: an instruction counts under one or the other, depending on the arguments.
@@ -17,20 +17,37 @@ _SHAPE = (
     ("callsite_cost",),
     ("unsimplified_common_instructions", "sroa_savings"),
 )
+_SITE = ("callsite_height", "caller_basic_block_count", "caller_conditionally_executed_blocks")
 FEW_USERS = 5
-"""The most users that a callee can have for all its calls to share a draw."""
+"""The most users that a callee can have for all its calls to be overruled together."""
+VETOED = -12.0
+"""No call with a lower logit is planned to be inlined. It could take the compiler very long."""
 _TWO_DRAWS = struct.Struct("<II")
+
+Key = tuple[int, ...]
+
+
+def keying(columns: Mapping[str, int]) -> Callable[[Sequence[int]], Key]:
+    """What tells calls apart from one compile to the next, since the inliner sends no names.
+
+    Most of inlining's gain comes when a callee's last call goes and its body with it, so calls to
+    callees of one shape share a key. A callee with many users is the exception: its body matters
+    little, and all of its calls reach so many functions that nothing else could be told apart.
+    """
+    shape = [[columns[name] for name in group if name in columns] for group in _SHAPE]
+    site = shape + [[columns[name]] for name in _SITE if name in columns]
+    users = columns["callee_users"]
+
+    def key(values: Sequence[int]) -> Key:
+        groups = site if values[users] > FEW_USERS else shape
+        return tuple([sum([values[column] for column in group]) for group in groups])
+
+    return key
 
 
 @dataclass(frozen=True)
 class Exploration:
-    """Samples the answers for a share of the callees, and takes the greedy ones for the rest.
-
-    Most of inlining's gain comes when a callee's last call goes and its body with it, which
-    independent draws seldom reach. So all calls to callees of one shape share one draw. A callee
-    with many users is the exception: its body matters little, and overruling all of its calls would
-    change so many functions that nothing else could be told apart. It gets a draw for each call.
-    """
+    """Gives the `planned` answers, samples a `share` of the others, and is greedy for the rest."""
 
     seed: int = 0
     share: float = 0.0
@@ -38,24 +55,24 @@ class Exploration:
     """The least chance that a sampled answer differs from the greedy one."""
     temperature: float = 1.0
     """Below 1, sampling keeps closer to the greedy answer than the policy's own odds do."""
+    planned: Mapping[Key, bool] = field(default_factory=dict, hash=False)
 
     def bind(self, offsets: dict[str, int]) -> Callable[[bytes, float], bool]:
         """Returns a function from a raw observation and its logit to the answer."""
-        if not self.share:
+        if not self.share and not self.planned:
             return lambda _, logit: logit > 0
-        groups = [[offsets[name] // 8 for name in group if name in offsets] for group in _SHAPE]
-        users_at = offsets["callee_users"] // 8
-        cutoffs: dict[tuple[int, ...], float] = {}
-        positions = itertools.count()
+        key_of = keying({name: offset // 8 for name, offset in offsets.items()})
+        users_at, positions = offsets["callee_users"] // 8, itertools.count()
 
         def answer(raw: bytes, logit: float) -> bool:
-            values = memoryview(raw).cast("q")
+            key = key_of(values := memoryview(raw).cast("q"))
+            if key in self.planned:
+                return self.planned[key] and logit > VETOED
+            if not self.share:
+                return logit > 0
             if (users := values[users_at]) > FEW_USERS:
                 return logit > self._cutoff((next(positions),), self.share * FEW_USERS / users / 2)
-            shape = tuple([sum([values[column] for column in group]) for group in groups])
-            if shape not in cutoffs:
-                cutoffs[shape] = self._cutoff(shape, self.share)
-            return logit > cutoffs[shape]
+            return logit > self._cutoff(key, self.share)
 
         return answer
 

@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from mlcompopt import faults
 from mlcompopt.compilation import advising
 from mlcompopt.compilation.checking import Check, run_check
@@ -74,9 +72,9 @@ class InliningCompiler:
             flags = network.tuning.compile_flags(job.kind, job.name)
             if job.link is None:  # A program's own flags decide what its link can drop.
                 flags += ["-ffunction-sections"]
-        preferred: list[bool] = []
+        logits: list[float] = []
         with self._step(job) as step:
-            advisor = advising.exploring(network, exploration, preferred)
+            advisor = advising.exploring(network, exploration, logits)
             decisions = self._run(step, flags, advisor, EPISODE_PASSES)
             binary = step.binary() if isinstance(step, LinkStep) else None
             if isinstance(job, Job) and job.link:
@@ -85,9 +83,8 @@ class InliningCompiler:
                     link = LinkStep(self._toolchain, folder, job.link, ahead)
                     link.run([])
                     binary = link.binary()
-            flipped = decisions.actions != np.array(preferred, np.bool_)
             whole = isinstance(job, Link)
-            return build_episode(step.objects(), binary, whole, step.remarks(), decisions, flipped)
+            return build_episode(step.objects(), binary, whole, step.remarks(), decisions, logits)
 
     def link(self, objects: Sequence[SharedFile]) -> int:
         paths = [Path(file.path) for file in objects]

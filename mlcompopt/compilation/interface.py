@@ -132,6 +132,8 @@ class Episode:
     """The functions of which a link keeps one copy."""
     copies: Mapping[int, int] = field(default_factory=dict)
     """For a function that the link folded, how many share its bytes."""
+    logits: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
+    """For each decision, the policy's."""
 
 
 class Compiler(Protocol):

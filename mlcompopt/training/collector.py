@@ -20,6 +20,7 @@ from mlcompopt.pool import Call, CallTimeoutError, SharedFile
 from mlcompopt.training.calls import Failures, plain_task, task
 from mlcompopt.training.epochs import Epochs
 from mlcompopt.training.languages import TrainingSet
+from mlcompopt.training.probes import plan
 from mlcompopt.training.replay import Arrays, Flips
 from mlcompopt.training.settings import Collection
 from mlcompopt.validation.store import digest
@@ -28,7 +29,7 @@ _UNSEEN, _SILENT = -1, -2
 _PLAIN, _GREEDY = -1, 0
 _MAX_BARREN_BATCHES = 50
 _LEAST_SAMPLES = 2
-_LINK_SAMPLES = 3
+_LINK_SAMPLES = 4
 _NO_REMARKS = (
     "clang's optimisation remarks don't match its inlining decisions, so nothing can be learnt "
     "from them. Delete any remark options with FlagEdits.delete, or try another compiler."
@@ -56,7 +57,6 @@ class _Visit:
     byte_size: int
     default_size: int
     greedy: Episode | None = None
-    explored: dict[int, Episode] = field(default_factory=dict)
     flips: dict[int, Flips] = field(default_factory=dict)
 
 
@@ -92,19 +92,16 @@ class Collector:
             if not (visits := [visit for _, visit in zip(range(lacking), upcoming, strict=False)]):
                 break
             batches += 1
-            # Long first, for a short tail.
-            plan = [
-                (visit, *each)
-                for visit in sorted(visits, key=_rank)
-                for each in self._tasks(visit, policy, step)
-            ]
-            result.compiles += len(plan)
-            with contextlib.closing(self._run([entry[2] for entry in plan])) as calls:
-                for number, call in calls:
-                    if time.monotonic() > deadline:
-                        return None
-                    result.failed += call.exception() is not None
-                    self._take(*plan[number][:2], call)
+            ranked = sorted(visits, key=_rank)  # Long first, for a short tail.
+            for stage in (self._first_tasks, functools.partial(self._probing_tasks, step)):
+                tasks = [(visit, *each) for visit in ranked for each in stage(visit, policy)]
+                result.compiles += len(tasks)
+                with contextlib.closing(self._run([entry[2] for entry in tasks])) as calls:
+                    for number, call in calls:
+                        if time.monotonic() > deadline:
+                            return None
+                        result.failed += call.exception() is not None
+                        self._take(*tasks[number][:2], call)
             done += [visit for visit in visits if visit.greedy and visit.default_size != _UNSEEN]
         if not done:
             raise UserError(
@@ -147,27 +144,25 @@ class Collector:
                     yield _Visit(index, position, job, self._sizes[module], default_size)
             position += 1
 
-    def _tasks(
-        self, visit: _Visit, policy: SharedFile, step: int
-    ) -> Iterator[tuple[int, Task[Any]]]:
-        settings, job = self._settings, visit.job
+    def _first_tasks(self, visit: _Visit, policy: SharedFile) -> Iterator[tuple[int, Task[Any]]]:
         guarded = functools.partial(self._failures.unless_hung, self._modules[visit.index])
-        yield _GREEDY, guarded(task(Compiler.explore, job, policy, Exploration()))
-        affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), _LEAST_SAMPLES)
-        temperature = settings.temperature
-        if isinstance(job, Link):
-            affordable, temperature = _LINK_SAMPLES, settings.link_temperature
-        for kind in range(1, min(settings.samples_per_module, affordable) + 1):
-            seeds = np.random.SeedSequence([self._seed, step, visit.index, kind])
-            exploration = Exploration(
-                int(seeds.generate_state(1)[0]),
-                settings.explored_share,
-                settings.flip_floor,
-                temperature,
-            )
-            yield kind, guarded(task(Compiler.explore, job, policy, exploration), decisive=False)
+        yield _GREEDY, guarded(task(Compiler.explore, visit.job, policy, Exploration()))
         if visit.default_size == _UNSEEN:
-            yield _PLAIN, guarded(plain_task(job))
+            yield _PLAIN, guarded(plain_task(visit.job))
+
+    def _probing_tasks(
+        self, step: int, visit: _Visit, policy: SharedFile
+    ) -> Iterator[tuple[int, Task[Any]]]:
+        if not visit.greedy or not visit.greedy.decisions or visit.default_size == _UNSEEN:
+            return
+        settings, module = self._settings, self._modules[visit.index]
+        least = _LINK_SAMPLES if isinstance(visit.job, Link) else _LEAST_SAMPLES
+        affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), least)
+        rng = np.random.default_rng([self._seed, step, visit.index])
+        planned = plan(visit.greedy, min(settings.samples_per_module, affordable), settings, rng)
+        for kind, exploration in enumerate(planned, 1):
+            probing = task(Compiler.explore, visit.job, policy, exploration)
+            yield kind, self._failures.unless_hung(module, probing, decisive=False)
 
     def _take(self, visit: _Visit, kind: int, call: Call[Any]) -> None:
         module = self._modules[visit.index]
@@ -179,15 +174,13 @@ class Collector:
         elif kind == _PLAIN:
             visit.default_size = call.result().size
         elif kind != _GREEDY:
-            visit.explored[kind] = call.result()
+            assert visit.greedy is not None
+            corpus = int(self._epochs.corpus_of[visit.index])
+            visit.flips[kind] = Flips.between(visit.greedy, call.result(), corpus)
         elif call.result().decisions and not call.result().sites.any():
             self._failures.name(module, _NO_REMARKS)
         else:
             visit.greedy = call.result()
-        while visit.greedy and visit.explored:
-            kind, explored = visit.explored.popitem()
-            corpus = int(self._epochs.corpus_of[visit.index])
-            visit.flips[kind] = Flips.between(visit.greedy, explored, corpus)
 
     def _conclude(self, visit: _Visit, result: Round) -> None:
         index, greedy = visit.index, visit.greedy

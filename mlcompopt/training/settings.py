@@ -37,8 +37,8 @@ class Collection:
     explored_share: float
     flip_floor: float
     temperature: float
-    c_temperature: float
-    link_temperature: float = 1.3
+    c_temperature: float = 0
+    """Has no effect. Bindings of it still parse."""
 
     def __post_init__(self) -> None:
         if self.rounds is not None:
@@ -47,7 +47,7 @@ class Collection:
         _check_numbers(self, int, 1, math.inf, "bytes_per_module")
         _check_numbers(self, float, 0, 1, "explored_share")
         _check_numbers(self, float, 0, 0.5, "flip_floor")
-        _check_numbers(self, float, 0, 100, "temperature", "c_temperature", "link_temperature")
+        _check_numbers(self, float, 0, 100, "temperature")
 
 
 @gin.configurable

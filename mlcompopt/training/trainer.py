@@ -44,10 +44,7 @@ class Trainer:
         self._failures = Failures()
         for module, error in self._data.unreadable.items():
             self._failures.add(module, error)
-        collection = run.collection
-        if self._data.mostly_c:
-            collection = dataclasses.replace(collection, temperature=collection.c_temperature)
-        self._collector = Collector(collection, frame.run, self._data, self._failures, run.seed)
+        self._collector = Collector(run.collection, frame.run, self._data, self._failures, run.seed)
         sharing, learning = Sharing.count(self._data), run.learning
         self._replay = Replay(
             len(run.toolchain.features), learning.window, sharing, learning.sharing

@@ -107,9 +107,9 @@ class Demonstrator:
             yield [(module, job) for module in modules if (job := self.failures.job(module))]
 
     def _sweep(self, sample: _Sample, meanwhile: Callable[[], object]) -> dict[_Inliner, float]:
-        thresholds: list[_Inliner] = [None, *dict.fromkeys(self.settings.thresholds)]
-        thresholds += filter(None, [self.rival])
-        trials = list(itertools.product(sample, thresholds))
+        inliners: list[_Inliner] = [None, *dict.fromkeys(self.settings.thresholds)]
+        inliners += filter(None, [self.rival])
+        trials = list(itertools.product(sample, inliners))
         with (
             tempfile.TemporaryDirectory(dir=self.frame.folder.scratch) as folder,
             self.frame.progress.bar("Trying thresholds", len(trials)) as update,
@@ -118,16 +118,16 @@ class Demonstrator:
             # The default goes first, so that a module that hangs is waited for only once.
             for tuned in (False, True):
                 tasks = {
-                    index: self.failures.unless_hung(module, _trial(job, threshold))
-                    for index, ((module, job), threshold) in enumerate(trials)
-                    if (threshold is not None) == tuned and module not in self.failures.modules
+                    index: self.failures.unless_hung(module, _trial(job, inliner))
+                    for index, ((module, job), inliner) in enumerate(trials)
+                    if (inliner is not None) == tuned and module not in self.failures.modules
                 }
                 indices = list(tasks)
                 for place, call in self.frame.run(list(tasks.values())):
                     index = indices[place]
                     (module, _), inliner = trials[index]
                     if isinstance(inliner, SharedFile) and call.exception():
-                        thresholds = [each for each in thresholds if each is not inliner]
+                        inliners = [each for each in inliners if each is not inliner]
                     elif (result := self.failures.result(call, module)) is not None:
                         results[index] = result.size
                         if isinstance(result, Compiled):
@@ -136,14 +136,14 @@ class Demonstrator:
                         meanwhile()
                     update(next(done))
             groups: defaultdict[tuple[Layout, _Inliner], dict[Module, int]] = defaultdict(dict)
-            for index, ((module, _), threshold) in enumerate(trials):
-                if module not in self.failures.modules and threshold in thresholds:
-                    groups[module.layout, threshold][module] = index
+            for index, ((module, _), inliner) in enumerate(trials):
+                if module not in self.failures.modules and inliner in inliners:
+                    groups[module.layout, inliner][module] = index
             sizes = {key: sum(results[i] for i in group.values()) for key, group in groups.items()}
             sizes |= self._link(groups, Path(folder))
-        totals = {t: sum(size for key, size in sizes.items() if key[1] == t) for t in thresholds}
+        totals = {t: sum(size for key, size in sizes.items() if key[1] == t) for t in inliners}
         default = totals[None]
-        return {t: 1 - totals[t] / default for t in thresholds if t is not None and default}
+        return {t: 1 - totals[t] / default for t in inliners if t is not None and default}
 
     def _link(
         self, groups: Mapping[tuple[Layout, _Inliner], Mapping[Module, int]], folder: Path
