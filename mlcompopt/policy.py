@@ -125,9 +125,10 @@ class Policy:
         partial.rename(folder)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], kind: Kind = "plain") -> Self:
-        """Reads a policy from its folder or its file. `builtin` is the shipped one for `kind`."""
-        path = builtin.named(path, kind) or path
+    def load(cls, path: str | os.PathLike[str], kind: Kind = "plain", triple: str = "") -> Self:
+        """Reads a policy from its folder or file. `builtin` is the one for `kind` and `triple`."""
+        if builtin.is_named(path):
+            path = builtin.file_of(*builtin.chosen(path, kind, triple))
         file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)
         if not os.path.exists(file):
             raise UserError(

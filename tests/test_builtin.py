@@ -1,7 +1,9 @@
 """The policies that ship: in builds, in exports, and as the start of a run."""
 
+import itertools
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +11,11 @@ import pytest
 from mlcompopt import builtin
 from mlcompopt.compilation import InliningCompiler, Job
 from mlcompopt.deploy.exporting import FORMATS
+from mlcompopt.deploy.targets import triple_of
 from mlcompopt.errors import UserError
 from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
-from mlcompopt.shrinking.catalogue import CODE_OPTIONS, IR_OPTIONS
+from mlcompopt.shrinking.catalogue import options_for
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_programs import copy_of, foretold
 from tests.projects import KINDS, network_policy, size
@@ -20,6 +23,7 @@ from tests.shrinking.test_shrink import search
 from tests.support import mlcompopt, require
 from tests.training.runs import lines, train
 
+_TRIPLES = {"x86-64": "x86_64-pc-linux-gnu", "bare-metal": "thumbv7em-none-eabi", "other": ""}
 _VIRTUAL = """
 struct A { virtual int f() { return 0; } };
 struct B : A { int f() override { return 7; } };
@@ -30,12 +34,50 @@ int main() { return a->f(); }
 
 
 def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
-    assert sum(os.path.getsize(builtin.file_of(kind)) for kind in KINDS) < 1_000_000
-    for kind in KINDS:
-        tuning = Policy.load("builtin", kind).tuning
-        assert tuning.build == Policy.load(f"builtin:{kind}").tuning.build == kind
-        assert tuning.options and {*tuning.options} <= {*CODE_OPTIONS, *IR_OPTIONS}
+    every = list(itertools.product(KINDS, builtin.TARGETS))
+    assert sum(os.path.getsize(builtin.file_of(*each)) for each in every) < 1_000_000
+    for kind, target in every:
+        tuning = Policy.load(f"builtin:{kind}:{target}").tuning
+        assert tuning == Policy.load("builtin", kind, _TRIPLES[target]).tuning
+        assert tuning.build == kind and tuning.options
+        assert {*tuning.options} <= {*options_for(_TRIPLES[target]), builtin.ALL_AT_OS}
         assert adapted(tuning, "clang version 22", [require("clang-19")])[0] == tuning
+
+
+@pytest.mark.parametrize(
+    ("words", "target"),
+    [
+        (["clang-22", "--target=x86_64-linux-gnu"], "x86-64"),
+        (["clang-22", "--target=x86_64-linux-gnu", "-m32"], "other"),
+        (["clang-22", "--target=x86_64-elf"], "bare-metal"),
+        (["clang-19", "-target", "aarch64-linux-gnu"], "other"),
+        (["clang-22", "--target=arm-linux-gnueabihf"], "other"),
+        (["clang-22", "--target=x86_64-linux-gnu", "--target=riscv32-unknown-elf"], "bare-metal"),
+        (["clang-22", "@flags"], "bare-metal"),
+        (["clang-22", "--config=./flags"], "bare-metal"),
+        (["clang-22", "--config", "./flags"], "bare-metal"),
+        (["./arm-none-eabi-clang"], "bare-metal"),
+        (["clang-22", "-cc1", "-triple", "thumbv7em-unknown-none-eabihf"], "bare-metal"),
+        (["ld.lld-22"], "other"),
+    ],
+)
+def test_a_commands_target_is_found_however_it_is_named(tmp_path, monkeypatch, words, target):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flags").write_text("--target=armv7m-none-eabi")
+    (tmp_path / "arm-none-eabi-clang").symlink_to(shutil.which(require("clang-22")))
+    assert builtin.target_of(triple_of([*words, "-c", "a.c"])) == target
+
+
+def test_ccache_is_looked_past(tmp_path, monkeypatch):
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "a.c").write_text("int f(int a) { return a ? 1 : 7 * a + 2; }")
+    clang = [require("clang-22"), "--target=x86_64-linux-gnu", "-Oz", "-c", "a.c"]
+    made = []
+    for cache, name in (([require("ccache")], "builtin"), ([], "builtin:x86-64")):
+        run(LAUNCHER, *cache, *clang, cwd=tmp_path, policy=name)
+        made.append((tmp_path / "a.o").read_bytes())
+    run(LAUNCHER, *clang, cwd=tmp_path, policy="builtin:other")
+    assert made[0] == made[1] != (tmp_path / "a.o").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +92,9 @@ def test_the_launcher_picks_the_one_for_the_build(built, tmp_path, kind, firmwar
     project = built(kind, firmware, clang)
     again = copy_of(project, tmp_path)
     assert "mlcompopt" not in again.build("builtin")
-    assert size(again.app) == foretold(project, Policy.load("builtin", kind)) < size(project.app)
+    shipped = Policy.load("builtin", kind, project.corpus.triple)
+    assert (builtin.target_of(project.corpus.triple) == "bare-metal") == firmware
+    assert size(again.app) == foretold(project, shipped) < size(project.app)
     assert again.result() == project.result()
 
 
@@ -81,8 +125,12 @@ def test_a_users_own_policy_of_that_name_comes_first(tmp_path, monkeypatch):
     assert Policy.load("builtin").tuning.options
     network_policy("thin").save(tmp_path / "builtin")
     assert Policy.load("builtin").tuning.build == "thin"
-    with pytest.raises(UserError, match="builtin:plain, builtin:thin, builtin:full"):
-        Policy.load("builtin:fat")
+
+
+@pytest.mark.parametrize("name", ["builtin:", "builtin:fat", "builtin:thin:full", "builtin:arm"])
+def test_a_wrong_name_gets_the_right_ones(name):
+    with pytest.raises(UserError, match=r"plain, thin, full.*x86-64, bare-metal, other"):
+        Policy.load(name)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -95,7 +143,8 @@ def test_every_export_takes_it(tmp_path, form):
 
 
 def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_path):
-    corpus, shipped = built("plain").corpus, Policy.load("builtin")
+    corpus = built("plain").corpus
+    shipped = Policy.load("builtin", "plain", corpus.triple)
     settings = {"bindings": ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]}
     done = train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=0, **settings)
     assert "Starting from the builtin policy" in done.stderr
@@ -113,7 +162,7 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
 def test_shrink_starts_from_it(built, clang22, tmp_path):
     levers = ["options"]
     policy, best = search(tmp_path, built("full", True).corpus, clang22, 0, levers, builtin=True)
-    assert policy.tuning.options == Policy.load("builtin").tuning.options
+    assert policy.tuning.options == Policy.load("builtin:full:bare-metal").tuning.options
     ((lever, gain, _),) = json.loads((tmp_path / "run.json").read_text())["levers"]
     assert lever == "the builtin policy"
     assert gain == best["default_linked_size"] - best["policy_linked_size"] > 0

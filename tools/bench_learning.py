@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Held-out size against training time, and how far seeds end apart. Prints Markdown.
 
-It trains from cold on the builtin policy's programs, without LTO. Seed 0 gives the curve, and the
+Seed 0 is the hour of training that makes the builtin policy without LTO, and gives the curve. The
 others stop at the round that it had validated by --seconds.
 """
 
@@ -18,14 +18,13 @@ def main() -> None:
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--num_workers", type=int, default=1)
     parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2])
-    parser.add_argument("--curve_seconds", type=float, default=3600)
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--gin_bindings", action="append", default=[])
     flags = parser.parse_args()
     gin = [f"--gin_bindings={binding}" for binding in flags.gin_bindings]
     maker = Maker(flags.work_dir, flags.num_workers)
 
-    run = RunRecord.read(maker.train("plain", "curve", flags.curve_seconds, *gin))
+    run = RunRecord.read(maker.train("plain", "hosted", "", *gin))
     seconds = {each.step: each.elapsed_seconds for each in run.rounds}
     print("| minutes | round | saved | by the worst program |\n| --: | --: | --: | --: |")
     for report in run.reports:
@@ -38,7 +37,7 @@ def main() -> None:
     for seed in flags.seeds:
         more = [f"--seed={seed}", f"--gin_bindings=Collection.rounds = {first.step}"]
         more.append("--gin_bindings=ValidationRunner.cpu_share = 0")
-        root = maker.train("plain", f"seed-{seed}", flags.curve_seconds, *gin, *more)
+        root = maker.train("plain", "hosted", f"-seed-{seed}", *gin, *more)
         last = RunRecord.read(root).reports[-1]
         print(f"At round {last.step}, seed {seed} saves {last.linked_reduction:.2%}.", flush=True)
 

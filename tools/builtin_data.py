@@ -11,7 +11,7 @@ libstdc++-arm-none-eabi-dev for their headers, and llvm-nm.
 import os
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from pathlib import Path
 from debian_projects import source_of
 from real_programs import SECTIONS, cortex_flags, run
 
+from mlcompopt.builtin import Target, target_of
 from mlcompopt.corpus import Corpus, Module, open_corpus
 from mlcompopt.corpus.database import Entry
 from mlcompopt.corpus.extract import extract
@@ -44,6 +45,7 @@ _TRIPLES = {
     "x86-64": "x86_64-pc-linux-gnu",
     "AArch64": "aarch64-linux-gnu",
     "RISC-V": "riscv64-linux-gnu",
+    "Cortex-M": "arm-none-eabi",
 }
 
 
@@ -56,6 +58,10 @@ class Package:
     flags: str = ""
     stubs: str = ""
     """Headers that the package's own build writes, and that may as well be empty."""
+
+    @property
+    def family(self) -> Target:
+        return target_of(_TRIPLES[self.target])
 
 
 _BARE = "-fno-exceptions -fno-rtti"
@@ -122,11 +128,17 @@ VALIDATION = {
     "fasttext": Package("x86-64", "src/[a-dl-v]*.cc"),
     "gddrescue": Package("x86-64", "[a-cf-r]*.cc", '-DPROGVERSION="1"'),
     "libpolyclipping": Package("Cortex-M", "cpp/clipper.cpp"),
+    "qr-code-generator": Package("Cortex-M", "cpp/*.cpp"),
+    "recastnavigation": Package("Cortex-M", "Detour/Source/*.cpp", f"-IDetour/Include {_BARE}"),
     "re2": Package("x86-64", "re2/*.cc", _BARE),
     "libdeflate": Package("Cortex-M", "lib/*.c"),
     "picosat": Package("x86-64", "app.c main.c picosat.c"),
 }
 PACKAGES = TRAINING | VALIDATION
+
+
+def among(packages: Mapping[str, Package], targets: Collection[Target]) -> list[str]:
+    return [name for name, package in packages.items() if package.family in targets]
 
 
 def program_of(name: str, kind: Kind, work: Path, toolchain: Toolchain) -> Corpus:

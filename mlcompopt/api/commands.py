@@ -75,7 +75,7 @@ def shrink(
         network=network,
         exempt_functions=exempt_functions,
         exempt_files=exempt_files,
-        start=None if policy_path is None else Policy.load(policy_path, corpus.kind),
+        start=None if policy_path is None else Policy.load(policy_path, corpus.kind, corpus.triple),
     )
     shrinking.shrink(request, workers.pool_maker(toolchain))
     return RunRecord.read(request.root_dir).best
@@ -115,7 +115,8 @@ def evaluate(
     """Scores a stored policy against plain clang."""
     config.load(bindings=gin)
     corpora = open_corpora(_listed(data_path))
-    policy = Policy.load(policy_path, corpora[0].kind if corpora else "plain")
+    build = (corpora[0].kind, corpora[0].triple) if corpora else ()
+    policy = Policy.load(policy_path, *build)
     toolchain = toolchain_for(corpora, clang_path)
     with workers.open(toolchain) as pool:
         return validation.evaluate(pool, toolchain, corpora, policy)

@@ -1,9 +1,10 @@
-"""The policies that ship with the package, one for each kind of build. docs/builtin.md has more.
+"""The policies that ship, one for each kind of build and sort of target. docs/builtin.md has more.
 
 The launcher reads this on every compile, so it imports next to nothing.
 """
 
 import os
+from typing import Literal
 
 from mlcompopt.errors import UserError
 from mlcompopt.tuning import KINDS, Kind
@@ -11,22 +12,39 @@ from mlcompopt.tuning import KINDS, Kind
 __all__: list[str] = []
 
 NAME = "builtin"
+ALL_AT_OS = "-force-remove-attribute=minsize"
+"""Has LLVM make the code of every function as at -Os, which is often smaller on x86-64."""
+
+Target = Literal["x86-64", "bare-metal", "other"]
+TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
+"""On bare metal a function has no unwind table, so inlining gains less. No feature shows that."""
 
 
-def file_of(kind: Kind) -> str:
-    return os.path.join(os.path.dirname(__file__), f"{kind}.json")
+def target_of(triple: str) -> Target:
+    architecture, *rest = triple.split("-")
+    if rest and set(rest) <= {"unknown", "none", "elf", "eabi", "eabihf"}:
+        return "bare-metal"
+    return "x86-64" if architecture == "x86_64" else "other"
 
 
-def named(path: str | os.PathLike[str], kind: Kind) -> str | None:
-    """The file that `builtin` stands for in this kind of build, or `builtin:KIND` in any.
+def file_of(kind: Kind, target: Target) -> str:
+    return os.path.join(os.path.dirname(__file__), f"{kind}.{target}.json")
 
-    None for another path, and for a policy of the user's own that has such a name.
-    """
-    name, colon, wanted = os.fspath(path).partition(":")
-    if name != NAME or os.path.isfile(os.path.join(path, "policy.json")):
-        return None
-    for each in KINDS:
-        if each == (wanted if colon else kind):
-            return file_of(each)
-    choices = ", ".join(f"{NAME}:{each}" for each in KINDS)
-    raise UserError(f"There is no policy {os.fspath(path)}. Choose {NAME}, or one of {choices}.")
+
+def is_named(path: str | os.PathLike[str]) -> bool:
+    """A policy of the user's own that has such a name comes first."""
+    own = os.path.join(path, "policy.json")
+    return os.fspath(path).partition(":")[0] == NAME and not os.path.isfile(own)
+
+
+def chosen(name: str | os.PathLike[str], kind: Kind, triple: str) -> tuple[Kind, Target]:
+    """What `builtin` stands for, by kind and triple. `builtin:KIND:TARGET` overrules them."""
+    words = set(os.fspath(name).split(":")[1:])
+    kinds, targets = [k for k in KINDS if k in words], [t for t in TARGETS if t in words]
+    if len(words) != bool(kinds) + bool(targets):
+        raise UserError(
+            f"There is no policy {os.fspath(name)}. After `{NAME}:` may come a kind of build "
+            f"({', '.join(KINDS)}), a target ({', '.join(TARGETS)}), or both, as in "
+            f"{NAME}:full:bare-metal."
+        )
+    return kinds[0] if kinds else kind, targets[0] if targets else target_of(triple)

@@ -62,7 +62,7 @@ def run() -> None:
 
     settings.load_gin()
     corpora = open_corpora(data_paths)
-    policy = Policy.load(policy_path, corpora[0].kind)
+    policy = Policy.load(policy_path, corpora[0].kind, corpora[0].triple)
     toolchain = toolchain_for(corpora, options.FLAGS.clang_path)
     log = logging.getLogger(__name__)
     log.info("Compiler: %s", toolchain)

@@ -22,7 +22,7 @@ def define_flags() -> None:
     flags.DEFINE_string(
         "policy_path",
         None,
-        "A run's best_policy folder, `builtin`, `builtin:thin` or `builtin:full`.",
+        "A run's best_policy folder, `builtin`, or one such as `builtin:full:bare-metal`.",
     )
     flags.DEFINE_enum(
         "format", "plugin", ["plugin", "saved_model", "tflite", "cmake", "flags"], "What to write."
@@ -43,7 +43,7 @@ def run() -> None:
     from mlcompopt.policy import Policy
     from mlcompopt.tuning import KINDS
 
-    policy, shipped = Policy.load(source), builtin.named(source, "plain")
+    policy, shipped = Policy.load(source), builtin.is_named(source)
     if shipped and form == "flags":
         policy = policy.without_network()
     export(policy, form, folder)
@@ -61,9 +61,11 @@ def run() -> None:
     tuning = policy.tuning
     if shipped:
         what = "options of the builtin policy" if form == "flags" else "builtin policy"
-        print(f"Exported the {what} for a build with {KINDS[tuning.build or 'plain']}.")
-        if tuning.build == "plain":
-            print("For LTO, export builtin:thin or builtin:full.")
+        kind, target = builtin.chosen(source, "plain", "")
+        print(f"Exported the {what} for a build with {KINDS[kind]}, and the target `{target}`.")
+        if source.name.count(":") < 2:
+            names = f"builtin:{{{','.join(KINDS)}}}:{{{','.join(builtin.TARGETS)}}}"
+            print(f"For the one that fits your build best, name it: {names}")
     else:
         print(f"Exported the policy of round {policy.step}{trained}.")
     print(advice[form])

@@ -82,7 +82,7 @@ def run() -> None:
         network=FLAGS.network,
         exempt_functions=FLAGS.exempt_functions,
         exempt_files=FLAGS.exempt_files,
-        start=Policy.load(start, corpus.kind) if start else None,
+        start=Policy.load(start, corpus.kind, corpus.triple) if start else None,
         started=started,
     )
     if not names_build:

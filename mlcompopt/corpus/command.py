@@ -1,5 +1,6 @@
 """A module's command line: the user's edits to it, and keeping its compile to one output."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -48,6 +49,7 @@ _ADVISOR = frozenset({
 })
 # fmt: on
 OURS_TO_SET = _INPUT_AND_ACTION | _SIDE_OUTPUTS | _ADVISOR
+_NAMING_TARGET = ("-triple", "-target", "--target")
 _JOINED_OUTPUT = re.compile(r"-Wp,-M|-M[FJQT]|-o.*\.o$")
 
 
@@ -166,6 +168,13 @@ class Command:
     def optimization_level(self) -> str:
         """The `-O` flag that takes effect."""
         return optimization_level(self.arguments)
+
+    @property
+    def triple(self) -> str:
+        """The target that it names, or the empty string."""
+        words = [part for word in self.arguments for part in word.split("=", 1)]
+        named = [word for flag, word in itertools.pairwise(words) if flag in _NAMING_TARGET]
+        return named[-1] if named else ""
 
     def argv(self, bitcode: Path, thinlto_index: Path | None, output: Path) -> list[str]:
         """The compiler's arguments for a compile that writes `output` and nothing else.

@@ -1,5 +1,6 @@
 """Opens a corpus. Only its description is read at once; a module's files are read on demand."""
 
+import contextlib
 import difflib
 import hashlib
 import itertools
@@ -122,6 +123,14 @@ class Corpus:
         if self.program:
             return self.program.recipe.kind
         return "thin" if self.layout.has_thinlto else "plain"
+
+    @property
+    def triple(self) -> str:
+        """The target of the first module whose command can be read."""
+        for module in self.modules:
+            with contextlib.suppress(UserError):
+                return module.command().triple
+        return ""
 
 
 def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:

@@ -66,7 +66,7 @@ def read(argv: Sequence[str]) -> Request:
     found: dict[str, str] = {}
     others: list[str] = []
     language = "none"
-    arguments = _expand(argv[1:])
+    arguments = expanded(argv[1:])
     is_cxx = "++" in os.path.basename(argv[0]) or "--driver-mode=g++" in arguments
     words = iter(arguments)
     is_back_end = False
@@ -131,7 +131,7 @@ def is_gcc(name: str) -> bool:
     return re.fullmatch(r"(.+-)?g(cc|\+\+)(-[\d.]+)?", name) is not None
 
 
-def _expand(arguments: Sequence[str]) -> Sequence[str]:
+def expanded(arguments: Sequence[str]) -> Sequence[str]:
     """Reads response files. If one can't be read, they all stay as `@NAME`."""
     if not any(word.startswith("@") for word in arguments):
         return arguments

@@ -55,8 +55,14 @@ def _launch(argv: list[str]) -> int:
     request = command_line.read(argv)
     if not (request.sources or (setting and _is_lto_link(request))):
         return _become(argv)
-    file = builtin.named(setting, request.build or "full") or _find_policy(setting)
     program = command_line.real_name(argv[0])
+    if builtin.is_named(setting):
+        from mlcompopt.deploy.targets import triple_of
+
+        triple = triple_of(with_wheel(argv[1:]) if os.path.basename(argv[0]) == "ccache" else argv)
+        file = builtin.file_of(*builtin.chosen(setting, request.build or "full", triple))
+    else:
+        file = _find_policy(setting)
 
     from mlcompopt.deploy import caches
 

@@ -27,7 +27,7 @@ def major_of(clang: Sequence[str]) -> int | None:
     path = os.path.realpath(shutil.which(clang[0]) or clang[0])
     if found := re.search(r"/(?:llvm-(\d+)/bin/[^/]+|clang-(\d+))$", path):
         return int(found[1] or found[2])
-    return major_in(_output([*clang, "--version"]))
+    return major_in(output_of([*clang, "--version"]))
 
 
 def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tuning, str]:
@@ -37,7 +37,7 @@ def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tunin
     wanted, major = majors_in(made_with), major_of(clang)
     if not wanted or major is None or major in wanted:
         return tuning, ""
-    listing = _output([*clang, "-mllvm", "-help-list-hidden", "-c", "-xc", os.devnull])
+    listing = output_of([*clang, "-mllvm", "-help-list-hidden", "-c", "-xc", os.devnull])
     known = set(re.findall(r"(?m)^ +--?([\w-]+)", listing))
 
     def kept(options: Sequence[str]) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tunin
     ), warning
 
 
-def _output(argv: Sequence[str]) -> str:
+def output_of(argv: Sequence[str]) -> str:
     import subprocess  # Here, since the launcher seldom needs it.
 
     try:

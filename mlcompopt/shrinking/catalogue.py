@@ -135,12 +135,15 @@ class Move:
         return len(self.change) == 1
 
 
-def moves_for(request: Shrinking, builder: ProgramBuilder) -> list[Move]:
-    arguments = next(iter(builder.jobs.values())).command.arguments
-    triple = arguments[arguments.index("-triple") + 1] if "-triple" in arguments else ""
+def options_for(triple: str) -> dict[str, float]:
     hopes = IR_OPTIONS | CODE_OPTIONS
     for pattern, own in _BY_TARGET.items():
         hopes |= own if re.match(pattern, triple) else {}
+    return hopes
+
+
+def moves_for(request: Shrinking, builder: ProgramBuilder) -> list[Move]:
+    hopes = options_for(request.corpus.triple)
     hopes |= EXPERIMENTAL if request.experimental else {}
     hopes |= dict.fromkeys(request.search.options, _USERS_OWN)
     moves = [_move("option", _USUAL, 0.9), *(_move("option", [o], h) for o, h in hopes.items())]

@@ -1,6 +1,5 @@
 """`shrink`: advise the usual switches, search while validation checks the best, and finish."""
 
-import dataclasses
 import functools
 import logging
 import random
@@ -8,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from mlcompopt import builtin
+from mlcompopt.compilation.adapting import adapted, builtin_for
 from mlcompopt.frame import PoolMaker, RunFrame
-from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.run_folder import RunFolder
 from mlcompopt.shrinking.bounds import BoundedScorer
@@ -143,13 +142,12 @@ def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
             _log.warning("%s", sentence)
         if policy.tuning.fits(request.corpus.kind):
             policy.columns(request.toolchain.features)
-            tuning, _ = adapted(policy.tuning, policy.compiler, request.toolchain.clang)
-            starts.append(choices_of(dataclasses.replace(policy, tuning=tuning)))
+            starts.append(choices_of(adapted(policy, request.toolchain)[0]))
     return starts
 
 
 def _builtin_start(request: Shrinking) -> Choices:
-    """Its options. Its network would slow every trial, so that is left to the network's lever."""
-    policy = Policy.load(builtin.file_of(request.corpus.kind)).without_network()
-    tuning, _ = adapted(policy.tuning, policy.compiler, request.toolchain.clang)
-    return choices_of(dataclasses.replace(policy, tuning=tuning))
+    """Its options. Its network would slow every trial, and levels are better chosen one by one."""
+    policy = builtin_for(request.corpus.kind, request.corpus.triple, request.toolchain)
+    choices = choices_of(policy.without_network())
+    return {key: value for key, value in choices.items() if value != builtin.ALL_AT_OS}

@@ -5,9 +5,8 @@ import dataclasses
 import logging
 import time
 
-from mlcompopt import builtin
+from mlcompopt.compilation.adapting import builtin_for
 from mlcompopt.frame import RunFrame
-from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.pool import SharedFile
 from mlcompopt.training.calls import Failures
@@ -93,13 +92,12 @@ class Trainer:
         """For a corpus without a link, the network alone: there no binary vouches for options."""
         if not self._run.warm_start.builtin:
             return None
-        policy = Policy.load(builtin.file_of(self._data.kind))
+        policy = builtin_for(self._data.kind, self._run.corpora[0].triple, self._run.toolchain)
         if not set(policy.features) <= set(self._run.toolchain.features):
             return None
         if not all(corpus.program for corpus in self._run.corpora):
             return dataclasses.replace(policy, tuning=self.tuning)
-        tuning, _ = adapted(policy.tuning, policy.compiler, self._run.toolchain.clang)
-        return dataclasses.replace(policy, tuning=tuning)
+        return policy
 
     def train_round(self, deadline: float) -> Metrics | None:
         """Collects and updates. Gives None, having learnt nothing, if `deadline` comes first."""

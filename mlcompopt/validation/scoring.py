@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.compilation import Compiled, Compiler, Job
+from mlcompopt.compilation.adapting import adapted
 from mlcompopt.corpus import Corpus
 from mlcompopt.lending import Scheduler
 from mlcompopt.llvm import Toolchain
-from mlcompopt.llvm.versions import adapted
 from mlcompopt.policy import Policy
 from mlcompopt.pool import Call, SharedFile, Worker, WorkerPool
 from mlcompopt.tuning import KINDS, Tuning
@@ -46,10 +46,9 @@ def evaluate(
 ) -> Report:
     """Scores one policy, with all of a pool of `Compiler` workers."""
     policy.columns(toolchain.features)
-    tuning, warning = adapted(policy.tuning, policy.compiler, toolchain.clang)
-    for sentence in filter(None, [warning, *(misfit(tuning, corpus) for corpus in corpora)]):
+    policy, warning = adapted(policy, toolchain)
+    for sentence in filter(None, [warning, *(misfit(policy.tuning, each) for each in corpora)]):
         _log.warning("%s", sentence)
-    policy = dataclasses.replace(policy, tuning=tuning)
     held_out = HeldOut(corpora, training_corpora)
     builder = Builder(Scheduler(pool, None).run)
     builder.progress = progress
