@@ -40,7 +40,7 @@ def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
         tuning = Policy.load(f"builtin:{kind}:{target}").tuning
         assert tuning == Policy.load("builtin", kind, _TRIPLES[target]).tuning
         assert tuning.build == kind and tuning.options
-        assert {*tuning.options} <= {*options_for(_TRIPLES[target]), builtin.ALL_AT_OS}
+        assert {*tuning.options} <= {*options_for(_TRIPLES[target]), *builtin.AT_OS}
         assert adapted(tuning, "clang version 22", [require("clang-19")])[0] == tuning
 
 

@@ -12,7 +12,7 @@ import itertools
 import json
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ _LEAST_HOPE = 0.04
 _MAX_BITCODE = 600_000
 """Options are tried on the programs with less, whose links are quick."""
 _LEAST_MEAN, _HARM, _MOST_HARMED, _WORST = 0.0005, 0.001, 0.2, -0.005
-_MARGINS = (0.0, 0.5, 1.0, 2.0)
+_MARGINS = {"hosted": (0.0, 0.5), "bare": (0.0, 0.5, 1.0, 2.0)}
 """A network inlines only above such a logit."""
 _PASSES = {"plain": ("",), "thin": ("",), "full": ("default<Oz>", "default<Oz>,lto<Oz>")}
 
@@ -50,6 +50,7 @@ _PASSES = {"plain": ("",), "thin": ("",), "full": ("default<Oz>", "default<Oz>,l
 class Maker:
     def __init__(self, work: Path, workers: int) -> None:
         self.work, self.workers, self.toolchain = work, workers, find_toolchain(CLANG)
+        self._reports: dict[tuple[bytes | str, ...], Report] = {}
 
     def options(self, target: Target) -> tuple[str, ...]:
         """Those of `other` are chosen on all targets' programs. The two others add their own."""
@@ -84,39 +85,49 @@ class Maker:
         cut = np.vectorize(lambda weight: float(f"{weight:.7g}"))
         return dataclasses.replace(policy, layers=tuple((cut(w), cut(b)) for w, b in policy.layers))
 
-    def choose(self, kind: Kind, family: str) -> Policy:
-        """The network's margin, and then the link's passes, as validation ranks them."""
+    def choose(self, kind: Kind, family: str) -> dict[Target, Policy]:
+        """The network's margin, the link's passes and then -Os, as validation ranks them."""
         network = self.network("plain" if kind == "plain" else "full", family)
-        targets, reports = FAMILIES[family], list[tuple[Report, Policy]]()
+        targets, (usual, *others) = FAMILIES[family], _PASSES[kind]
+        tuning = self.tuning(kind, targets[0])
+        tried = {"options alone": _with(Policy((), ()), tuning)}
+        for margin in _MARGINS[family]:
+            leaning = _leaning(network, margin)
+            tried[f"margin {margin}"] = _with(leaning, tuning._replace(pipeline=usual))
+        best = self.best_of(tried, targets)
+        if others:
+            tried = {passes: _with(best, tuning._replace(pipeline=passes)) for passes in others}
+            best = self.best_of({"as it is": best, **tried}, targets)
+        passes = best.tuning.pipeline
+        chosen = {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
+        if "x86-64" in targets and kind != "thin":  # ThinLTO's passes take no forced attributes.
+            own = chosen["x86-64"].tuning
+            at_os = _with(best, own._replace(options=(*own.options, *builtin.AT_OS)))
+            chosen["x86-64"] = self.best_of({"-Oz": chosen["x86-64"], "-Os": at_os}, ["x86-64"])
+        return chosen
 
-        def best_with(what: str, policy: Policy, passes: str) -> Policy:
-            policy = self.dressed(policy, kind, targets[0], passes)
-            report = self.validate(policy, kind, targets)
-            print(f"{kind}, {family}, {what}: {described(report)}", flush=True)
-            if not reports or report.beats(reports[-1][0]):
-                reports.append((report, policy))
-            return reports[-1][1]
-
-        usual, *others = _PASSES[kind]
-        best = best_with("options alone", Policy((), ()), "")
-        for margin in _MARGINS:
-            best = best_with(f"margin {margin}", _leaning(network, margin), usual)
-        for passes in others:
-            best = best_with(passes, best, passes)
-        return best
-
-    def dressed(self, policy: Policy, kind: Kind, target: Target, passes: str) -> Policy:
+    def tuning(self, kind: Kind, target: Target) -> Tuning:
         options = self.options(target)
-        early = [each for each in options if each in (*IR_OPTIONS, builtin.ALL_AT_OS)]
-        tuning = Tuning(kind, options, pipeline=passes)
-        if kind != "plain":
-            tuning = tuning._replace(prelink_options=tuple(early))
-        return dataclasses.replace(policy, compiler=COMPILERS, tuning=tuning)
+        early = tuple(option for option in options if option in IR_OPTIONS and kind != "plain")
+        return Tuning(kind, options, prelink_options=early)
 
-    def validate(self, policy: Policy, kind: Kind, targets: Collection[Target]) -> Report:
+    def best_of(self, policies: Mapping[str, Policy], targets: Collection[Target]) -> Policy:
+        best: tuple[Report, Policy] | None = None
+        for what, policy in policies.items():
+            report = self.validate(policy, targets)
+            print(f"{policy.tuning.build}, {' and '.join(targets)}, {what}: {described(report)}")
+            if best is None or report.beats(best[0]):
+                best = report, policy
+        assert best is not None
+        return best[1]
+
+    def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
+        kind = policy.tuning.build or "plain"
         corpora = [self.program(name, kind) for name in among(VALIDATION, targets)]
-        with self._pool() as pool:
-            return evaluate(pool, self.toolchain, corpora, policy)
+        if (key := (policy.to_bytes(), *targets)) not in self._reports:
+            with self._pool() as pool:
+                self._reports[key] = evaluate(pool, self.toolchain, corpora, policy)
+        return self._reports[key]
 
     def program(self, name: str, kind: Kind) -> Corpus:
         return program_of(name, kind, self.work, self.toolchain)
@@ -127,7 +138,7 @@ class Maker:
         small = [c for c in corpora if sum(m.byte_size() for m in c.modules) < _MAX_BITCODE]
         hopes = options_for(corpora[0].triple if start else "")
         likely = sorted((o for o in hopes if hopes[o] >= _LEAST_HOPE), key=lambda o: -hopes[o])
-        likely = [builtin.ALL_AT_OS, *(o for o in likely if not o.startswith("-inline-"))]
+        likely = [option for option in likely if not option.startswith("-inline-")]
         known, _ = adapted(Tuning("plain", tuple(likely)), self.toolchain.version, [OLDEST_CLANG])
         with self._pool() as pool:
 
@@ -166,6 +177,10 @@ def _leaning(policy: Policy, margin: float) -> Policy:
     return dataclasses.replace(policy, layers=(*hidden, (weights, biases - margin)))
 
 
+def _with(policy: Policy, tuning: Tuning) -> Policy:
+    return dataclasses.replace(policy, compiler=COMPILERS, tuning=tuning)
+
+
 def described(report: Report) -> str:
     each = (f"{name} {sizes.linked_reduction:.1%}" for name, sizes in report.corpora.items())
     return f"{report.linked_reduction:.2%} ({', '.join(each)})"
@@ -180,9 +195,7 @@ def main() -> None:
     flags = parser.parse_args()
     maker = Maker(flags.work_dir, flags.num_workers)
     for kind, family in itertools.product(flags.kinds, flags.families):
-        best = maker.choose(kind, family)
-        for target in FAMILIES[family]:
-            policy = maker.dressed(best, kind, target, best.tuning.pipeline)
+        for target, policy in maker.choose(kind, family).items():
             Path(builtin.file_of(kind, target)).write_bytes(policy.to_bytes())
 
 

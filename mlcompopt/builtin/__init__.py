@@ -7,13 +7,13 @@ import os
 from typing import Literal
 
 from mlcompopt.errors import UserError
-from mlcompopt.tuning import KINDS, Kind
+from mlcompopt.tuning import KINDS, Kind, Tuning
 
 __all__: list[str] = []
 
 NAME = "builtin"
-ALL_AT_OS = "-force-remove-attribute=minsize"
-"""Has LLVM make the code of every function as at -Os, which is often smaller on x86-64."""
+AT_OS = ("-force-remove-attribute=minsize", "-inlinehint-threshold=5")
+"""Code as at -Os, which is often smaller on x86-64. C++ then needs the network to inline for it."""
 
 Target = Literal["x86-64", "bare-metal", "other"]
 TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
@@ -48,3 +48,8 @@ def chosen(name: str | os.PathLike[str], kind: Kind, triple: str) -> tuple[Kind,
             f"{NAME}:full:bare-metal."
         )
     return kinds[0] if kinds else kind, targets[0] if targets else target_of(triple)
+
+
+def for_heuristic(tuning: Tuning) -> Tuning:
+    """What is left of a builtin policy's tuning where its network is not used."""
+    return tuning._replace(options=tuple(each for each in tuning.options if each not in AT_OS))

@@ -9,6 +9,7 @@
 The launcher, mlcompopt-cc, needs no export.
 """
 
+import dataclasses
 import logging
 import os
 import shlex
@@ -45,6 +46,7 @@ def run() -> None:
 
     policy, shipped = Policy.load(source), builtin.is_named(source)
     if shipped and form == "flags":
+        policy = dataclasses.replace(policy, tuning=builtin.for_heuristic(policy.tuning))
         policy = policy.without_network()
     export(policy, form, folder)
     path = shlex.quote(str(folder))

@@ -1,5 +1,6 @@
 """`shrink`: advise the usual switches, search while validation checks the best, and finish."""
 
+import dataclasses
 import functools
 import logging
 import random
@@ -147,7 +148,7 @@ def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
 
 
 def _builtin_start(request: Shrinking) -> Choices:
-    """Its options. Its network would slow every trial, and levels are better chosen one by one."""
+    """Its options. Its network would slow every trial, so that is left to the network's lever."""
     policy = builtin_for(request.corpus.kind, request.corpus.triple, request.toolchain)
-    choices = choices_of(policy.without_network())
-    return {key: value for key, value in choices.items() if value != builtin.ALL_AT_OS}
+    policy = dataclasses.replace(policy, tuning=builtin.for_heuristic(policy.tuning))
+    return choices_of(policy.without_network())
