@@ -159,6 +159,16 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
     assert later.step == 1 and later.tuning == first.tuning == shipped.tuning
 
 
+def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_path):
+    shipped, corpus = Policy.load("builtin:full:bare-metal"), built("full", True).corpus
+    assert not shipped.layers and not shipped.tuning.pipeline
+    bindings = ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]
+    train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, bindings=bindings)
+    trained = Policy.load(tmp_path / "latest_policy")
+    assert trained.tuning == shipped.tuning._replace(pipeline="default<Oz>")
+    assert lines(tmp_path / "training.jsonl")[-1]["flips"] > 0
+
+
 def test_shrink_starts_from_it(built, clang22, tmp_path):
     levers = ["options"]
     policy, best = search(tmp_path, built("full", True).corpus, clang22, 0, levers, builtin=True)

@@ -11,9 +11,12 @@ import sys
 import tarfile
 from pathlib import Path
 
+import gin
 import pytest
 
+from mlcompopt import config
 from mlcompopt.policy import Policy
+from mlcompopt.training.settings import Collection, Learning
 from tests.projects import network_policy
 from tests.support import MLCOMPOPT
 from tests.training.runs import lines, train, train_arguments
@@ -109,3 +112,11 @@ def test_every_binding_of_the_release_parses(release):
     code = "import sys, mlcompopt.api; from mlcompopt import config; config.load(sys.argv[1:])"
     code += "; from mlcompopt.training.settings import *; WarmStart(), Collection(), Learning()"
     subprocess.run([sys.executable, "-c", code, release / "gin_configs/defaults.gin"], check=True)
+
+
+def test_the_releases_bindings_still_parse(release):
+    try:
+        config.load([release / "gin_configs/defaults.gin"])
+        assert (Learning().max_advantage, Collection().samples_per_module) == (60, 5)
+    finally:
+        gin.clear_config()

@@ -128,8 +128,6 @@ VALIDATION = {
     "fasttext": Package("x86-64", "src/[a-dl-v]*.cc"),
     "gddrescue": Package("x86-64", "[a-cf-r]*.cc", '-DPROGVERSION="1"'),
     "libpolyclipping": Package("Cortex-M", "cpp/clipper.cpp"),
-    "qr-code-generator": Package("Cortex-M", "cpp/*.cpp"),
-    "recastnavigation": Package("Cortex-M", "Detour/Source/*.cpp", f"-IDetour/Include {_BARE}"),
     "re2": Package("x86-64", "re2/*.cc", _BARE),
     "libdeflate": Package("Cortex-M", "lib/*.c"),
     "picosat": Package("x86-64", "app.c main.c picosat.c"),

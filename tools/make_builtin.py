@@ -42,7 +42,9 @@ _LEAST_HOPE = 0.04
 _MAX_BITCODE = 600_000
 """Options are tried on the programs with less, whose links are quick."""
 _LEAST_MEAN, _HARM, _MOST_HARMED, _WORST = 0.0005, 0.001, 0.2, -0.005
-_MARGINS = {"hosted": (0.0, 0.5), "bare": (0.0, 0.5, 1.0, 2.0)}
+_NETWORKS_LEAD = 0.0025
+"""A network slows builds and can make a program grow, so it has to save this much more."""
+_MARGINS = {"hosted": (0.0, 0.5), "bare": (0.0, 1.0)}
 """A network inlines only above such a logit."""
 _PASSES = {"plain": ("",), "thin": ("",), "full": ("default<Oz>", "default<Oz>,lto<Oz>")}
 
@@ -81,7 +83,7 @@ class Maker:
 
     def network(self, kind: Kind, family: str) -> Policy:
         """Its weights are cut to seven digits, which halves the file that each compile reads."""
-        policy = Policy.load(self.train(kind, family) / "latest_policy")
+        policy = Policy.load(self.train(kind, family) / "best_policy")
         cut = np.vectorize(lambda weight: float(f"{weight:.7g}"))
         return dataclasses.replace(policy, layers=tuple((cut(w), cut(b)) for w, b in policy.layers))
 
@@ -90,12 +92,13 @@ class Maker:
         network = self.network("plain" if kind == "plain" else "full", family)
         targets, (usual, *others) = FAMILIES[family], _PASSES[kind]
         tuning = self.tuning(kind, targets[0])
-        tried = {"options alone": _with(Policy((), ()), tuning)}
+        tried = {}
         for margin in _MARGINS[family]:
             leaning = _leaning(network, margin)
             tried[f"margin {margin}"] = _with(leaning, tuning._replace(pipeline=usual))
-        best = self.best_of(tried, targets)
-        if others:
+        best, alone = self.best_of(tried, targets), _with(Policy((), ()), tuning)
+        best = self.best_of({"options alone": alone, "a network": best}, targets, _NETWORKS_LEAD)
+        if others and best.layers:
             tried = {passes: _with(best, tuning._replace(pipeline=passes)) for passes in others}
             best = self.best_of({"as it is": best, **tried}, targets)
         passes = best.tuning.pipeline
@@ -111,12 +114,17 @@ class Maker:
         early = tuple(option for option in options if option in IR_OPTIONS and kind != "plain")
         return Tuning(kind, options, prelink_options=early)
 
-    def best_of(self, policies: Mapping[str, Policy], targets: Collection[Target]) -> Policy:
+    def best_of(
+        self, policies: Mapping[str, Policy], targets: Collection[Target], lead: float = -1
+    ) -> Policy:
+        """To replace an earlier one, a policy must also save `lead` more in all."""
         best: tuple[Report, Policy] | None = None
         for what, policy in policies.items():
             report = self.validate(policy, targets)
             print(f"{policy.tuning.build}, {' and '.join(targets)}, {what}: {described(report)}")
-            if best is None or report.beats(best[0]):
+            if best is None or (
+                report.beats(best[0]) and report.linked_reduction > best[0].linked_reduction + lead
+            ):
                 best = report, policy
         assert best is not None
         return best[1]

@@ -19,7 +19,6 @@ _IMITATION_STEPS = 1500
 _IMITATION_RATE = 3e-3
 # Keeps a feature that is nearly constant in the warm start from swamping the rest later.
 _LEAST_SPREAD = 0.5
-_ANCHOR_COST = 200
 _ADOPTED_AGE = 30
 """The rounds that an adopted network counts as having had, so that the first few don't undo it."""
 _MODULE_FEATURES = ("node_count", "edge_count")
@@ -34,10 +33,8 @@ class Learner:
         self._seed = seed
         self.features = tuple(n for n in toolchain.features if n not in settings.ignored_features)
         self._columns = [toolchain.features.index(name) for name in self.features]
-        self._cost = toolchain.features.index("cost_estimate")
         self._centre = np.zeros(len(self.features))
         self._spread = np.ones(len(self.features))
-        self._anchors = np.zeros((0, len(toolchain.features)), np.float16)
         self._averaged: Layers = []
         self._age = 0
 
@@ -51,7 +48,7 @@ class Learner:
 
     def imitate(self, observations: NDArray[Any], targets: NDArray[Any]) -> dict[str, float]:
         """Fixes the standardisation, and fits the network's logits to `targets`."""
-        raw = self._calibrate(observations, targets)
+        raw = self._calibrate(observations)
         inputs = self._standardise(raw)
         # Each decision appears twice, once for each answer, weighted by that answer's probability.
         chances = np.exp(-np.logaddexp(0, -targets))
@@ -69,13 +66,13 @@ class Learner:
         accuracy = float(np.mean((logits > 0) == (targets > 0)))
         return {"loss": loss, "entropy": _entropy(logits), "accuracy": accuracy}
 
-    def adopt(self, policy: Policy, observations: NDArray[Any], targets: NDArray[Any]) -> bool:
+    def adopt(self, policy: Policy, observations: NDArray[Any]) -> bool:
         """In place of `imitate`, goes on from a trained policy. False if its shape is another."""
-        layers = without_veto(list(policy.layers))
+        layers = without_veto(list(policy.layers)) if policy.layers else []
         widths = [len(biases) for _, biases in layers[:-1]]
         if policy.features != self.features or widths != [*self._settings.hidden_layers]:
             return False
-        self._calibrate(observations, targets)
+        self._calibrate(observations)
         (weights, biases), *rest = layers
         self._averaged = [(weights * self._spread[:, None], biases + self._centre @ weights), *rest]
         self.network.assign(self._averaged)
@@ -92,11 +89,6 @@ class Learner:
         settings = self._settings
         if not savings.any():
             return {}
-        # Large callees are too rare to learn much about, and one wrong answer costs kilobytes. So
-        # those that the teacher refused stay among the examples, as a mild loss.
-        costs = np.sinh(self._anchors[:, self._cost].astype(np.float64))
-        raw = np.concatenate([raw, self._anchors])
-        savings = np.concatenate([savings, -settings.caution * (costs - _ANCHOR_COST)])
         advantages = np.clip(savings, -settings.max_advantage, settings.max_advantage)
         advantages /= np.abs(advantages).mean()
         inputs = self._standardise(raw)
@@ -134,15 +126,13 @@ class Learner:
         return Policy(self.features, tuple(layers), self._toolchain.version, step)
 
     def state(self) -> Arrays:
-        own: Arrays = {"centre": self._centre, "spread": self._spread, "anchors": self._anchors}
-        own["age"] = np.array(self._age)
+        own: Arrays = {"centre": self._centre, "spread": self._spread, "age": np.array(self._age)}
         for depth, layer in enumerate(self._averaged):
             own[f"weights{depth}"], own[f"biases{depth}"] = layer
         return own | self.network.state()
 
     def restore(self, state: Arrays) -> None:
         self._centre, self._spread = state["centre"], state["spread"]
-        self._anchors = state["anchors"]
         self._age = int(state.get("age", 0))
         self.network.restore(state)
         self._averaged = [
@@ -150,12 +140,10 @@ class Learner:
             for depth, (weights, biases) in enumerate(self.network.layers())
         ]
 
-    def _calibrate(self, observations: NDArray[Any], targets: NDArray[Any]) -> NDArray[Any]:
+    def _calibrate(self, observations: NDArray[Any]) -> NDArray[Any]:
         raw: NDArray[Any] = np.arcsinh(observations)
         self._centre = raw[:, self._columns].mean(axis=0)
         self._spread = np.maximum(raw[:, self._columns].std(axis=0), _LEAST_SPREAD)
-        costly = observations[:, self._cost] > _ANCHOR_COST
-        self._anchors = raw[costly & (targets < 0)].astype(np.float16)
         return raw
 
     def _standardise(self, raw: NDArray[Any]) -> NDArray[np.float32]:

@@ -64,7 +64,6 @@ class Learning:
     halving_rounds: float
     weight_decay: float
     dropout: float
-    caution: float
     max_cost: float
     c_margin: float
     module_jitter: float
@@ -72,6 +71,8 @@ class Learning:
     epochs: float
     max_steps: int
     averaging: float = 0.1
+    caution: float = 0
+    """Has no effect. Bindings of it still parse."""
 
     def __post_init__(self) -> None:
         _check_list(self, "hidden_layers", int)
@@ -84,7 +85,7 @@ class Learning:
             raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
         _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay", "averaging")
-        _check_numbers(self, float, 0, 10, "sharing", "caution", "c_margin", "module_jitter")
+        _check_numbers(self, float, 0, 10, "sharing", "c_margin", "module_jitter")
         _check_numbers(self, float, 0, 0.9, "dropout")
         _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")
         _check_numbers(self, float, 1, 1e18, "max_cost")

@@ -81,9 +81,10 @@ class Trainer:
             examples = teacher_logits(shown.decisions, bonus)
             if rival and shown.rival_wins:
                 _log.info("Starting from the builtin policy, which beats every threshold here.")
-                self.tuning = self._taken = rival.tuning
+                passes = rival.tuning.pipeline or self.tuning.pipeline
+                self.tuning = self._taken = rival.tuning._replace(pipeline=passes)
                 # Its network may not be meant for all of this code.
-                if rival.skips_c <= self._data.skips_c and self._learner.adopt(rival, *examples):
+                if rival.skips_c <= self._data.skips_c and self._learner.adopt(rival, examples[0]):
                     return {}
             with self._frame.scheduler.trainer_busy():
                 return {**self._learner.imitate(*examples)}
