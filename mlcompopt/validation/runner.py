@@ -208,7 +208,8 @@ class ValidationRunner:
             if self._fitted and not self.best:  # Plain clang is the one to beat.
                 self._stored.insert(0, self._fitted[0].builder.plain)
         while self._stored:
-            self._validate(scorer, self._stored[0], time.monotonic(), 0)
+            if not self._history.knows(self._stored[0], self._threshold):
+                self._validate(scorer, self._stored[0], time.monotonic(), 0)
             del self._stored[0]
         offer = self._newest
         if offer.policy and offer.number > self._last_taken:

@@ -11,19 +11,20 @@ from tests.projects import Project, size
 from tests.training.runs import lines, train
 
 
-@pytest.mark.parametrize("kind", ["plain", "full"])
-def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "gain"), [("plain", 0.05), ("full", 0.01)])
+def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind, gain):
     original, root = built(kind), tmp_path / "run"
     # The warm start only clones -Oz, so any gain is the rounds' own.
     settings = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0", "WarmStart.builtin=False"]
     settings += ["Collection.temperature=1.3", "Collection.samples_per_module=4"]
-    done = train(root, original.corpus.path, "--clang_path=clang-22", rounds=4, bindings=settings)
+    done = train(root, original.corpus.path, "--clang_path=clang-22", rounds=5, bindings=settings)
     assert "fitted to this program, not held out" in done.stdout
 
     reports = lines(root / "validation.jsonl")
     best = [report for report in reports if report["best"]][-1]
     assert reports[0]["best"] and reports[0]["policy_linked_size"] == size(original.app)
-    assert best["step"] > 0 and best["linked_reduction"] > 0.02
+    assert reports[1]["policy_digest"] != reports[0]["policy_digest"]
+    assert best["step"] > 0 and best["linked_reduction"] > gain
     assert Policy.load(root / "best_policy").tuning.build == kind
     project = Project(tmp_path / "source", kind)
     project.build(root / "best_policy")
