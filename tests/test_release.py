@@ -115,6 +115,7 @@ def test_every_binding_of_the_release_parses(release):
 
 
 def test_the_releases_bindings_still_parse(release):
+    importlib.import_module("mlcompopt.api")  # Gin knows only the settings that are imported.
     try:
         config.load([release / "gin_configs/defaults.gin"])
         assert (Learning().max_advantage, Collection().samples_per_module) == (60, 5)
