@@ -38,9 +38,6 @@ class Flip:
 
 
 class FlipLever(abc.ABC):
-    _toggles = False
-    """Whether a flip has the same name as its undoing."""
-
     def __init__(
         self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
     ) -> None:
@@ -84,8 +81,8 @@ class FlipLever(abc.ABC):
             tries = self._tried.get(flip.name, (0, 0, 0))[2]
             self._tried[flip.name] = gain, flip.stamp, tries + 1
             if gain >= _LEAST_GAIN:
-                if self._toggles:  # The way back has just been measured too.
-                    self._tried[flip.name] = -gain, _stamp(flip.reach, after), tries + 1
+                if back := self._undoing(flip):  # That has just been measured too.
+                    self._tried[back] = -gain, _stamp(flip.reach, after), tries + 1
                 finds.append(Find(flip.change, gain, flip.reach))
         rate = sum(find.gain for find in finds) / max(seconds, 0.01)
         self._rate = _MEMORY * self._rate + (1 - _MEMORY) * rate
@@ -114,6 +111,10 @@ class FlipLever(abc.ABC):
 
     @abc.abstractmethod
     def _reach(self, change: Change) -> frozenset[str]: ...
+
+    def _undoing(self, flip: Flip) -> str | None:
+        """The name of the flip that leads straight back, if there is one."""
+        return None
 
     def _list(self, best: Candidate) -> Iterator[Flip]:
         for name, change, guess in self._changes(best):

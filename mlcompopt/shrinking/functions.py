@@ -36,8 +36,6 @@ class AnswerLever(FlipLever):
 class LevelLever(FlipLever):
     """Some functions are smaller at `-Os` than at `-Oz`, whose tricks can cost unwind tables."""
 
-    _toggles = True
-
     def __init__(
         self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
     ) -> None:
@@ -61,7 +59,11 @@ class LevelLever(FlipLever):
             twins = self._graph.twins(name)
             if name == twins[0] and self._bound.isdisjoint(twins):
                 level = None if ("level", name) in best.choices else self._other
-                yield name, {**pins, **{("level", twin): level for twin in twins}}, 0.0
+                change: Change = {**pins, **{("level", twin): level for twin in twins}}
+                yield f"{'+' if level else '-'}{name}", change, 0.0
+
+    def _undoing(self, flip: Flip) -> str:
+        return {"+": "-", "-": "+"}[flip.name[0]] + flip.name[1:]
 
     def _reach(self, change: Change) -> frozenset[str]:
         return frozenset(key[1] for key in change if key[0] == "level")

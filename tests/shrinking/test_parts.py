@@ -1,16 +1,22 @@
 """The search's own reasoning, without a run around it."""
 
+import functools
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlcompopt import faults
+from mlcompopt.compilation import InliningCompiler
 from mlcompopt.compilation.checking import Check, CheckFailedError
+from mlcompopt.lending import Scheduler
 from mlcompopt.policy import Policy
-from mlcompopt.pool import Call, CallTiming
+from mlcompopt.pool import Call, CallTiming, LocalWorkerPool
 from mlcompopt.shrinking import catalogue
 from mlcompopt.shrinking.choices import changed, choices_of, name_of, policy_of
+from mlcompopt.shrinking.functions import AnswerLever, LevelLever
+from mlcompopt.shrinking.lever import Candidate
 from mlcompopt.shrinking.offers import _culprit
 from mlcompopt.tuning import Tuning
 from mlcompopt.validation import Problem
@@ -68,6 +74,24 @@ def test_a_check_that_failed_after_a_pause_is_run_again_unpaused(built, clang22,
     scorer = ProgramScorer(builder, settled(None), Check(("{program}",), "."))
     outcome = scorer.check(None, settled(CheckFailedError("too slow")))
     assert outcome == 2.0 if paused else isinstance(outcome, Problem)
+
+
+@pytest.mark.parametrize("lever_type", [AnswerLever, LevelLever])
+def test_a_find_that_is_never_confirmed_is_not_tried_again(built, clang22, tmp_path, lever_type):
+    builder = ProgramBuilder(built("plain").corpus, clang22, tmp_path)
+    with LocalWorkerPool(InliningCompiler.factory(clang22), 1) as pool:
+        settle = functools.partial(faults.settle, Scheduler(pool, None).run)
+        (plain,) = builder.build([builder.plain], settle)
+        best, lever = Candidate({}, plain), lever_type(builder, plain, ())
+        tried, finds = set(), []
+        while lever.promise(best):
+            (trial,) = lever.propose(best)
+            names = {flip.name for flip in trial.notes}
+            assert tried.isdisjoint(names)
+            tried |= names
+            (build,) = builder.build([policy_of(trial.change, builder.plain)], settle)
+            finds += lever.judge(trial, best, build, 1.0)
+    assert finds
 
 
 def test_clang_knows_every_option_of_the_catalogue(clang22, tmp_path):
