@@ -25,6 +25,8 @@ _MAX_GROWTH = 0.2
 """How much a trial may be expected to grow the program, since that slows its build."""
 _RETRY_PENALTY = 15
 _LEAST_GAIN = 2
+_PROMOTED = ".llvm."
+"""ThinLTO adds this and a hash of the module to a local name. The next build has another hash."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class FlipLever(abc.ABC):
 
     def _list(self, best: Candidate) -> Iterator[Flip]:
         for name, change, guess in self._changes(best):
+            if any(_PROMOTED in key[1] for key in change):
+                continue
             if (reach := self._reach(change)).isdisjoint(self._frozen):
                 yield Flip(name, change, reach, guess, _stamp(reach, best.build))
 

@@ -23,6 +23,7 @@ from mlcompopt.validation import Problem
 from mlcompopt.validation.program_scoring import ProgramScorer
 from mlcompopt.validation.programs import ProgramBuilder
 from tests.deploy.helpers import run
+from tests.projects import Project
 
 _OPTIONS = ["-a", "-b=1", "-b=2", "-opt-disable=x", "-opt-disable=y"]
 _choice = st.one_of(
@@ -92,6 +93,31 @@ def test_a_find_that_is_never_confirmed_is_not_tried_again(built, clang22, tmp_p
             (build,) = builder.build([policy_of(trial.change, builder.plain)], settle)
             finds += lever.judge(trial, best, build, 1.0)
     assert finds
+
+
+_PROMOTED = """
+static long pool[4096], used;
+long total;
+static long mix(long a) { for (int i = 0; i < used; i++) a = a * pool[i] / (i + 3) ^ a; return a; }
+void* take(unsigned long size) { long* start = pool + used; used += size / 4 + 1; return start; }
+void note(long value) { total = mix(total) * 31 + mix(value); }
+"""
+
+
+def test_no_choice_is_keyed_by_a_name_that_thinlto_made(clang22, tmp_path):
+    project = Project(tmp_path / "source", "thin")
+    (project.folder / "support.c").write_text(_PROMOTED)
+    project.build()
+    builder = ProgramBuilder(project.extract(tmp_path / "corpus"), clang22, tmp_path)
+    with LocalWorkerPool(InliningCompiler.factory(clang22), 1) as pool:
+        settle = functools.partial(faults.settle, Scheduler(pool, None).run)
+        (plain,) = builder.build([builder.plain], settle)
+    assert any(name.startswith("mix.llvm.") for name in plain.weights)
+    for lever in (AnswerLever(builder, plain, ()), LevelLever(builder, plain, ())):
+        names = set()
+        while trials := lever.propose(Candidate({}, plain)):
+            names |= {key[1] for key in trials[0].change}
+        assert "note" in names and not any(name.startswith("mix") for name in names)
 
 
 def test_clang_knows_every_option_of_the_catalogue(clang22, tmp_path):
