@@ -70,7 +70,8 @@ def size(binary: Path) -> int:
 
 
 def lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """A search in which no lever had time for a trial leaves no log."""
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def search(flags: argparse.Namespace, name: str, plain: Path, root: Path) -> None:
