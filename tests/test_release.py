@@ -16,7 +16,7 @@ import pytest
 
 from mlcompopt import config
 from mlcompopt.policy import Policy
-from mlcompopt.training.settings import Collection, Learning
+from mlcompopt.training.settings import Collection, Learning, WarmStart
 from tests.projects import network_policy
 from tests.support import MLCOMPOPT
 from tests.training.runs import lines, train, train_arguments
@@ -108,16 +108,11 @@ def test_a_run_folder_of_the_release_resumes(release, train_corpus, held_out_cor
     assert Policy.load(tmp_path / "best_policy").step == new_best["step"]
 
 
-def test_every_binding_of_the_release_parses(release):
-    code = "import sys, mlcompopt.api; from mlcompopt import config; config.load(sys.argv[1:])"
-    code += "; from mlcompopt.training.settings import *; WarmStart(), Collection(), Learning()"
-    subprocess.run([sys.executable, "-c", code, release / "gin_configs/defaults.gin"], check=True)
-
-
 def test_the_releases_bindings_still_parse(release):
     importlib.import_module("mlcompopt.api")  # Gin knows only the settings that are imported.
     try:
         config.load([release / "gin_configs/defaults.gin"])
         assert (Learning().max_advantage, Collection().samples_per_module) == (60, 5)
+        assert WarmStart().builtin
     finally:
         gin.clear_config()

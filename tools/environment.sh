@@ -14,7 +14,10 @@ prepare() {
         "$python" -m venv "$venv"
     fi
     echo "Installing mlcompopt into $venv (once; TensorFlow and clang take a few minutes)" >&2
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --compile \
+    # Few of TensorFlow's modules are ever imported, so Python compiles them then, if it may.
+    local compile=--no-compile
+    [[ -z ${PYTHONDONTWRITEBYTECODE:-} ]] || compile=--compile
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$compile" \
         --editable "$root${1:+[$1]}"
     cp "$root/pyproject.toml" "$stamp"
 }

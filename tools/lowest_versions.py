@@ -18,7 +18,7 @@ from packaging.version import Version
 ROOT = Path(__file__).resolve().parents[1]
 # Between them, they reach every dependency.
 TESTS = (
-    "tests/test_release.py",
+    "tests/test_api.py",
     "tests/test_policy.py",
     "tests/test_faults.py",
     "tests/reporting",
