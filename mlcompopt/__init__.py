@@ -1,1 +1,5 @@
-"""Train LLVM's ML inliner for smaller binaries, with a stock clang."""
+"""Smaller binaries from a stock compiler, by search and with LLVM's ML inliner."""
+
+from mlcompopt import _moved
+
+_moved.install()

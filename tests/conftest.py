@@ -3,10 +3,10 @@ import functools
 import pytest
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.llvm import find_toolchain
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 from tests import programs, projects, support
 
-_SLOW = ("training/test_train.py", "cluster/", "training/", "shrinking/", "deploy/", "test_")
+_SLOW = ("optimizers/gradient/test_train.py", "pool/cluster/", "optimizers/", "deploy/", "test_")
 
 
 def pytest_collection_modifyitems(items):

@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 
-from mlcompopt.policy import Policy
+from mlcompopt.toolchains.policy import Policy
 
 _HEADER = """
 void sink(long);

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import extract_build
-from mlcompopt.tuning import NETWORK_PIPELINES, Tuning
+from mlcompopt.toolchains.tuning import Kind, Tuning
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
 from tests.support import require
@@ -20,7 +20,7 @@ SECTIONS = ["-ffunction-sections", "-fdata-sections"]
 COLLECTED = ["-fuse-ld=lld", "-Wl,--gc-sections", "-Wl,--icf=all"]
 COMMON = ["-Oz", "-fwrapv", "-fno-exceptions"]
 CORTEX_M = ["--target=thumbv7em-none-eabi", "-ffreestanding"]
-BOARD = Path(__file__).parents[1] / "tools" / "firmware"
+BOARD = Path(__file__).parents[1] / "tools" / "programs" / "firmware"
 MODULES = {"main.cpp", "support.c", "unit1.cpp", "lib/unit2.cpp", "lib/unit3.cpp"}
 
 _SUPPORT = """
@@ -138,5 +138,5 @@ def size(binary):
 
 
 def network_policy(kind, limit=60, **tuning):
-    tuning = Tuning(kind, pipeline=NETWORK_PIPELINES[kind], **tuning)
+    tuning = Tuning(kind, pipeline=Kind(kind).network_pipeline, **tuning)
     return dataclasses.replace(programs.cost_policy(limit), tuning=tuning)

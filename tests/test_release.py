@@ -14,12 +14,12 @@ from pathlib import Path
 import gin
 import pytest
 
-from mlcompopt import config
-from mlcompopt.policy import Policy
-from mlcompopt.training.settings import Collection, Learning, WarmStart
+from mlcompopt.base import config
+from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
+from mlcompopt.toolchains.policy import Policy
+from tests.optimizers.gradient.runs import lines, train, train_arguments
 from tests.projects import network_policy
 from tests.support import MLCOMPOPT
-from tests.training.runs import lines, train, train_arguments
 
 RELEASE = "4d3d4be"
 

@@ -4,14 +4,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlcompopt import config, shrinking, training, validation
 from mlcompopt.api.resources import Workers, open_corpora
-from mlcompopt.compilation.checking import Check
+from mlcompopt.base import config
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.builds import extract_build, toolchain_for
-from mlcompopt.errors import UserError
-from mlcompopt.policy import Policy
-from mlcompopt.reporting.record import RunRecord
-from mlcompopt.validation import Report
+from mlcompopt.measure import scoring as validation
+from mlcompopt.measure.report import Report
+from mlcompopt.measure.worker.checking import Check
+from mlcompopt.optimizers import gradient as training
+from mlcompopt.optimizers import search as shrinking
+from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.toolchains.policy import Policy
 
 Place = str | os.PathLike[str]
 Places = Place | Sequence[Place]

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import gin
 
-from mlcompopt.compilation import InliningCompiler
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
 from mlcompopt.corpus.freshness import warn_if_stale
-from mlcompopt.errors import UserError
-from mlcompopt.frame import PoolMaker
-from mlcompopt.llvm import Toolchain
+from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
+from mlcompopt.run.frame import PoolMaker
+from mlcompopt.toolchains.llvm.clang import Toolchain
 
 
 @gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]

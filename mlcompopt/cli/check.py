@@ -7,8 +7,8 @@ import logging
 
 from absl import flags
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.cli import options
-from mlcompopt.errors import UserError
 
 _log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ def run() -> None:
     from mlcompopt.corpus import open_corpus
     from mlcompopt.corpus.check import check
     from mlcompopt.corpus.inspection import Flaw
-    from mlcompopt.llvm import find_toolchain
     from mlcompopt.pool import usable_cpu_count
-    from mlcompopt.reporting.progress import Progress
+    from mlcompopt.run.reporting.progress import Progress
+    from mlcompopt.toolchains.llvm.clang import find_toolchain
 
     settings.load_gin()
     corpus = open_corpus(options.as_path(options.required("data_path")), flag_edits())

@@ -8,7 +8,7 @@ from absl import flags
 
 from mlcompopt.cli import options, train
 from mlcompopt.cli.options import FLAGS
-from mlcompopt.llvm import find_toolchain
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 
 
 def define_flags() -> None:
@@ -20,7 +20,7 @@ def define_flags() -> None:
 def run() -> None:
     from mlcompopt.cli import settings
     from mlcompopt.corpus.demo import demo_corpora
-    from mlcompopt.reporting import Progress
+    from mlcompopt.run.reporting import Progress
 
     root_dir = options.as_path(FLAGS.root_dir)
     settings.load_gin()

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.cli import options
-from mlcompopt.errors import UserError
 
 if TYPE_CHECKING:
-    from mlcompopt.validation import Report
+    from mlcompopt.measure.report import Report
 
 
 def define_flags() -> None:
@@ -54,11 +54,10 @@ def run() -> None:
     from mlcompopt.cli import settings
     from mlcompopt.corpus.builds import toolchain_for
     from mlcompopt.corpus.freshness import staleness
-    from mlcompopt.llvm.bitcode import is_c
-    from mlcompopt.policy import Policy
-    from mlcompopt.reporting import Progress, print_report, write_scores
-    from mlcompopt.validation import evaluate
-    from mlcompopt.validation.scoring import misfit
+    from mlcompopt.measure.scoring import evaluate, mismatch
+    from mlcompopt.run.reporting import Progress, print_report, write_scores
+    from mlcompopt.toolchains.llvm.bitcode import is_c
+    from mlcompopt.toolchains.policy import Policy
 
     settings.load_gin()
     corpora = open_corpora(data_paths)
@@ -86,7 +85,7 @@ def run() -> None:
     if options.FLAGS.strict:
         faults += _losses(report)
         for corpus in corpora:
-            faults += filter(None, [staleness(corpus), misfit(policy.tuning, corpus)])
+            faults += filter(None, [staleness(corpus), mismatch(policy.tuning, corpus)])
     if faults:
         raise UserError("\n".join(faults))
 

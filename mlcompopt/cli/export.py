@@ -38,11 +38,11 @@ def run() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("absl").setLevel(logging.ERROR)  # TensorFlow narrates its saves there.
 
-    from mlcompopt import builtin
     from mlcompopt.deploy.build_files import cmake_lines, flag_lines, has_flags
     from mlcompopt.deploy.exporting import export
-    from mlcompopt.policy import Policy
-    from mlcompopt.tuning import KINDS
+    from mlcompopt.toolchains import builtin
+    from mlcompopt.toolchains.policy import Policy
+    from mlcompopt.toolchains.tuning import Kind
 
     policy, shipped = Policy.load(source), builtin.is_named(source)
     if shipped and form == "flags":
@@ -63,15 +63,15 @@ def run() -> None:
     tuning = policy.tuning
     if shipped:
         what = "options of the builtin policy" if form == "flags" else "builtin policy"
-        kind, target = builtin.chosen(source, "plain", "")
-        print(f"Exported the {what} for a build with {KINDS[kind]}, and the target `{target}`.")
+        kind, target = builtin.chosen(source, Kind.NO_LTO, "")
+        print(f"Exported the {what} for a build with {kind.label}, and the target `{target}`.")
         if source.name.count(":") < 2:
-            names = f"builtin:{{{','.join(KINDS)}}}:{{{','.join(builtin.TARGETS)}}}"
+            names = f"builtin:{{{','.join(builtin.KIND_NAMES)}}}:{{{','.join(builtin.TARGETS)}}}"
             print(f"For the one that fits your build best, name it: {names}")
     else:
         print(f"Exported the policy of round {policy.step}{trained}.")
     print(advice[form])
-    if form == "plugin" and tuning.build not in (None, "plain"):
+    if form == "plugin" and tuning.has_lto:
         plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
         print(f"The policy decides in the link, so that is where it goes:\n  {plugin}")
     if form == "plugin" and has_flags(tuning):
@@ -79,5 +79,5 @@ def run() -> None:
     elif form in ("saved_model", "tflite"):
         if policy.skips_c:
             print("The policy is not for C, and LLVM can't tell: turn it on for C++ files only.")
-        if has_flags(tuning) or tuning.build not in (None, "plain"):
+        if has_flags(tuning) or tuning.has_lto:
             print("This holds the network alone. The launcher and the plugin apply the rest too.")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.cli import options
 from mlcompopt.cli.options import FLAGS
-from mlcompopt.errors import UserError
 
 if TYPE_CHECKING:
     from mlcompopt.corpus.extract import Extraction
@@ -59,7 +59,7 @@ def extract_to(output_dir: Path) -> None:
     from mlcompopt.corpus import FlagEdits
     from mlcompopt.corpus.builds import extract_build
     from mlcompopt.corpus.extract import RECORD
-    from mlcompopt.reporting.progress import Progress
+    from mlcompopt.run.reporting.progress import Progress
 
     def path(value: str | None) -> Path | None:
         return None if value is None else options.as_path(value)
@@ -109,10 +109,9 @@ def _warn(result: "Extraction") -> None:
 
 
 def _compare(program: "Rebuilt", result: "Extraction") -> None:
-    from mlcompopt.tuning import KINDS
 
     size, own = program.size, program.own_size
-    said = f"Rebuilt {program.name} ({KINDS[program.kind]}): {size:,} bytes of text and data"
+    said = f"Rebuilt {program.name} ({program.kind.label}): {size:,} bytes of text and data"
     print(said + (", the same as yours." if size == own else "."))
     for region, excess in program.overflow.items():
         print(f"It overflows {region} by {excess:,} bytes, so it is measured with more room there.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import flags
 
-from mlcompopt.errors import UserError
+from mlcompopt.base.errors import UserError
 
 FLAGS = flags.FLAGS
 

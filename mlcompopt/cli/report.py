@@ -12,7 +12,7 @@ def define_flags() -> None:
 def run() -> None:
     root_dir = options.as_path(options.required("root_dir"))
 
-    from mlcompopt.reporting import print_summary, write_report
+    from mlcompopt.run.reporting import print_summary, write_report
 
     path = write_report(root_dir)
     print_summary(root_dir)

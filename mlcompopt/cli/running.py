@@ -14,7 +14,7 @@ from typing import NoReturn
 from absl import app, flags
 from absl import logging as absl_logging
 
-from mlcompopt.errors import UserError
+from mlcompopt.base.errors import UserError
 
 HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -1,7 +1,7 @@
 """Turns flags into gin settings and workers."""
 
-from mlcompopt import config
 from mlcompopt.api import Workers
+from mlcompopt.base import config
 from mlcompopt.cli.options import FLAGS, as_path
 
 

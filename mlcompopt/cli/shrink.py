@@ -9,9 +9,9 @@ import time
 
 from absl import flags
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.cli import extract, options, train
 from mlcompopt.cli.options import FLAGS
-from mlcompopt.errors import UserError
 
 _log = logging.getLogger(__name__)
 
@@ -51,13 +51,13 @@ def run() -> None:
 
     from mlcompopt.api.resources import open_corpora
     from mlcompopt.cli import settings
-    from mlcompopt.compilation.checking import Check
     from mlcompopt.corpus.builds import toolchain_for
-    from mlcompopt.policy import Policy
-    from mlcompopt.reporting import print_summary
-    from mlcompopt.reporting.summary import print_build_lines, print_switches
-    from mlcompopt.run_folder import RunFolder
-    from mlcompopt.shrinking import Shrinking, shrink
+    from mlcompopt.measure.worker.checking import Check
+    from mlcompopt.optimizers.search import Shrinking, shrink
+    from mlcompopt.run.folder import RunFolder
+    from mlcompopt.run.reporting import print_summary
+    from mlcompopt.run.reporting.summary import print_build_lines, print_switches
+    from mlcompopt.toolchains.policy import Policy
 
     settings.load_gin()
     check = None if FLAGS.check_command is None else Check.parse(FLAGS.check_command)

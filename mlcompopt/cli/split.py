@@ -21,7 +21,7 @@ def define_flags() -> None:
 def run() -> None:
     from mlcompopt.corpus import open_corpus
     from mlcompopt.corpus.split import split
-    from mlcompopt.reporting.progress import Progress
+    from mlcompopt.run.reporting.progress import Progress
 
     corpus = open_corpus(options.as_path(options.required("data_path")))
     output_dir = options.as_path(options.required("output_dir"))

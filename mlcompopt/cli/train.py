@@ -15,7 +15,7 @@ from absl import flags
 
 from mlcompopt.cli import options
 from mlcompopt.cli.options import FLAGS
-from mlcompopt.llvm import Toolchain
+from mlcompopt.toolchains.llvm.clang import Toolchain
 
 _log = logging.getLogger(__name__)
 
@@ -75,8 +75,8 @@ def train_on(
     from mlcompopt.api.resources import open_corpora
     from mlcompopt.cli import settings
     from mlcompopt.corpus.builds import toolchain_for
-    from mlcompopt.reporting import print_next_step, print_summary
-    from mlcompopt.training import Run, train
+    from mlcompopt.optimizers.gradient import Run, train
+    from mlcompopt.run.reporting import print_next_step, print_summary
 
     corpora = open_corpora(data)
     toolchain = toolchain or toolchain_for(corpora, FLAGS.clang_path)

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import FlagEdits, Option, options
 from mlcompopt.corpus.database import Invocation
-from mlcompopt.errors import UserError
 
 # These split a compile into several jobs, or put off its code generation until the link.
 _NOT_ONE_STEP = re.compile(

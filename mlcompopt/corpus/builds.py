@@ -7,14 +7,14 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import SIZE_LEVELS, FlagEdits
 from mlcompopt.corpus.database import Entry, invocation_of, read_database
 from mlcompopt.corpus.extract import Extraction, extract
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.link_command import LinkCommand
 from mlcompopt.corpus.reader import Corpus
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
 
 _log = logging.getLogger(__name__)
 

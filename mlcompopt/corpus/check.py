@@ -11,9 +11,9 @@ from typing import Any, cast
 from mlcompopt.corpus.inspection import Finding, Flaw, Inspection, Inspector
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import Corpus, Module
-from mlcompopt.faults import settle
-from mlcompopt.llvm import Toolchain
 from mlcompopt.pool import Call, LocalWorkerPool, Worker
+from mlcompopt.toolchains.faults import settle
+from mlcompopt.toolchains.llvm.clang import Toolchain
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlcompopt.errors import UserError
-from mlcompopt.words import shortened
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.words import shortened
 
 MODULE_PLACEHOLDER = "{context.module_full_path}"
 INDEX_PLACEHOLDER = "{context.thinlto_full_path}"

@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import Option
 from mlcompopt.corpus.runner import Failure, Runner
-from mlcompopt.errors import UserError
 
 _FINDS_HEADERS = re.compile(r"--sysroot|--?specs|-nostdinc|-B")
 _SHAPES_ABI = re.compile(r"-m(?!llvm)|-E[BL]$|-f(no-)?(short-|(un)?signed-char)")
@@ -31,7 +31,7 @@ _ABI_MACROS = (
 
 
 @dataclass(frozen=True)
-class Habits:
+class GccDefaults:
     """Flags that go before the build's own, so that clang does as this GCC does."""
 
     defaults: tuple[Option, ...] = ()
@@ -60,21 +60,21 @@ class CrossGccs:
     """Asks each cross GCC once for each choice of CPU and library."""
 
     def __init__(self) -> None:
-        self._habits: dict[Hashable, Habits] = {}
+        self._defaults: dict[Hashable, GccDefaults] = {}
 
-    def habits(self, runner: Runner, given: Sequence[Option], is_cxx: bool) -> Habits:
+    def defaults(self, runner: Runner, given: Sequence[Option], is_cxx: bool) -> GccDefaults:
         invocation = runner.invocation
         if not (invocation.is_gcc and invocation.target):
-            return Habits()
+            return GccDefaults()
         asked = [o for o in given if _FINDS_HEADERS.match(o.flag) or _SHAPES_ABI.match(o.words[0])]
         name = invocation.compiler
         name = os.path.join(invocation.directory, name) if os.sep in name else name
         program = shutil.which(name, path=runner.environment.get("PATH"))
         key = (program, invocation.target, is_cxx, *asked)
-        if key not in self._habits:
+        if key not in self._defaults:
             answer = _ask(runner, program, asked, is_cxx) if program else ""
-            self._habits[key] = _habits(invocation.target, asked, answer)
-        return self._habits[key]
+            self._defaults[key] = _defaults(invocation.target, asked, answer)
+        return self._defaults[key]
 
 
 def _ask(runner: Runner, program: str, asked: Sequence[Option], is_cxx: bool) -> str:
@@ -92,7 +92,7 @@ def _ask(runner: Runner, program: str, asked: Sequence[Option], is_cxx: bool) ->
     return ""
 
 
-def _habits(target: str, given: Sequence[Option], answer: str) -> Habits:
+def _defaults(target: str, given: Sequence[Option], answer: str) -> GccDefaults:
     macros = _macros(answer)
     names = {option.name for option in given}
     defaults = []
@@ -115,7 +115,7 @@ def _habits(target: str, given: Sequence[Option], answer: str) -> Habits:
     preprocessor = [] if "-nostdinc" in names else list(_header_flags(answer))
     if "linux" not in target:
         preprocessor += (f"-D{k}={v}" for k, v in macros.items() if _INTEGER_TYPES.fullmatch(k))
-    return Habits(tuple(defaults), tuple(preprocessor), macros)
+    return GccDefaults(tuple(defaults), tuple(preprocessor), macros)
 
 
 def _header_flags(answer: str) -> Iterator[str]:

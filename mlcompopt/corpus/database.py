@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import read_json
+from mlcompopt.base.words import MAX_COMMAND_BYTES, expand_response_files, split_words
 from mlcompopt.corpus.reader import MAX_MODULES, is_argument
-from mlcompopt.errors import UserError
-from mlcompopt.files import read_json
-from mlcompopt.words import MAX_COMMAND_BYTES, expand_response_files, split_words
 
 MAX_DATABASE_BYTES = 1 << 30
 

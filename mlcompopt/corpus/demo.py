@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.database import Entry
 from mlcompopt.corpus.extract import extract
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import open_corpus
 from mlcompopt.corpus.writer import files_of, write_subset
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import Toolchain, wheel_dir
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.wheel import wheel_dir
 
 __all__ = ["demo_corpora"]
 

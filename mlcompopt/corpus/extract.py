@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from mlcompopt.base.errors import MachineError, UserError
+from mlcompopt.base.files import write_json
 from mlcompopt.corpus.command import FlagEdits, optimization_level
 from mlcompopt.corpus.database import Entry, invocation_of
 from mlcompopt.corpus.freshness import record_sources
@@ -19,12 +21,10 @@ from mlcompopt.corpus.program import INPUTS
 from mlcompopt.corpus.reader import DESCRIPTION, Layout, Module
 from mlcompopt.corpus.rebuild import Rebuilt, kind_of_program, rebuild
 from mlcompopt.corpus.writer import claim_folder, replace_corpus, write_description
-from mlcompopt.errors import MachineError, UserError
-from mlcompopt.files import write_json
-from mlcompopt.llvm import Toolchain
-from mlcompopt.llvm.process import Spawner
-from mlcompopt.llvm.program import program_linker
-from mlcompopt.tuning import kind_of
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.lld import program_linker
+from mlcompopt.toolchains.process import Spawner
+from mlcompopt.toolchains.tuning import Kind, kind_of
 
 RECORD = "extraction.json"
 _STAGE = ".extracting"
@@ -106,7 +106,7 @@ def extract(
 def _link_inputs(
     link: LinkCommand, entries: Sequence[Entry], toolchain: Toolchain, folder: Path
 ) -> LinkInputs:
-    inputs = collect(link, program_linker(toolchain, "plain"), entries, folder / INPUTS)
+    inputs = collect(link, program_linker(toolchain, Kind.NO_LTO), entries, folder / INPUTS)
     if not inputs.slots:
         raise UserError(
             f"No entry of the compilation database makes an object of {link.output}. Give the "
@@ -128,7 +128,7 @@ def _extract_one(
         module.bitcode.unlink(missing_ok=True)
         return Skipped(entry.file, str(error))
     kind = kind_of(invocation_of(entry).flags)
-    words = [*extracted.command, *[f"-flto={kind}"] * (kind != "plain")]
+    words = [*extracted.command, *[f"-flto={kind}"] * (kind.has_lto)]
     module.bitcode.with_suffix(".cmd").write_bytes(b"".join(os.fsencode(w) + b"\0" for w in words))
     return extracted
 

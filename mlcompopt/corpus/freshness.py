@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import file_digest, read_json, write_json
 from mlcompopt.corpus.reader import Corpus
-from mlcompopt.errors import UserError
-from mlcompopt.files import file_digest, read_json, write_json
 
 FILE_NAME = "sources.json"
 

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import FlagEdits, Option
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
 from mlcompopt.corpus.planning import Translator, words_of
 from mlcompopt.corpus.runner import Runner
-from mlcompopt.errors import UserError
-from mlcompopt.faults import patiently
-from mlcompopt.llvm import Toolchain
-from mlcompopt.llvm.process import Spawner
+from mlcompopt.toolchains.faults import retry
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.process import Spawner
 
 _NO_EDITS = FlagEdits()
 _FRONT_END_ONLY = re.compile(
@@ -68,7 +68,7 @@ class FrontEnd:
         invocation = invocation_of(entry)
         if not os.path.isdir(invocation.directory):
             raise UserError(f"its folder {invocation.directory} is missing; build first")
-        return patiently(lambda: self._compile(entry, invocation, bitcode, spawn))
+        return retry(lambda: self._compile(entry, invocation, bitcode, spawn))
 
     def _compile(
         self, entry: Entry, invocation: Invocation, bitcode: Path, spawn: Spawner

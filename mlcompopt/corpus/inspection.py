@@ -9,16 +9,16 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import SIZE_LEVELS, Command
 from mlcompopt.corpus.reader import Module
 from mlcompopt.corpus.writer import files_of
-from mlcompopt.errors import UserError
-from mlcompopt.faults import Fault, blame
-from mlcompopt.llvm import Toolchain, ToolError
-from mlcompopt.llvm.bitcode import is_bitcode, producer_version
-from mlcompopt.llvm.inliner import advised_compile
-from mlcompopt.llvm.process import run_tool
 from mlcompopt.pool import CancellationManager
+from mlcompopt.toolchains.faults import Fault, blame
+from mlcompopt.toolchains.llvm.bitcode import is_bitcode, producer_version
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.inliner import advised_compile
+from mlcompopt.toolchains.process import ToolError, run_tool
 
 _UNREADABLE = re.compile(r"Producer: |bitcode|Invalid (record|abbrev)|Malformed|can't skip to bit")
 _MACHINES = {3: "x86", 8: "MIPS", 40: "Arm", 62: "x86-64", 183: "AArch64", 243: "RISC-V"}

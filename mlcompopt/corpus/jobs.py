@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import Any, TypeVar
 
-from mlcompopt.llvm.process import Process, Spawner
 from mlcompopt.pool import usable_cpu_count
+from mlcompopt.toolchains.process import Process, Spawner
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

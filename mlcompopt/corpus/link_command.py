@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import read_text
+from mlcompopt.base.words import expand_response_files, split_words
 from mlcompopt.corpus.database import Invocation, parse_invocation
-from mlcompopt.errors import UserError
-from mlcompopt.files import read_text
-from mlcompopt.llvm.driver import is_linker, is_lld, planned_jobs
-from mlcompopt.llvm.wheel import with_wheel
-from mlcompopt.words import expand_response_files, split_words
+from mlcompopt.toolchains.driver import is_linker, is_lld, planned_jobs
+from mlcompopt.toolchains.llvm.wheel import with_wheel
 
 # These write other files, hide the symbols that sizes are read from, or are ours to set.
 # fmt: off

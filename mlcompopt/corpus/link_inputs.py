@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import file_digest
+from mlcompopt.base.words import response_file_bytes, split_words
 from mlcompopt.corpus.database import Entry, invocation_of
 from mlcompopt.corpus.link_command import LinkCommand, output_of
-from mlcompopt.errors import UserError
-from mlcompopt.files import file_digest
-from mlcompopt.llvm.archive import archive_of, is_archive, read_archive
-from mlcompopt.words import response_file_bytes, split_words
+from mlcompopt.toolchains.archive import archive_of, is_archive, read_archive
 
 Slot = tuple[str, int | None]
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.build_flags import build_options, is_about_source
 from mlcompopt.corpus.command import OURS_TO_SET, FlagEdits, Option, options
 from mlcompopt.corpus.cross_gcc import CrossGccs, clang_target
 from mlcompopt.corpus.refusals import Refusals
 from mlcompopt.corpus.runner import Failure, Runner
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import Toolchain
+from mlcompopt.toolchains.llvm.clang import Toolchain
 
 _LANGUAGES = ("c", "c++", "objective-c", "objective-c++", "cpp-output", "c++-cpp-output")
 _JOB = re.compile(r'^(?: "(?:[^"\\]++|\\.)*+")++$', re.S | re.M)
@@ -55,10 +55,8 @@ class Translator:
         if invocation.target:
             start.append(f"--target={clang_target(invocation.target)}")
         given = build_options(invocation, source, self._edits)
-        habits = self._gccs.habits(runner, given, invocation.is_cxx or not source.endswith(".c"))
-        defaults = [
-            option for option in habits.defaults if not option.is_any_of(self._edits.delete)
-        ]
+        gcc = self._gccs.defaults(runner, given, invocation.is_cxx or not source.endswith(".c"))
+        defaults = [option for option in gcc.defaults if not option.is_any_of(self._edits.delete)]
         given = [*defaults, *given]
         # Of the flags about the source, a trial needs only those that decide its language.
         inputs = [o for o in given if o.words[0].startswith("-x") or o.words[0][:1] != "-"]
@@ -82,9 +80,9 @@ class Translator:
         context = (*start, invocation.directory, os.path.splitext(source)[1], *languages)
         changes = self._refusals.find(context, tried, trial)
         taken = [new for old in given for new in changes.get(old, (old,)) or ()]
-        if habits.macros and (key := (context, invocation.compiler, *tried)) not in self._same_abi:
+        if gcc.macros and (key := (context, invocation.compiler, *tried)) not in self._same_abi:
             flags = (option for option in taken if not is_about_source(option))
-            habits.require_same_abi(try_out(flags, "-E", "-dM"))
+            gcc.require_same_abi(try_out(flags, "-E", "-dM"))
             self._same_abi.add(key)
 
         translated = [(str(old), " ".join(words_of(new))) for old, new in changes.items() if new]
@@ -92,7 +90,7 @@ class Translator:
             implied = words_of(option for option in defaults if option in taken)
             translated += [(os.path.basename(invocation.compiler), " ".join(implied))]
         return Plan(
-            self._job([*start, *habits.preprocessor], taken, source, runner),
+            self._job([*start, *gcc.preprocessor], taken, source, runner),
             tuple(str(old) for old, new in changes.items() if not new),
             tuple(pair for pair in translated if pair[1]),
         )

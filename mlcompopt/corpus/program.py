@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from mlcompopt.errors import UserError
-from mlcompopt.files import file_digest, read_json, refuse_newer, write_json
-from mlcompopt.llvm.program import Recipe
-from mlcompopt.tuning import KINDS, Kind
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import file_digest, read_json, write_json
+from mlcompopt.base.records import version_of
+from mlcompopt.toolchains.llvm.lld import Recipe
+from mlcompopt.toolchains.tuning import Kind
 
 FORMAT_VERSION = 1
 FILE_NAME = "program.json"
@@ -56,7 +57,7 @@ class Program:
             return None
         stored = read_json(path)
         try:
-            refuse_newer(path, stored["version"], FORMAT_VERSION)
+            version_of(stored, FORMAT_VERSION, path, "")
             inputs = tuple(map(_inside, stored["inputs"]))
             return cls(folder, str(stored["name"]), _recipe(stored), inputs, str(stored["clang"]))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -66,7 +67,7 @@ class Program:
 
 def for_kind(argv: list[str], kind: Kind) -> list[str]:
     """A module's `-cc1` arguments, changed to write the bitcode that an LTO link takes."""
-    if kind == "plain":
+    if not kind.has_lto:
         return argv
     lto = ["-emit-llvm-bc", f"-flto={kind}", "-flto-unit"]
     return [new for word in argv for new in (lto if word == "-emit-obj" else [word])]
@@ -77,10 +78,12 @@ def _recipe(stored: Mapping[str, Any]) -> Recipe:
         module: (name, None if member is None else int(member))
         for module, (name, member) in stored["slots"].items()
     }
-    if stored["kind"] not in KINDS or not {s[0] for s in slots.values()} <= {*stored["inputs"]}:
+    if stored["kind"] not in list(Kind) or not {s[0] for s in slots.values()} <= {
+        *stored["inputs"]
+    }:
         raise ValueError("its kind or its slots are unknown")
     overflow = {region: int(size) for region, size in stored["overflow"].items()}
-    return Recipe(tuple(map(str, stored["arguments"])), stored["kind"], slots, overflow)
+    return Recipe(tuple(map(str, stored["arguments"])), Kind(stored["kind"]), slots, overflow)
 
 
 def _inside(name: str) -> str:

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import file_digest, read_bytes, read_json
+from mlcompopt.base.words import MAX_COMMAND_BYTES
 from mlcompopt.corpus.command import Command, FlagEdits
 from mlcompopt.corpus.program import Program
-from mlcompopt.errors import UserError
-from mlcompopt.files import file_digest, read_bytes, read_json
-from mlcompopt.llvm.bitcode import C_LANGUAGES, is_c
-from mlcompopt.tuning import Kind, kind_of
-from mlcompopt.words import MAX_COMMAND_BYTES
+from mlcompopt.toolchains.llvm.bitcode import C_LANGUAGES, is_c
+from mlcompopt.toolchains.tuning import Kind, kind_of
 
 DESCRIPTION = "corpus_description.json"
 MAX_MODULES = 2_000_000
@@ -122,7 +122,7 @@ class Corpus:
         """The kind of build that it stands for."""
         if self.program:
             return self.program.recipe.kind
-        return "thin" if self.layout.has_thinlto else "plain"
+        return Kind.THIN if self.layout.has_thinlto else Kind.NO_LTO
 
     @property
     def triple(self) -> str:

@@ -11,18 +11,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.database import Entry, invocation_of
 from mlcompopt.corpus.jobs import Progress, run_all
 from mlcompopt.corpus.link_command import LinkCommand
 from mlcompopt.corpus.link_inputs import LinkInputs
 from mlcompopt.corpus.program import INPUTS, Program, for_kind
 from mlcompopt.corpus.reader import Module
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import Toolchain, ToolError
-from mlcompopt.llvm.elf import Elf, program_size
-from mlcompopt.llvm.process import Spawner, run_tool
-from mlcompopt.llvm.program import OUTPUT, Recipe, lay_out, link_program, program_linker
-from mlcompopt.tuning import Kind, kind_of, needing_own_passes
+from mlcompopt.toolchains.elf import Elf, program_size
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.lld import OUTPUT, Recipe, lay_out, link_program, program_linker
+from mlcompopt.toolchains.process import Spawner, ToolError, run_tool
+from mlcompopt.toolchains.tuning import Kind, kind_of, needing_own_passes
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ def kind_of_program(entries: Sequence[Entry]) -> Kind:
     kinds = Counter[Kind]()
     for entry in entries:
         flags = invocation_of(entry).flags
-        if (kind := kind_of(flags)) != "plain":
+        if (kind := kind_of(flags)).has_lto:
             kinds[kind] += 1
             if flag := needing_own_passes(flags):
                 raise UserError(
                     f"{entry.file} is built with {flag}, which needs passes that a link under a "
                     "policy doesn't run. Build without it, or extract without the link."
                 )
-    return kinds.most_common(1)[0][0] if kinds else "plain"
+    return kinds.most_common(1)[0][0] if kinds else Kind.NO_LTO
 
 
 def rebuild(

@@ -6,9 +6,9 @@ Clang's messages only suggest where to look first. Every finding comes from a co
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.build_flags import sets_target_or_abi, translation
 from mlcompopt.corpus.command import Option
-from mlcompopt.errors import UserError
 
 Trial = Callable[[Sequence[Option]], str | None]
 """Compiles a trivial source with these options. Returns clang's complaint, if it has one."""

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from mlcompopt.base.errors import MachineError
+from mlcompopt.base.words import shortened
 from mlcompopt.corpus.database import Invocation
-from mlcompopt.errors import MachineError
-from mlcompopt.llvm import ToolError
-from mlcompopt.llvm.process import Process, Spawner, run_tool
-from mlcompopt.words import shortened
+from mlcompopt.toolchains.process import Process, Spawner, ToolError, run_tool
 
 # The others that a command sets are for its launchers, or name files to write.
 _VARIABLES = re.compile(r"C?PATH|\w+_INCLUDE_PATH|SDKROOT|\w+_DEPLOYMENT_TARGET|SOURCE_DATE_EPOCH")

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import write_json
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import Corpus, Module
 from mlcompopt.corpus.writer import claim_folder, files_of, remove_corpus, write_subset
-from mlcompopt.errors import UserError
-from mlcompopt.files import write_json
 
 RECORD = "split.json"
 

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import write_json
 from mlcompopt.corpus import freshness, program
 from mlcompopt.corpus.reader import DESCRIPTION, Layout, Module, open_corpus
-from mlcompopt.errors import UserError
-from mlcompopt.files import write_json
 
 
 def claim_folder(folder: Path, record: str) -> None:

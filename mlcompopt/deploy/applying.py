@@ -4,33 +4,36 @@ import os
 from collections.abc import Callable, Sequence
 
 from mlcompopt.deploy.command_line import Request, for_compiler, for_linker
-from mlcompopt.deploy.inference import LightPolicy
-from mlcompopt.llvm.versions import adapted
-from mlcompopt.tuning import KINDS
+from mlcompopt.toolchains.llvm.versions import adapted
+from mlcompopt.toolchains.policy_file import StoredNetwork
+from mlcompopt.toolchains.tuning import Kind, Tuning
 
 Wrap = Callable[[Sequence[str], list[str]], list[str]]
 _TYPE_TESTS = (b"llvm.type.test", b"llvm.public.type.test", b"llvm.type.checked.load")
 
 
 def apply(
-    policy: LightPolicy, argv: Sequence[str], request: Request, say: Callable[[str], None]
+    network: StoredNetwork,
+    tuning: Tuning,
+    argv: Sequence[str],
+    request: Request,
+    say: Callable[[str], None],
 ) -> tuple[list[str], Wrap | None]:
     """The flags to add, and if the network is to decide, how to spell the channel's flags."""
-    tuning = policy.tuning
-    kind = request.build or (tuning.build if tuning.build in ("thin", "full") else "full")
+    kind = request.build or (tuning.build if tuning.has_lto and tuning.build else Kind.FULL)
     if tuning.build is None:
-        if kind != "plain" and not request.is_back_end:
+        if kind.has_lto and not request.is_back_end:
             say(
                 "warning: This policy of format 1 wasn't made for LTO, and may make the program "
                 "larger. Make one for this build with `mlcompopt shrink`."
             )
     elif tuning.build != kind:
         say(
-            f"The policy is for a build with {KINDS[tuning.build]}, and this command has "
-            f"{KINDS[kind]}, so it steps aside."
+            f"The policy is for a build with {tuning.build.label}, and this command has "
+            f"{kind.label}, so it steps aside."
         )
         return [], None
-    tuning, warning = adapted(tuning, policy.compiler, clang_of(argv))
+    tuning, warning = adapted(tuning, network.compiler, clang_of(argv))
     if warning:
         say(f"warning: {warning}")
 
@@ -42,19 +45,19 @@ def apply(
         source = "" if request.sources[1:] else os.path.realpath(request.sources[0])
         flags = for_compiler(argv, tuning.compile_flags(kind, source))
         wrap = for_compiler if tuning.decides_in_compile(kind, source) else None
-    if wrap and policy.skips_c and request.is_all_c():
+    if wrap and network.skips_c and request.is_all_c():
         wrap = None
-    if request.links and tuning.build in ("thin", "full"):
+    if request.links and tuning.has_lto:
         if tuning.pipeline and (
             request.needs_own_passes or any(map(_tests_types, request.objects))
         ):
             say("CFI and whole-program vtables need lld's own passes, so the policy steps aside.")
         elif _links_with_lld(argv):
-            flags += for_linker(argv, tuning.link_flags(kind, policy.has_network))
+            flags += for_linker(argv, tuning.link_flags(kind, bool(network.layers)))
             wrap = for_linker
         else:
             say("The policy decides in lld, so it steps aside in this link. Add -fuse-ld=lld.")
-    return flags, wrap if policy.has_network else None
+    return flags, wrap if network.layers else None
 
 
 def clang_of(argv: Sequence[str]) -> Sequence[str]:
@@ -77,8 +80,8 @@ def _tests_types(name: str) -> bool:
 
 
 def _links_with_lld(argv: Sequence[str]) -> bool:
-    from mlcompopt.errors import UserError
-    from mlcompopt.llvm.driver import is_lld, planned_jobs
+    from mlcompopt.base.errors import UserError
+    from mlcompopt.toolchains.driver import is_lld, planned_jobs
 
     try:
         return all(is_lld(job[0]) for job in planned_jobs(argv)[-1:])

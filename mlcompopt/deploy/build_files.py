@@ -5,12 +5,12 @@ import shlex
 from importlib import resources
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.words import response_file_bytes
 from mlcompopt.deploy.command_line import for_compiler, for_linker
-from mlcompopt.errors import UserError
-from mlcompopt.llvm.versions import majors_in
-from mlcompopt.policy import Policy
-from mlcompopt.tuning import KINDS, Tuning
-from mlcompopt.words import response_file_bytes
+from mlcompopt.toolchains.llvm.versions import majors_in
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind, Tuning
 
 CMAKE_FILE = "mlcompopt.cmake"
 FILE_FLAGS = "files"
@@ -44,9 +44,9 @@ def write_cmake(policy: Policy, folder: Path) -> None:
     engine.filters.update(literal=_literal)
     template = resources.files("mlcompopt.deploy") / "templates" / f"{CMAKE_FILE}.jinja"
     text = engine.from_string(template.read_text()).render(
-        kind=KINDS.get(tuning.build or "plain"),
-        lto=tuning.build not in (None, "plain"),
-        build=tuning.build or "plain",
+        kind=(tuning.build or Kind.NO_LTO).label,
+        lto=tuning.has_lto,
+        build=tuning.build or Kind.NO_LTO,
         majors=majors_in(policy.compiler),
         stored=policy.to_bytes().decode() if policy.layers else "",
         link=_link_text(tuning),
@@ -77,11 +77,11 @@ def _special(tuning: Tuning) -> list[str]:
 
 
 def _compile_text(tuning: Tuning, source: str) -> str:
-    return _text(for_compiler(_DRIVER, tuning.compile_flags(tuning.build or "plain", source)))
+    return _text(for_compiler(_DRIVER, tuning.compile_flags(tuning.build or Kind.NO_LTO, source)))
 
 
 def _link_text(tuning: Tuning) -> str:
-    return _text(for_linker(_DRIVER, tuning.link_flags(tuning.build or "plain")))
+    return _text(for_linker(_DRIVER, tuning.link_flags(tuning.build or Kind.NO_LTO)))
 
 
 def _text(words: list[str]) -> str:

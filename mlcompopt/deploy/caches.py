@@ -7,7 +7,7 @@ the command before the launcher does, and has to hash the policy's file.
 import os
 import sys
 
-from mlcompopt.errors import UserError
+from mlcompopt.base.errors import UserError
 
 _EXTRA_FILES = "CCACHE_EXTRAFILES"
 _ELSEWHERE = frozenset({"sccache", "distcc", "icecc", "buildcache"})

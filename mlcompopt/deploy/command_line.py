@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlcompopt.tuning import Kind, kind_of, needing_own_passes
+from mlcompopt.toolchains.tuning import Kind, kind_of, needing_own_passes
 
 # fmt: off
 _STOPS_EARLY = frozenset({
@@ -33,7 +33,7 @@ class Request(NamedTuple):
     """The inputs that clang may run its inliner on."""
     objects: tuple[str, ...] = ()
     """The other inputs, if the command links."""
-    kind: Kind = "plain"
+    kind: Kind = Kind.NO_LTO
     is_back_end: bool = False
     """Whether it is a compile of a distributed ThinLTO build."""
     languages: tuple[str, ...] = ()
@@ -46,13 +46,13 @@ class Request(NamedTuple):
     def build(self) -> Kind | None:
         """The kind of build that it is part of. A link of bitcode without -flto doesn't say."""
         if self.is_back_end:
-            return "thin"
-        return self.kind if self.sources or self.kind != "plain" else None
+            return Kind.THIN
+        return self.kind if self.sources or self.kind.has_lto else None
 
     def is_all_c(self) -> bool:
         from pathlib import Path
 
-        from mlcompopt.llvm.bitcode import C_LANGUAGES, C_SUFFIXES, is_c
+        from mlcompopt.toolchains.llvm.bitcode import C_LANGUAGES, C_SUFFIXES, is_c
 
         return all(
             name.endswith(C_SUFFIXES) or is_c(Path(name))
@@ -135,8 +135,8 @@ def expanded(arguments: Sequence[str]) -> Sequence[str]:
     """Reads response files. If one can't be read, they all stay as `@NAME`."""
     if not any(word.startswith("@") for word in arguments):
         return arguments
-    from mlcompopt.errors import UserError
-    from mlcompopt.words import expand_response_files
+    from mlcompopt.base.errors import UserError
+    from mlcompopt.base.words import expand_response_files
 
     try:
         return expand_response_files(arguments, ".")

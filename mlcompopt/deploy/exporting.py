@@ -5,10 +5,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import write_atomically
 from mlcompopt.deploy.build_files import FILE_FLAGS
-from mlcompopt.errors import UserError
-from mlcompopt.files import write_atomically
-from mlcompopt.policy import Policy
+from mlcompopt.toolchains.policy import Policy
 
 __all__ = ["FORMATS", "export"]
 

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mlcompopt.deploy.command_line import with_flags
-from mlcompopt.llvm.channel import Channel
-from mlcompopt.llvm.inliner import Advisor, channel_flags, replying
-from mlcompopt.llvm.process import Process
+from mlcompopt.toolchains.llvm.channel import Channel
+from mlcompopt.toolchains.llvm.inliner import Advisor, channel_flags, replying
+from mlcompopt.toolchains.process import Process
 
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),

@@ -1,8 +1,4 @@
-"""A policy and its network's answers without numpy, whose import would double the launcher's cost.
-
-`Policy` is imported only for a file or a compiler that is out of the ordinary. It then either
-answers, or words the complaint.
-"""
+"""A network's answers without numpy, whose import would double the launcher's cost."""
 
 import math
 import struct
@@ -10,15 +6,10 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from operator import mul
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from mlcompopt.files import read_json
-from mlcompopt.llvm.channel import Header
-from mlcompopt.llvm.inliner import Decide
-from mlcompopt.tuning import FORMAT_VERSION, Tuning
+import msgspec
 
-if TYPE_CHECKING:
-    from mlcompopt.policy import Policy
+from mlcompopt.toolchains.policy_file import StoredNetwork
 
 # Within these limits, no layer's output can overflow.
 _MAX_LAYERS = 16
@@ -28,52 +19,36 @@ Matrix = Sequence[Sequence[float]]
 """A row of weights for each input, and then the biases."""
 
 
-class LightPolicy:
-    """The equivalent of `Policy.load(file)`. Raises `UserError` if that is no policy."""
+def bind(network: StoredNetwork, offsets: dict[str, int]) -> Callable[[bytes], float]:
+    """The equivalent of `Policy.bind`, which is left the rare cases and their complaints."""
+    matrices: list[Matrix] = [[*layer.weights, layer.biases] for layer in network.layers]
+    magnitude = max(sum(sum(map(abs, row)) for row in matrix) for matrix in matrices)
+    is_moderate = len(matrices) <= _MAX_LAYERS and magnitude < _MAX_MAGNITUDE
+    if not (is_moderate and offsets.keys() >= set(network.features)):
+        from mlcompopt.toolchains.policy import Policy
 
-    def __init__(self, file: Path) -> None:
-        # Read only once, since a run that is still training may replace it.
-        self._file, self._stored = file, read_json(file)
-        self._matrices = _plain_matrices(self._stored)
-        if self._matrices is None:
-            self._whole()
-        self.tuning = Tuning.from_stored(self._stored)
-        self.compiler = str(self._stored["compiler"])
-        self.skips_c = bool(self._stored.get("skips_c"))
-        self.has_network = bool(self._stored["layers"])
+        return Policy.from_stored({"version": 1, **msgspec.to_builtins(network)}, Path()).bind(
+            offsets
+        )
+    # The first layer's rows go in the order of the observation, which is then one unpack.
+    *weights, biases = matrices[0]
+    rows = {offsets[name]: row for name, row in zip(network.features, weights, strict=True)}
+    starts = sorted(rows)
+    ends = [0, *(start + 8 for start in starts)]
+    fields = (f"{start - end}xq" for start, end in zip(starts, ends, strict=False))
+    read = struct.Struct("=" + "".join(fields)).unpack_from
+    first = [*(rows[start] for start in starts), biases]
+    *hidden, last = (first, *matrices[1:])
+    layers = [_relu_layer(matrix) for matrix in hidden]
+    *last_weights, last_bias = (row[0] for row in last)
 
-    def advisor(self, header: Header) -> Decide:
-        logit = self.bind(header.offsets)
-        return lambda raw: logit(raw) > 0
+    def logit(raw: bytes) -> float:
+        values = list(map(math.asinh, read(raw)))
+        for layer in layers:
+            values = layer(values)
+        return float(sum(map(mul, values, last_weights)) + last_bias)
 
-    def bind(self, offsets: dict[str, int]) -> Callable[[bytes], float]:
-        matrices, features = self._matrices, self._stored["features"]
-        if matrices is None or not offsets.keys() >= set(features):
-            return self._whole().bind(offsets)
-        # The first layer's rows go in the order of the observation, which is then one unpack.
-        *weights, biases = matrices[0]
-        rows = {offsets[name]: row for name, row in zip(features, weights, strict=True)}
-        starts = sorted(rows)
-        ends = [0, *(start + 8 for start in starts)]
-        fields = (f"{start - end}xq" for start, end in zip(starts, ends, strict=False))
-        read = struct.Struct("=" + "".join(fields)).unpack_from
-        first = [*(rows[start] for start in starts), biases]
-        *hidden, last = (first, *matrices[1:])
-        layers = [_relu_layer(matrix) for matrix in hidden]
-        *last_weights, last_bias = (row[0] for row in last)
-
-        def logit(raw: bytes) -> float:
-            values = list(map(math.asinh, read(raw)))
-            for layer in layers:
-                values = layer(values)
-            return float(sum(map(mul, values, last_weights)) + last_bias)
-
-        return logit
-
-    def _whole(self) -> "Policy":
-        from mlcompopt.policy import Policy
-
-        return Policy.from_stored(self._stored, self._file)
+    return logit
 
 
 def _relu_layer(matrix: Matrix) -> Callable[[list[float]], list[float]]:
@@ -105,33 +80,3 @@ def _relu_layer(matrix: Matrix) -> Callable[[list[float]], list[float]]:
         return [each * back if each > 0 else 0.0 for each in sums]
 
     return layer
-
-
-def _plain_matrices(stored: Any) -> list[Matrix] | None:
-    """The layers, or None at any doubt about the file."""
-    try:
-        features, width = stored["features"], len(stored["features"])
-        has_kind = Tuning.from_stored(stored).build is not None
-        sound = (
-            stored["version"] <= FORMAT_VERSION
-            and "compiler" in stored
-            and isinstance(stored["step"], int)
-            and isinstance(stored.get("skips_c", False), bool)
-            and isinstance(features, list)
-            and width == len({name for name in features if isinstance(name, str)})
-        )
-        if sound and has_kind and not features and stored["layers"] == []:
-            return []
-        matrices: list[Matrix] = [[*each["weights"], each["biases"]] for each in stored["layers"]]
-        for matrix in matrices:
-            sound = sound and len(matrix) == width + 1 and _is_moderate(matrix)
-            (width,) = set(map(len, matrix))
-    except (LookupError, TypeError, ValueError, OverflowError):
-        return None
-    return (
-        matrices if sound and features and 0 < len(matrices) <= _MAX_LAYERS and width == 1 else None
-    )
-
-
-def _is_moderate(matrix: Matrix) -> bool:
-    return sum(sum(map(abs, row)) for row in matrix) < _MAX_MAGNITUDE  # False for NaN too.

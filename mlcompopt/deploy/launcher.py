@@ -12,10 +12,11 @@ import os
 import signal
 import sys
 
-from mlcompopt import builtin
+from mlcompopt.base.errors import UserError
 from mlcompopt.deploy import command_line
-from mlcompopt.errors import UserError
-from mlcompopt.llvm.wheel import with_wheel
+from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.llvm.wheel import with_wheel
+from mlcompopt.toolchains.tuning import Kind
 
 __all__ = ["main"]
 
@@ -60,7 +61,7 @@ def _launch(argv: list[str]) -> int:
         from mlcompopt.deploy.targets import triple_of
 
         triple = triple_of(with_wheel(argv[1:]) if os.path.basename(argv[0]) == "ccache" else argv)
-        file = builtin.file_of(*builtin.chosen(setting, request.build or "full", triple))
+        file = builtin.file_of(*builtin.chosen(setting, request.build or Kind.FULL, triple))
     else:
         file = _find_policy(setting)
 
@@ -81,19 +82,21 @@ def _launch(argv: list[str]) -> int:
     from pathlib import Path
 
     from mlcompopt.deploy.applying import apply, clang_of
-    from mlcompopt.deploy.inference import LightPolicy
+    from mlcompopt.toolchains.policy_file import read_policy
 
-    policy = LightPolicy(Path(file))
-    flags, wrap = apply(policy, argv, request, _say)
+    network, tuning = read_policy(Path(file))
+    flags, wrap = apply(network, tuning, argv, request, _say)
     argv = command_line.with_flags(argv, _in_memory(flags))
     if wrap is None:
         return _become(argv)
 
     from mlcompopt.deploy.hosting import run_advised
+    from mlcompopt.deploy.inference import bind
+    from mlcompopt.toolchains.llvm.inliner import greedy
 
-    status = run_advised(argv, policy.advisor, wrap)
+    status = run_advised(argv, greedy(lambda offsets: bind(network, offsets)), wrap)
     if status > 0:
-        from mlcompopt.llvm.versions import OLDEST, major_of
+        from mlcompopt.toolchains.llvm.versions import OLDEST, major_of
 
         if (major := major_of(clang_of(argv)) or OLDEST) < OLDEST:
             _say(f"{argv[0]} is clang {major}, and a policy needs clang {OLDEST} or later.")
@@ -126,11 +129,11 @@ def _find_policy(setting: str) -> str:
 
 def _is_lto_link(request: command_line.Request) -> bool:
     """Lld also does LTO on bitcode that it is given with no -flto."""
-    if not request.links or request.kind != "plain":
+    if not request.links or request.kind.has_lto:
         return request.links
     from pathlib import Path
 
-    from mlcompopt.llvm.bitcode import is_bitcode
+    from mlcompopt.toolchains.llvm.bitcode import is_bitcode
 
     return any(os.path.isfile(name) and is_bitcode(Path(name)) for name in request.objects)
 
@@ -139,7 +142,7 @@ def _in_memory(flags: list[str]) -> list[str]:
     """A response file that needs no cleaning up: answers can be too many for a command line."""
     if not flags:
         return []
-    from mlcompopt.words import response_file_bytes
+    from mlcompopt.base.words import response_file_bytes
 
     descriptor = os.memfd_create("flags", 0)
     with open(descriptor, "wb", closefd=False) as file:

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from mlcompopt.deploy.build_files import write_flags
-from mlcompopt.policy import Policy
+from mlcompopt.toolchains.policy import Policy
 
 
 def write_plugin(policy: Policy, folder: Path) -> None:

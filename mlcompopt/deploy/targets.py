@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mlcompopt.deploy.applying import clang_of
 from mlcompopt.deploy.command_line import expanded
-from mlcompopt.llvm.versions import output_of
+from mlcompopt.toolchains.llvm.versions import output_of
 
 _CHOOSE = ("--target=", "--config=", "--config-", "--no-default-config", "-m32", "-m64", "-mx32")
 _CHOOSE_BY_NEXT = ("-target", "--config")

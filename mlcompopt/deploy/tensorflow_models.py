@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mlcompopt.files import write_json
-from mlcompopt.policy import Policy
+from mlcompopt.base.files import write_json
+from mlcompopt.toolchains.policy import Policy
 
 _SIGNATURE = "action"
 _DECISION = "inlining_decision"

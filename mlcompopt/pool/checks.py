@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection, Iterable
 
-from mlcompopt.errors import UserError
+from mlcompopt.base.errors import UserError
 
 
 def check_settings(factory: object, count: int | None, timeout: float | None) -> None:

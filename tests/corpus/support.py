@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mlcompopt.corpus.database import read_database
 from mlcompopt.corpus.extract import extract
-from mlcompopt.llvm import object_size
+from mlcompopt.toolchains.elf import object_size
 
 
 def describe(folder, modules, **rest):

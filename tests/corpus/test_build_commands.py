@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from mlcompopt import faults
+from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.corpus import Command, FlagEdits
 from mlcompopt.corpus.database import Entry, read_database
 from mlcompopt.corpus.frontend import FrontEnd
-from mlcompopt.errors import MachineError, UserError
-from mlcompopt.llvm import find_toolchain
-from mlcompopt.llvm.process import spawn
+from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.llvm.clang import find_toolchain
+from mlcompopt.toolchains.process import spawn
 from tests.corpus.support import run, snapshot
 from tests.support import require
 

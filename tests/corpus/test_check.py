@@ -3,13 +3,13 @@ import shutil
 
 import pytest
 
-from mlcompopt import faults
+from mlcompopt.base.errors import MachineError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.check import check
 from mlcompopt.corpus.inspection import Flaw
-from mlcompopt.errors import MachineError
-from mlcompopt.llvm import find_toolchain
-from mlcompopt.llvm.bitcode import producer_version
+from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.llvm.bitcode import producer_version
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 from tests import programs
 from tests.corpus.support import describe, run
 from tests.support import mlcompopt, require

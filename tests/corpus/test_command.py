@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Command, FlagEdits
-from mlcompopt.errors import UserError
 
 
 def edited(line, **edits):

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.words import split_words
 from mlcompopt.corpus.database import Entry, invocation_of, read_database
-from mlcompopt.errors import UserError
-from mlcompopt.words import split_words
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)

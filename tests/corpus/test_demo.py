@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import demo, open_corpus
-from mlcompopt.errors import UserError
 from tests.corpus.support import size_of
 
 QUICK = ("libunwind.cpp", "abort_message.cpp", "typeinfo.cpp", "new_handler.cpp")

@@ -8,11 +8,11 @@ import subprocess
 import psutil
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.database import read_database
 from mlcompopt.corpus.extract import extract
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import object_size
+from mlcompopt.toolchains.elf import object_size
 from tests import programs
 from tests.corpus.support import compiled, extract_entries, run, size_of, snapshot, write_database
 from tests.support import MLCOMPOPT, mlcompopt, require, wait_until

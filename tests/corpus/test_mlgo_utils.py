@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits, open_corpus
 from mlcompopt.corpus.check import check
 from mlcompopt.corpus.split import split
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import object_size
-from mlcompopt.llvm.bitcode import is_c
+from mlcompopt.toolchains.elf import object_size
+from mlcompopt.toolchains.llvm.bitcode import is_c
 from tests import programs
 from tests.corpus.support import compiled, extract_entries, run, size_of, snapshot, write_database
 from tests.support import require

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import extract_build
 from mlcompopt.corpus.freshness import staleness
-from mlcompopt.errors import UserError
-from mlcompopt.llvm.archive import Member, archive_of, read_archive
+from mlcompopt.toolchains.archive import Member, archive_of, read_archive
 from tests import projects
 from tests.deploy.helpers import run
 from tests.projects import MODULES, Project

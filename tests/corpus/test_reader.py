@@ -4,8 +4,8 @@ import tracemalloc
 
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits, open_corpus, reader
-from mlcompopt.errors import UserError
 from tests.corpus.support import describe
 
 

@@ -3,9 +3,9 @@ import statistics
 
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.split import split
-from mlcompopt.errors import UserError
 from tests.corpus.support import describe
 from tests.support import mlcompopt
 

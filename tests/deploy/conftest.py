@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from mlcompopt.policy import Policy
+from mlcompopt.toolchains.policy import Policy
 from tests import programs
 from tests.deploy.helpers import reference
 

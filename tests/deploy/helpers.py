@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mlcompopt.llvm.inliner import advised_compile
-from mlcompopt.policy import Policy
+from mlcompopt.toolchains.llvm.inliner import advised_compile
+from mlcompopt.toolchains.policy import Policy
 from tests import programs
 
 LAUNCHER = str(Path(sysconfig.get_path("scripts")) / "mlcompopt-cc")

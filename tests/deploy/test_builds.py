@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from mlcompopt.llvm import find_toolchain, object_size
+from mlcompopt.toolchains.elf import object_size
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 from tests import programs, support
 from tests.deploy.helpers import LAUNCHER, reference, run
 

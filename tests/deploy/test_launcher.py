@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from mlcompopt.deploy import command_line
-from mlcompopt.deploy.inference import LightPolicy
-from mlcompopt.errors import UserError
-from mlcompopt.llvm.channel import Header
-from mlcompopt.policy import Policy
-from mlcompopt.tuning import Tuning
+from mlcompopt.deploy.inference import bind
+from mlcompopt.toolchains.llvm.channel import Header
+from mlcompopt.toolchains.llvm.inliner import greedy
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy_file import read_policy
 from tests import programs, support
 from tests.deploy.helpers import LAUNCHER, compiler_of, needing, reference, run
 
@@ -146,13 +146,15 @@ def test_imports_nothing_heavy(policy_path, work):
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
     done = run(LAUNCHER, "wheel", *COMPILE, cwd=work, policy=policy_path, env=env)
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "mlcompopt.llvm.channel" in modules
+    assert "mlcompopt.toolchains.llvm.channel" in modules
     assert not modules & {"tensorflow", "gin", "absl", "numpy", "psutil", "dataclasses"}
 
 
 def test_answers_as_numpy_does(wheel, policy, policy_path, recorded):
     header = Header({name: 8 * at for at, name in enumerate(wheel.features)}, 8 * len(recorded.T))
-    decide = LightPolicy(policy_path / "policy.json").advisor(header)
+    decide = greedy(lambda offsets: bind(read_policy(policy_path / "policy.json")[0], offsets))(
+        header
+    )
     expected = (policy.logits(recorded, wheel.features) > 0).tolist()
     assert 0.3 < sum(expected) / len(expected) < 0.7
     assert [decide(row.tobytes()) for row in recorded] == expected
@@ -171,41 +173,17 @@ def test_logits_match_for_any_shape_and_scale(tmp_path, hidden, scale):
     policy.save(tmp_path)
     rows = rng.choice([-(2**63), -15000, -1, 0, 0, 0, 1, 10, 2**63 - 1], (50, len(names)))
     offsets = {name: 4 + 8 * at for at, name in enumerate(names)}  # As if after a float.
-    logit = LightPolicy(tmp_path / "policy.json").bind(offsets)
+    logit = bind(read_policy(tmp_path / "policy.json")[0], offsets)
     expected = policy.logits(rows, names)
     logits = [logit(bytes(4) + row.tobytes()) for row in rows]
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-11 * abs(expected).max())
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        {"version": 99},
-        {"features": ["a", "a"]},
-        {"features": "a"},
-        {"features": [["a"]]},
-        {"step": None},
-        {"skips_c": 1},
-        {"version": 2},
-        {"version": 2, **Tuning("full").to_stored(), "build": "fat"},
-        {"version": 2, **Tuning("full").to_stored(), "options": ["no-dash"]},
-        {"version": 2, **Tuning("full").to_stored(), "answers": {"f": True}},
-        {"layers": []},
-        {"layers": [{"weights": [[1.0, 2.0]], "biases": [0.0, 0.0]}]},
-        {"layers": [{"weights": [[1.0], [2.0]], "biases": [0.0]}]},
-        {"layers": [{"weights": [[float("nan")]], "biases": [0.0]}]},
-        {"layers": [{"weights": [["x"]], "biases": [0.0]}]},
-        {"layers": [{"weights": [[10**400]], "biases": [0.0]}]},
-    ],
-)
-def test_refuses_the_files_that_policy_does(tmp_path, damage):
-    file = tmp_path / "policy.json"
-    file.write_text(json.dumps({**json.loads(programs.cost_policy(9).to_bytes()), **damage}))
-    with pytest.raises(UserError) as theirs:
-        Policy.load(file)
-    with pytest.raises(UserError) as ours:
-        LightPolicy(file)
-    assert str(ours.value) == str(theirs.value)
+def test_names_the_key_of_a_wrong_edit(work):
+    stored = json.loads(programs.cost_policy(9).to_bytes()) | {"step": None}
+    (work / "policy.json").write_text(json.dumps(stored))
+    done = run(LAUNCHER, "wheel", *COMPILE, cwd=work, policy=work, check=False)
+    assert done.returncode == 1 and '"step" is None: expected `int`' in done.stderr
 
 
 def test_names_a_missing_feature_and_leaves_nothing(toolchain, work):

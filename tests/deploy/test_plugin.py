@@ -4,9 +4,10 @@ import subprocess
 import numpy as np
 import pytest
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import export
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import find_toolchain, object_size
+from mlcompopt.toolchains.elf import object_size
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 from tests import programs, support
 from tests.deploy.helpers import LAUNCHER, needing, reference, run
 

@@ -7,14 +7,14 @@ import shutil
 
 import pytest
 
-from mlcompopt.compilation import InliningCompiler
+from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import export
-from mlcompopt.errors import UserError
-from mlcompopt.llvm import find_toolchain
-from mlcompopt.policy import Policy
+from mlcompopt.measure.scoring import evaluate
+from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.tuning import Tuning
-from mlcompopt.validation import evaluate
+from mlcompopt.toolchains.llvm.clang import find_toolchain
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Tuning
 from tests import programs, projects
 from tests.deploy.helpers import LAUNCHER, run
 from tests.projects import KINDS, Project, network_policy, size

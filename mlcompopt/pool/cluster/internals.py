@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from mlcompopt.errors import UserError
+from mlcompopt.base.errors import UserError
 
 TESTED_VERSIONS = ">=2.61,<2.62"
 # Despite its name, this makes Ray bind to loopback and not search for an outer address.

@@ -12,7 +12,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from mlcompopt.errors import UserError
+from mlcompopt.base.errors import UserError
 from mlcompopt.pool import procfs
 from mlcompopt.pool.cluster.internals import alone, as_driver, free_cpus, load_ray, on_loopback
 from mlcompopt.pool.cluster.janitor import Janitor

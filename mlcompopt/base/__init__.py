@@ -1,0 +1,1 @@
+"""What every part needs: errors, files, stored records, command lines and gin."""

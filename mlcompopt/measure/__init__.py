@@ -1,0 +1,1 @@
+"""What a policy does to a build, and which of two results is better."""

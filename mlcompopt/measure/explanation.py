@@ -1,0 +1,129 @@
+"""What a network goes by, and where it departs from clang's own inliner, on recorded questions."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import Corpus
+from mlcompopt.measure.programs import Settle
+from mlcompopt.measure.worker import Compiler, Decisions, Job
+from mlcompopt.measure.worker.interface import Link
+from mlcompopt.pool import Call, Worker
+from mlcompopt.toolchains.policy import Policy
+
+_MAX_JOBS, _MAX_BYTES, _MAX_LOOKS = 16, 1_000_000, 200
+_MAX_QUESTIONS = 20_000
+_LISTED = 8
+# Each band with its upper limit. A function that other modules can see has a user more than calls.
+_COSTS = {"under 5": 4, "5 to 24": 24, "25 to 49": 49, "50 to 99": 99, "100 or more": np.inf}
+_USERS = {"1 or 2": 2, "3 to 5": 5, "6 or more": np.inf}
+
+
+@dataclass(frozen=True)
+class Driver:
+    feature: str
+    changed: float
+    """The share of answers that change when the feature's values are shuffled."""
+    lean: float
+    """The share that turn to inlining when it gets a higher value, less those that turn away."""
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The calls of one band of cost and of users."""
+
+    cost: str
+    users: str
+    questions: int
+    only_policy: int
+    """How many of them the policy inlines and clang doesn't."""
+    only_clang: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    questions: int
+    drivers: Sequence[Driver]
+    departures: Sequence[Departure]
+    """Of every band that has any, the most first."""
+
+    @classmethod
+    def of(cls, policy: Policy, shown: Sequence[Decisions]) -> Self:
+        """`shown` has the answers of clang's own inliner."""
+        names, rng = shown[0].features, np.random.default_rng(0)
+        kept = rng.permutation(sum(map(len, shown)))[:_MAX_QUESTIONS]
+        rows = np.concatenate([each.observations for each in shown])[kept]
+        by_clang = np.concatenate([each.actions for each in shown])[kept]
+        answers = policy.logits(rows, names) > 0
+        drivers = []
+        for feature in policy.features:
+            column, shuffled = names.index(feature), rows.copy()
+            shuffled[:, column] = rng.permutation(rows[:, column])
+            turned = (policy.logits(shuffled, names) > 0).astype(int) - answers
+            rose = np.sign(shuffled[:, column] - rows[:, column])
+            drivers.append(
+                Driver(feature, float(np.mean(turned != 0)), float(np.mean(turned * rose)))
+            )
+        drivers = sorted((each for each in drivers if each.changed), key=lambda each: -each.changed)
+        departures = sorted(
+            _departures(rows, names, answers, by_clang),
+            key=lambda each: -each.only_policy - each.only_clang,
+        )
+        return cls(len(rows), drivers[:_LISTED], departures)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        drivers = [Driver(**each) for each in stored["drivers"]]
+        return cls(stored["questions"], drivers, [Departure(**d) for d in stored["departures"]])
+
+
+def explain(policy: Policy, corpora: Sequence[Corpus], settle: Settle) -> Explanation | None:
+    """Records clang's own inliner on a sample. None if there is no network, or no question."""
+
+    def start(job: Job | Link, worker: Worker) -> Call[Decisions]:
+        return worker.submit(Compiler.demonstrate, job)
+
+    jobs = list(_sample(policy, corpora)) if policy.layers else []
+    calls = dict(settle([functools.partial(start, job) for job in jobs]))
+    shown = [calls[n].result() for n in sorted(calls) if not calls[n].exception()]
+    return Explanation.of(policy, asked) if (asked := list(filter(len, shown))) else None
+
+
+def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Job | Link]:
+    """What the network decides in: the first LTO link, or else a seeded choice of modules."""
+    fitting = [corpus for corpus in corpora if policy.tuning.fits(corpus.kind)]
+    for corpus in fitting:
+        if corpus.program and corpus.kind.has_lto:
+            yield Link.of(corpus.program)
+            return
+    modules = [module for corpus in fitting for module in corpus.modules]
+    room, jobs = _MAX_BYTES, 0
+    for index in np.random.default_rng(0).permutation(len(modules))[:_MAX_LOOKS].tolist():
+        try:
+            job, size = Job.of(modules[index]), modules[index].byte_size()
+        except (UserError, OSError):
+            continue  # Training or validation has named it.
+        if room > 0 and jobs < _MAX_JOBS and not (policy.skips_c and job.in_c):
+            room, jobs = room - size, jobs + 1
+            yield job
+
+
+def _departures(
+    rows: NDArray[np.int64],
+    names: Sequence[str],
+    by_policy: NDArray[np.bool_],
+    by_clang: NDArray[np.bool_],
+) -> Iterator[Departure]:
+    costs = np.searchsorted(list(_COSTS.values()), rows[:, names.index("cost_estimate")])
+    users = np.searchsorted(list(_USERS.values()), rows[:, names.index("callee_users")])
+    for (i, cost), (j, user) in itertools.product(enumerate(_COSTS), enumerate(_USERS)):
+        band = (costs == i) & (users == j)
+        more, fewer = np.sum(band & by_policy & ~by_clang), np.sum(band & by_clang & ~by_policy)
+        if more or fewer:
+            yield Departure(cost, user, int(band.sum()), int(more), int(fewer))

@@ -1,0 +1,73 @@
+"""Advisors for LLVM's inliner, and the record of what they were asked."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlcompopt.measure.worker.exploration import Exploration
+from mlcompopt.measure.worker.interface import Decisions
+from mlcompopt.toolchains.llvm.channel import Header
+from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Advisor, Decide
+from mlcompopt.toolchains.policy import Policy
+
+NO_DECISIONS = Decisions((), np.zeros((0, 0), np.int64), np.zeros(0, np.bool_))
+
+
+class Recorder:
+    """An advisor that passes questions on to another, and keeps them with their answers."""
+
+    def __init__(self, advisor: Advisor) -> None:
+        self._advisor = advisor
+        self._header: Header | None = None
+        self._rows: list[bytes] = []
+        self._actions: list[bool] = []
+
+    def __call__(self, header: Header) -> Decide:
+        self._header = header
+        decide, rows, actions = self._advisor(header), self._rows, self._actions
+
+        def record(raw: bytes) -> bool:
+            action = decide(raw)
+            rows.append(raw)
+            actions.append(action)
+            return action
+
+        return record
+
+    def decisions(self, features: tuple[str, ...]) -> Decisions:
+        observations = np.zeros((0, len(features)), np.int64)
+        if self._rows and self._header:
+            table = np.frombuffer(b"".join(self._rows), np.int64).reshape(len(self._rows), -1)
+            observations = table[:, [self._header.offsets[name] // 8 for name in features]]
+        return Decisions(features, observations, np.array(self._actions, np.bool_))
+
+
+def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> Advisor:
+    """Appends the policy's logit for each question to `logits`."""
+
+    def advisor(header: Header) -> Decide:
+        logit, answer = policy.bind(header.offsets), exploration.bind(header.offsets)
+
+        def decide(raw: bytes) -> bool:
+            value = logit(raw)
+            logits.append(value)
+            return answer(raw, value)
+
+        return decide
+
+    return advisor
+
+
+def heuristic(labels_are_sound: bool) -> Advisor:
+    """Gives the answer that clang sends along under `INCLUDE_DEFAULT`."""
+
+    def advisor(header: Header) -> Decide:
+        at = header.offsets[DEFAULT_FEATURE if labels_are_sound else "callee_basic_block_count"]
+        return lambda raw: any(raw[at : at + 8])
+
+    return advisor
+
+
+def replaying(answers: Sequence[bool]) -> Advisor:
+    remaining = iter(answers)
+    return lambda _: lambda _: next(remaining, False)

@@ -1,0 +1,75 @@
+"""Runs the user's own test on a build of their program."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.words import split_words
+from mlcompopt.pool import CancellationManager
+from mlcompopt.toolchains.process import ToolError
+
+PLACEHOLDER = "{program}"
+_SHOWN_BYTES = 300
+
+
+class CheckFailedError(ToolError):
+    """The user's check didn't pass."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A command that exits with 0 if the binary that `PLACEHOLDER` stands for works."""
+
+    argv: tuple[str, ...]
+    directory: str
+
+    @classmethod
+    def parse(cls, command: str) -> Self:
+        """The command will run in the current folder, without a shell."""
+        try:
+            words = split_words(command)
+        except UserError as error:
+            raise UserError("The check command has an unclosed quote. Close it.") from error
+        if not any(PLACEHOLDER in word for word in words):
+            raise UserError(
+                f"The check command doesn't say {PLACEHOLDER}, so it can't see the binary that "
+                f"it is to test. Write it as in --check_command='./test.sh {PLACEHOLDER}'."
+            )
+        if operators := {"&&", "||", "|", ";", "<", ">", ">>"}.intersection(words):
+            raise UserError(
+                f"The check command has {min(operators)}, and runs without a shell. "
+                f"Put it in a script that takes {PLACEHOLDER} as its argument."
+            )
+        return cls(tuple(words), os.getcwd())
+
+
+def run_check(check: Check, binary: Path, copy: Path, limit: float | None) -> float:
+    """Checks a copy of `binary` within `limit` seconds, and returns those that it took."""
+    shutil.copyfile(binary, copy)
+    copy.chmod(0o755)
+    argv = [word.replace(PLACEHOLDER, str(copy)) for word in check.argv]
+    # On a cluster, the folder may be the driver's alone.
+    folder = check.directory if os.path.isdir(check.directory) else copy.parent
+    started = time.monotonic()
+    with tempfile.TemporaryFile(dir=copy.parent) as log:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        try:
+            with CancellationManager.current().popen(argv, cwd=folder, **streams) as process:
+                status = process.wait(limit)
+        except subprocess.TimeoutExpired:
+            raise CheckFailedError(f"the check was still running after {limit:.0f} s") from None
+        except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+            raise CheckFailedError(f"{argv[0]} can't be run: {error.strerror}") from None
+        if status:
+            log.seek(max(log.seek(0, os.SEEK_END) - _SHOWN_BYTES, 0))
+            said = log.read().decode(errors="replace").strip()
+            how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+            raise CheckFailedError(f"the check {how}" + f": {said}" * bool(said))
+    return time.monotonic() - started

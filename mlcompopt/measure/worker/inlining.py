@@ -1,0 +1,171 @@
+"""The worker that runs a stock clang and lld, and answers their inliner."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.measure.worker import advising
+from mlcompopt.measure.worker.checking import Check, run_check
+from mlcompopt.measure.worker.episodes import EPISODE_PASSES, build_episode
+from mlcompopt.measure.worker.exploration import Exploration
+from mlcompopt.measure.worker.interface import Compiled, Decisions, Episode, Job, Link, Linked
+from mlcompopt.measure.worker.steps import OBJECT, CompileStep, LinkStep, Step
+from mlcompopt.measure.worker.survey import SURVEY_PASSES, Survey
+from mlcompopt.pool import CancellationManager, SharedFile
+from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.elf import object_size, program_size
+from mlcompopt.toolchains.functions import places_of
+from mlcompopt.toolchains.llvm.bitcode import is_c
+from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.estimate import linked_size
+from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Advisor, greedy
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind, Tuning
+
+
+class InliningCompiler:
+    """A `Compiler`. It works in a pool's worker, or called directly."""
+
+    def __init__(self, clang_path: str | None = None, identity: str | None = None) -> None:
+        self._toolchain = faults.retry(lambda: find_toolchain(clang_path))
+        if identity not in (None, self._toolchain.identity):
+            raise UserError(
+                f"This machine has {self._toolchain}, which is not the build that the run uses, so "
+                "their sizes wouldn't compare. Install the same compiler on every machine."
+            )
+        self._load = functools.lru_cache(2)(Policy.load)
+
+    @classmethod
+    def factory(cls, toolchain: Toolchain) -> Callable[[], "InliningCompiler"]:
+        """A pool's factory of workers that use this very compiler, wherever they run."""
+        return functools.partial(cls, toolchain.request, toolchain.identity)
+
+    def compile_plain(self, job: Job, threshold: int | None = None) -> Compiled:
+        return self._compile(job, _threshold_flags(threshold), None)
+
+    def compile(self, job: Job, policy: SharedFile) -> Compiled:
+        return self._compile(job, *self._applied(job, policy))
+
+    def survey(self, job: Job, policy: SharedFile) -> Compiled:
+        return self._compile(job, *self._applied(job, policy), surveyed=True)
+
+    def demonstrate(self, job: Job | Link, threshold: int | None = None) -> Decisions:
+        sound = self._toolchain.labels_are_sound
+        kind = job.recipe.kind if isinstance(job, Link) else Kind.NO_LTO
+        flags = Tuning(kind, pipeline=kind.network_pipeline).link_flags(kind)
+        labelling = [*flags, *_threshold_flags(threshold), *INCLUDE_DEFAULT]
+        with self._step(job) as step:
+            decisions = self._run(step, labelling, advising.heuristic(sound))
+        if not sound:  # The answer took a feature's place. A replay shows the true features.
+            with self._step(job) as step:
+                decisions = self._run(step, flags, advising.replaying(decisions.actions.tolist()))
+        return decisions
+
+    def explore(self, job: Job | Link, policy: SharedFile, exploration: Exploration) -> Episode:
+        network = self._load(policy.path)
+        if isinstance(job, Link):
+            flags = network.tuning.link_flags(job.recipe.kind)
+        else:
+            flags = network.tuning.compile_flags(job.kind, job.name)
+            if job.link is None:  # A program's own flags decide what its link can drop.
+                flags += ["-ffunction-sections"]
+        logits: list[float] = []
+        with self._step(job) as step:
+            advisor = advising.exploring(network, exploration, logits)
+            decisions = self._run(step, flags, advisor, EPISODE_PASSES)
+            binary = step.binary() if isinstance(step, LinkStep) else None
+            if isinstance(job, Job) and job.link:
+                with _scratch() as folder:
+                    ahead = job.name, step.folder / OBJECT
+                    link = LinkStep(self._toolchain, folder, job.link, ahead)
+                    link.run([])
+                    binary = link.binary()
+            whole = isinstance(job, Link)
+            return build_episode(step.objects(), binary, whole, step.remarks(), decisions, logits)
+
+    def link(self, objects: Sequence[SharedFile]) -> int:
+        paths = [Path(file.path) for file in objects]
+        with _scratch() as folder:
+            return linked_size(self._toolchain, paths, folder, CancellationManager.current().popen)
+
+    def link_program(
+        self,
+        link: Link,
+        policy: SharedFile | None = None,
+        threshold: int | None = None,
+        surveyed: bool = False,
+    ) -> Linked:
+        kind = link.recipe.kind
+        flags, advisor = _threshold_flags(threshold) if kind.has_lto else [], None
+        if policy:
+            applied = self._load(policy.path)
+            flags += applied.tuning.link_flags(kind)
+            if applied.layers and applied.tuning.build == kind != Kind.NO_LTO:
+                advisor = greedy(applied.bind)
+        with _scratch() as folder:
+            step = LinkStep(self._toolchain, folder, link)
+            self._run(step, flags, advisor, SURVEY_PASSES * surveyed)
+            binary, objects = step.binary(), step.objects()
+            return Linked(
+                size=program_size(binary),
+                object_size=sum(map(object_size, objects)),
+                binary=binary,
+                overflow=step.overflow,
+                places=places_of(binary) if surveyed else {},
+                survey=Survey.of(objects, step.remarks()) if surveyed else None,
+            )
+
+    def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
+        with _scratch() as folder:
+            return run_check(check, binary.path, folder / name, limit)
+
+    def _applied(self, job: Job, policy: SharedFile) -> tuple[list[str], Advisor | None]:
+        """What the launcher would add to this compile."""
+        applied = self._load(policy.path)
+        tuning = applied.tuning
+        if job.thinlto_index:
+            flags, decides = tuning.back_end_flags(), tuning.fits(Kind.THIN)
+        else:
+            flags = tuning.compile_flags(job.kind, job.name)
+            decides = tuning.decides_in_compile(job.kind, job.name)
+        if applied.skips_c:
+            decides &= not (is_c(job.bitcode.path) if job.in_c is None else job.in_c)
+        return flags, greedy(applied.bind) if decides and applied.layers else None
+
+    def _compile(
+        self, job: Job, flags: list[str], advisor: Advisor | None, surveyed: bool = False
+    ) -> Compiled:
+        with self._step(job) as step:
+            decisions = self._run(step, flags, advisor, SURVEY_PASSES * surveyed)
+            object_file = (step.folder / OBJECT).read_bytes()
+            native = [object_file] if job.kind == Kind.NO_LTO else []
+            survey = Survey.of(native, step.remarks()) if surveyed else None
+        return Compiled(sum(map(object_size, native)), object_file, decisions, survey)
+
+    def _run(
+        self, step: Step, flags: Sequence[str], advisor: Advisor | None, passes: str = ""
+    ) -> Decisions:
+        recorder = advising.Recorder(advisor) if advisor else None
+        step.run(flags, recorder, passes)
+        return recorder.decisions(self._toolchain.features) if recorder else advising.NO_DECISIONS
+
+    @contextlib.contextmanager
+    def _step(self, job: Job | Link) -> Iterator[Step]:
+        with _scratch() as folder:
+            if isinstance(job, Link):
+                yield LinkStep(self._toolchain, folder, job)
+            else:
+                yield CompileStep(self._toolchain, folder, job)
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as folder:
+        yield Path(folder)
+
+
+def _threshold_flags(threshold: int | None) -> list[str]:
+    return [] if threshold is None else ["-mllvm", f"-inline-threshold={threshold}"]

@@ -1,0 +1,117 @@
+"""The two steps of a build that a worker runs, a compile and a program's link, in one form.
+
+With LTO the inliner works in the link, so training and the search treat the two alike.
+"""
+
+import abc
+import contextlib
+import re
+import resource
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlcompopt.base.words import response_file_bytes
+from mlcompopt.corpus.program import for_kind
+from mlcompopt.measure.worker.interface import Job, Link
+from mlcompopt.pool import CancellationManager
+from mlcompopt.toolchains.llvm import remarks
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.inliner import Advisor, advised_compile
+from mlcompopt.toolchains.llvm.lld import OUTPUT, lay_out, link_program, program_linker
+from mlcompopt.toolchains.process import Process, ToolError, run_tool
+
+OBJECT = ".module.o"
+_REMARKS, _AHEAD = ".remarks", ".ahead.o"
+
+
+class Step(abc.ABC):
+    """A run of a tool in the scratch `folder`, and what it leaves there."""
+
+    def __init__(self, toolchain: Toolchain, folder: Path, cpu_limit: int | None) -> None:
+        self.folder = folder
+        self._toolchain, self._cpu_limit = toolchain, cpu_limit
+
+    @abc.abstractmethod
+    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+        """`passes` is a regular expression for those whose remarks to keep."""
+
+    def objects(self) -> list[bytes]:
+        return self._read(OBJECT)
+
+    def remarks(self) -> bytes:
+        return b"".join(self._read(_REMARKS))
+
+    def _read(self, stem: str) -> list[bytes]:
+        """A ThinLTO link numbers a file for each module, in the order that it compiles them."""
+        paths = (path for path in self.folder.glob(f"{stem}*") if ".flags" not in path.name)
+        ordered = sorted(paths, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
+        return [content for path in ordered if (content := path.read_bytes())]
+
+    def _execute(self, argv: Sequence[str], advisor: Advisor | None) -> bytes:
+        if advisor is None:
+            return run_tool(argv, self.folder, self._spawn)
+        return advised_compile(argv, advisor, self.folder, self._spawn)
+
+    @contextlib.contextmanager
+    def _spawn(self, argv: Sequence[str], **options: Any) -> Iterator[Process]:
+        with CancellationManager.current().popen(argv, **options) as process:
+            if limit := self._cpu_limit:
+                with contextlib.suppress(OSError, ValueError):
+                    resource.prlimit(process.pid, resource.RLIMIT_CPU, (limit, 2 * limit))
+            yield process
+
+
+class CompileStep(Step):
+    def __init__(self, toolchain: Toolchain, folder: Path, job: Job) -> None:
+        super().__init__(toolchain, folder, job.cpu_limit)
+        self._job = job
+
+    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+        job, folder = self._job, self.folder
+        is_cc1 = job.command.is_cc1
+        index = Path(job.thinlto_index.path) if job.thinlto_index else None
+        argv = [*(self._toolchain.clang if is_cc1 else self._toolchain.driver)]
+        argv += for_kind(job.command.argv(Path(job.bitcode.path), index, folder / OBJECT), job.kind)
+        if passes:
+            argv += remarks.compiler_flags(folder / _REMARKS, passes, is_cc1)
+        if flags:  # A policy's answers can be too many for a command line.
+            (folder / ".flags").write_bytes(response_file_bytes(flags))
+            argv.append("@.flags")
+        self._execute(argv, advisor)
+        if not (folder / OBJECT).exists():
+            raise ToolError("The compiler wrote no object. Check the module's command.")
+
+
+class LinkStep(Step):
+    """`ahead` names a module and an object to link first in its stead, so its templates prevail."""
+
+    def __init__(
+        self, toolchain: Toolchain, folder: Path, link: Link, ahead: tuple[str, Path] | None = None
+    ) -> None:
+        super().__init__(toolchain, folder, link.cpu_limit)
+        self.overflow: dict[str, int] = {}
+        self._recipe = link.recipe
+        self._first = [_AHEAD] if ahead else []
+        objects: dict[str, Path | None] = {name: f.path for name, f in link.objects.items()}
+        if ahead:
+            objects[ahead[0]] = None
+            (folder / _AHEAD).symlink_to(ahead[1])  # Lld looks for absolute paths in `folder`.
+        lay_out(link.recipe, {name: f.path for name, f in link.files.items()}, objects, folder)
+
+    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+        last = [*flags]
+        if self._recipe.kind.has_lto:
+            last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1"]
+            last += remarks.linker_flags(self.folder / _REMARKS, passes) if passes else []
+        self.overflow = link_program(
+            self._recipe,
+            program_linker(self._toolchain, self._recipe.kind),
+            self.folder,
+            lambda argv: self._execute(argv, advisor),
+            self._first,
+            last,
+        )
+
+    def binary(self) -> bytes:
+        return (self.folder / OUTPUT).read_bytes()

@@ -1,0 +1,60 @@
+"""A compile or an LTO link, function by function: sizes, calls, inlinings and stack frames."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from mlcompopt.toolchains.functions import Function, functions_of
+from mlcompopt.toolchains.llvm import remarks
+
+SURVEY_PASSES = "^(inline|inline-ml|prologepilog)$"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Calls go by the symbols of the caller and the callee."""
+
+    functions: Mapping[str, Function]
+    inlined: Mapping[tuple[str, str], int]
+    """With the highest cost that the inliner saw, or 0 if it had no choice."""
+    refused: frozenset[tuple[str, str]]
+    """The calls that stayed, of callees whose body was at hand."""
+    bound: frozenset[str]
+    """The callees that the source or LLVM's rules have forced in or out, at some call."""
+    frames: Mapping[str, int]
+
+    @classmethod
+    def of(cls, objects: Iterable[bytes], text: bytes) -> Self:
+        functions: dict[str, Function] = {}
+        for data in objects:
+            functions = functions_of(data) | functions
+        inlined, refused, bound = dict[tuple[str, str], int](), set(), set()
+        for remark in remarks.calls(text):
+            call = remark.caller, remark.callee
+            cost = remark.value("Cost")
+            if cost is None:
+                cost = remark.value("cost_estimate")
+            if remark.outcome == b"NoDefinition":
+                continue
+            if remark.inlined:
+                inlined[call] = max(cost or 0, inlined.get(call, cost or 0))
+            else:
+                refused.add(call)
+            if cost is None:
+                bound.add(remark.callee)
+        return cls(functions, inlined, frozenset(refused), frozenset(bound), remarks.frames(text))
+
+    @classmethod
+    def merged(cls, parts: Sequence["Survey"]) -> Self:
+        """Of several copies of a function, the first counts, as in a link."""
+        functions: dict[str, Function] = {}
+        inlined, refused, frames = {}, set[tuple[str, str]](), dict[str, int]()
+        for part in parts:
+            lost = {name for name, f in part.functions.items() if f.mergeable and name in functions}
+            inlined.update({call: n for call, n in part.inlined.items() if call[0] not in lost})
+            refused.update(call for call in part.refused if call[0] not in lost)
+            for name, function in part.functions.items():
+                if name not in functions:
+                    functions[name], frames[name] = function, part.frames.get(name, 0)
+        bound = frozenset[str]().union(*(part.bound for part in parts))
+        return cls(functions, inlined, frozenset(refused), bound, frames)

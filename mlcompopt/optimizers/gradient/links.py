@@ -1,0 +1,58 @@
+"""Training on real programs. With LTO, the link takes the place of the program's modules."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import Command, Corpus, Module
+from mlcompopt.measure.worker import Job
+from mlcompopt.measure.worker.interface import Link
+from mlcompopt.toolchains.tuning import Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeProgram(Module):
+    """An LTO link, as training's one module for its corpus."""
+
+    members: Sequence[Module] = dataclasses.field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Self:
+        assert corpus.program is not None
+        return cls(f"the link of {corpus.program.name}", corpus.layout, corpus.modules)
+
+    def command(self) -> Command:
+        return Command((), is_cc1=False)
+
+    def digest(self) -> str:
+        return ""  # The link's own stands for all.
+
+    def byte_size(self) -> int:
+        return sum(module.byte_size() for module in self.members)
+
+
+def job_of(module: Module) -> Job | Link:
+    """What a worker runs to learn from the module. In a program, its link gives the reward."""
+    if (program := module.layout.program) is None:
+        return Job.of(module)
+    if isinstance(module, WholeProgram):
+        return Link.of(program)
+    return dataclasses.replace(Job.of(module), link=Link.of(program))
+
+
+def in_link(corpora: Sequence[Corpus]) -> bool:
+    """Whether a policy for these corpora decides in the link."""
+    return any(corpus.program and corpus.kind.has_lto for corpus in corpora)
+
+
+def kind_of(corpora: Sequence[Corpus]) -> Kind:
+    """The kind of build that a policy from these corpora is for."""
+    first = corpora[0]
+    for other in corpora if in_link(corpora) else ():
+        if other.kind != first.kind or not other.program:
+            kinds = ", ".join(
+                f"{c.path} has {c.kind.label if c.program else 'no link'}" for c in corpora
+            )
+            raise UserError(f"A policy is for one kind of build, but {kinds}. Train one for each.")
+    return first.kind if all(other.kind == first.kind for other in corpora) else Kind.NO_LTO

@@ -1,0 +1,74 @@
+"""Plans which answers to overrule, so that one compile tells what each of many was worth.
+
+Overruled calls that reach a common function can only be judged together. Since most are worse than
+the policy's answer, the few good ones would take the blame as well, and a mistake that the policy
+has once made would look right for ever. So those of one compile are chosen to lie apart.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mlcompopt.measure.worker import Episode, Exploration
+from mlcompopt.measure.worker.exploration import FEW_USERS, VETOED, Key, keying
+from mlcompopt.optimizers.gradient.credit import callers_in, reachable
+from mlcompopt.optimizers.gradient.settings import Collection
+
+
+class _Probe(NamedTuple):
+    """The other answer for one callee, or for one call of a much-used callee."""
+
+    keys: frozenset[Key]
+    answer: bool
+    reach: frozenset[int]
+    sureness: float
+    """The least size of a logit that it overrules."""
+
+
+def plan(
+    greedy: Episode, count: int, settings: Collection, rng: np.random.Generator
+) -> list[Exploration]:
+    """Up to `count` compiles, none of which repeats a probe. Doubtful answers tend to go first."""
+    probes = [probe for probe in _probes(greedy) if rng.random() < settings.explored_share]
+    ranks = rng.gumbel(size=len(probes)) + [_log_weight(probe, settings) for probe in probes]
+    compiles: list[tuple[dict[Key, bool], set[int]]] = [({}, set()) for _ in range(count)]
+    for index in np.argsort(-ranks).tolist():
+        probe = probes[index]
+        for planned, taken in compiles:
+            if taken.isdisjoint(probe.reach) and planned.keys().isdisjoint(probe.keys):
+                planned |= dict.fromkeys(probe.keys, probe.answer)
+                taken |= probe.reach
+                break
+    return [Exploration(planned=planned) for planned, _ in compiles if planned]
+
+
+def _log_weight(probe: _Probe, settings: Collection) -> float:
+    doubt = math.exp(-probe.sureness / max(settings.temperature, 1e-3))
+    return math.log(max(doubt, settings.flip_floor, 1e-300) / math.sqrt(len(probe.reach)))
+
+
+def _probes(greedy: Episode) -> Iterator[_Probe]:
+    decisions, sites, logits = greedy.decisions, greedy.sites.tolist(), greedy.logits.tolist()
+    columns = {name: column for column, name in enumerate(decisions.features)}
+    key_of = keying(columns)
+    groups: defaultdict[tuple[int | Key, bool], set[Key]] = defaultdict(set)
+    overruled: defaultdict[tuple[Key, bool], list[int]] = defaultdict(list)
+    for position, values in enumerate(decisions.observations.tolist()):
+        key, answer = key_of(values), logits[position] <= 0
+        if logits[position] > VETOED:
+            many = values[columns["callee_users"]] > FEW_USERS
+            groups[key if many else sites[position][1], answer].add(key)
+            overruled[key, answer].append(position)
+
+    inlined = callers_in(greedy.inlined.tolist())
+    hosts = functools.cache(lambda caller: reachable(caller, inlined) & greedy.functions.keys())
+    for keys, answer in dict.fromkeys((frozenset(v), k[1]) for k, v in groups.items()):
+        positions = [position for key in keys for position in overruled[key, answer]]
+        # A call in code that the link drops is not worth a question.
+        if live := set[int]().union(*(hosts(sites[position][0]) for position in positions)):
+            reach = frozenset(live | {sites[position][1] for position in positions})
+            yield _Probe(keys, answer, reach, min(abs(logits[at]) for at in positions))

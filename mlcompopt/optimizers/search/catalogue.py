@@ -1,0 +1,166 @@
+"""The options and passes that the search tries, each with the percent that it is hoped to save.
+
+The figures only order the trials. They come from the tuning programs of docs/benchmarks.md.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from mlcompopt.measure.programs import ProgramBuilder
+from mlcompopt.optimizers.search.choices import PIPELINE, Change, name_of
+from mlcompopt.optimizers.search.settings import Shrinking
+
+# Each of these turns an optimisation off, or moves a limit or a cost that it goes by.
+IR_OPTIONS = {
+    "-enable-pre=false": 0.2,
+    "-enable-load-pre=false": 0.15,
+    "-enable-load-in-loop-pre=false": 0.02,
+    "-enable-gvn-memdep=false": 0.04,
+    "-inline-call-penalty=10": 0.15,
+    "-inline-call-penalty=5": 0.03,
+    "-inline-threshold=-5": 0.04,
+    "-inline-threshold=15": 0.04,
+    "-inline-threshold=25": 0.02,
+    "-simplifycfg-max-small-block-size=0": 0.12,
+    "-bonus-inst-threshold=0": 0.03,
+    "-simplifycfg-branch-fold-threshold=0": 0.02,
+    "-phi-node-folding-threshold=0": 0.02,
+    "-two-entry-phi-node-folding-threshold=0": 0.02,
+    "-jump-threading-threshold=1": 0.02,
+    "-instcombine-code-sinking=false": 0.02,
+    "-disable-lftr": 0.02,
+    "-indvars-widen-indvars=false": 0.02,
+    "-disable-licm-promotion": 0.01,
+    "-slp-threshold=1000": 0.02,
+    "-opt-disable=licm": 0.1,
+    "-opt-disable=reassociate": 0.08,
+    "-opt-disable=gvn": 0.02,
+    "-opt-disable=indvars": 0.02,
+    "-opt-disable=loop-rotate": 0.02,
+    "-opt-disable=jump-threading": 0.08,
+    "-opt-disable=argpromotion": 0.02,
+}
+CODE_OPTIONS = {
+    "-disable-machine-licm": 0.5,
+    "-disable-phi-elim-edge-splitting": 0.25,
+    "-disable-lsr": 0.2,
+    "-lsr-drop-solution": 0.1,
+    "-lsr-insns-cost=true": 0.02,
+    "-disable-block-placement": 0.15,
+    "-optsize-jump-table-density=70": 0.1,
+    "-optsize-jump-table-density=100": 0.03,
+    "-min-jump-table-entries=16": 0.1,
+    "-min-jump-table-entries=8": 0.04,
+    "-min-jump-table-entries=32": 0.02,
+    "-split-spill-mode=size": 0.06,
+    "-twoaddr-reschedule=false": 0.04,
+    "-regalloc-csr-first-time-cost=20": 0.03,
+    "-regalloc-csr-first-time-cost=60": 0.02,
+    "-tail-merge-size=2": 0.05,
+    "-tail-merge-size=1": 0.02,
+    "-tail-merge-threshold=1000": 0.01,
+    "-consthoist-with-block-frequency=false": 0.04,
+    "-disable-constant-hoisting": 0.01,
+    "-disable-preheader-prot": 0.04,
+    "-disable-machine-sink": 0.02,
+    "-enable-andcmp-sinking=false": 0.03,
+    "-disable-early-taildup": 0.02,
+    "-disable-post-ra": 0.02,
+    "-enable-shrink-wrap=false": 0.03,
+    "-enable-misched=false": 0.02,
+    "-max-store-memcpy=2": 0.03,
+    "-max-store-memset=2": 0.02,
+    "-min-bit-test-cmps=6": 0.01,
+}
+_BY_TARGET = {
+    r"thumb|arm(?!64)": {
+        "-ifcvt-limit=0": 0.03,
+        "-arm-use-mulops=false": 0.03,
+        "-arm-global-merge=false": 0.01,
+    },
+    r"thumb|arm|aarch64|riscv": {
+        "-machine-outliner-reruns=3": 0.04,
+        "-outliner-benefit-threshold=4": 0.01,
+    },
+    r"x86|i\d86": {
+        "-x86-cmov-converter=false": 0.01,
+        "-x86-disable-avoid-SFB": 0.02,
+        "-no-x86-call-frame-opt": 0.01,
+    },
+}
+EXPERIMENTAL = {
+    "-enable-ipra": 0.8,
+    "-attributor-enable=module": 0.3,
+    "-arm-promote-constant": 0.2,
+    "-enable-gvn-sink": 0.1,
+    "-enable-gvn-hoist": 0.1,
+    "-enable-machine-outliner=always": 0.05,
+    "-pre-RA-sched=list-burr": 0.2,
+    "-enable-newgvn": 0.02,
+}
+"""What LLVM leaves off."""
+
+_USUAL = ("-enable-pre=false", "-disable-machine-licm", "-disable-phi-elim-edge-splitting")
+_PIPELINES = {
+    "full": {
+        "default<Oz>": 1.0,
+        "default<Oz>,lto<Oz>": 0.15,
+        "default<Oz>,default<Oz>": 0.1,
+    },
+    "thin": {"thinlto<Oz>": 0.5, "thinlto<Oz>,thinlto<Oz>": 0.1},
+}
+_RAW = ("-opt-bisect-limit=0", "-opt-bisect-verbose=false")
+# With LTO, each of these leaves work from the compiles to the link, where the search has a say.
+_DEFERRALS = {
+    _RAW: 0.2,
+    ("-inline-threshold=-20000",): 0.8,
+    ("-enable-pre=false", "-enable-load-pre=false"): 0.5,
+    ("-opt-disable=licm", "-opt-disable=reassociate", "-opt-disable=indvars"): 0.4,
+}
+_USERS_OWN = 1.0
+
+
+@dataclass(frozen=True)
+class Move:
+    name: str
+    change: Change
+    hope: float
+    """As a share of the program."""
+    slows: bool = False
+    """Whether builds take much longer with it."""
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.change) == 1
+
+
+def options_for(triple: str) -> dict[str, float]:
+    hopes = IR_OPTIONS | CODE_OPTIONS
+    for pattern, own in _BY_TARGET.items():
+        hopes |= own if re.match(pattern, triple) else {}
+    return hopes
+
+
+def moves_for(request: Shrinking, builder: ProgramBuilder) -> list[Move]:
+    hopes = options_for(request.corpus.triple)
+    hopes |= EXPERIMENTAL if request.experimental else {}
+    hopes |= dict.fromkeys(request.search.options, _USERS_OWN)
+    moves = [_move("option", _USUAL, 0.9), *(_move("option", [o], h) for o, h in hopes.items())]
+    if builder.kind.has_lto:
+        moves += [
+            Move(p, {PIPELINE: p}, h / 100, "," in p) for p, h in _PIPELINES[builder.kind].items()
+        ]
+        moves += [_move("prelink", options, hope) for options, hope in _DEFERRALS.items()]
+    return moves
+
+
+def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:
+    """The other values of the same option."""
+    return (other.name for other in moves if other.change.keys() == move.change.keys())
+
+
+def _move(sort: str, options: Collection[str], percent: float) -> Move:
+    change: Change = {(sort, name_of(option)): option for option in options}
+    slows = any(option in _RAW for option in options)
+    return Move(" ".join([sort, *change.values()]), change, percent / 100, slows)

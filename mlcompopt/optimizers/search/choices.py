@@ -1,0 +1,110 @@
+"""A policy as a set of independent choices, which the search can add, drop and bisect."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind, Tuning
+
+Key = tuple[str, ...]
+"""A choice's sort and its subject. The sorts, with their values:
+
+    ("option", name)        the option
+    ("prelink", name)       the option, for the compiles of an LTO build
+    ("file", module, name)  the option for that file, or "" for none of that name
+    ("pipeline",)           the passes of an LTO link
+    ("answer", symbol)      whether to inline
+    ("level", symbol)       "Os" or "Oz"
+    ("network",)            a policy, of which only the network counts
+"""
+Choices = Mapping[Key, Any]
+Change = Mapping[Key, Any]
+"""Like `Choices`. None takes a choice back."""
+
+PIPELINE, NETWORK = ("pipeline",), ("network",)
+_REPEATABLE = ("-opt-disable",)
+_FORCE = "forceattrs,"
+_LLDS_OWN = {"thin": "thinlto<O2>", "full": "lto<O2>"}
+
+
+def name_of(option: str) -> str:
+    """What the values of one option have in common."""
+    return option if option.startswith(_REPEATABLE) else option.partition("=")[0]
+
+
+def changed(choices: Choices, change: Change) -> dict[Key, Any]:
+    """The choices stay in the order that they were made in."""
+    kept = {key: value for key, value in choices.items() if key not in change}
+    return kept | {key: value for key, value in change.items() if value is not None}
+
+
+def difference(before: Choices, after: Choices) -> dict[Key, Any]:
+    gone = dict.fromkeys(key for key in before if key not in after)
+    return gone | {key: value for key, value in after.items() if before.get(key) != value}
+
+
+def policy_of(choices: Choices, plain: Policy, step: int = 0) -> Policy:
+    """`plain` gives the compiler, the kind of build and the exempt files."""
+    kind = plain.tuning.build or Kind.NO_LTO
+    options = _of_sort(choices, "option")
+    files: dict[str, dict[str, str]] = {}
+    for key, value in choices.items():
+        if key[0] == "file":
+            files.setdefault(key[1], dict(options))[key[2]] = value
+    own = {file: _listed(each) for file, each in files.items()}
+    answers, network = _of_sort(choices, "answer"), choices.get(NETWORK)
+    pipeline = choices.get(PIPELINE) or (kind.network_pipeline if network else "")
+    levels = _of_sort(choices, "level")
+    if (answers or levels) and kind.has_lto and not pipeline.startswith("default<"):
+        pipeline = _FORCE + (pipeline or _LLDS_OWN[kind])
+    tuning = plain.tuning._replace(
+        options=_listed(options),
+        answers=answers,
+        levels=levels,
+        pipeline=pipeline,
+        prelink_options=_listed(_of_sort(choices, "prelink")),
+        file_options={file: each for file, each in own.items() if each != _listed(options)},
+    )
+    return dataclasses.replace(network or plain, compiler=plain.compiler, step=step, tuning=tuning)
+
+
+def choices_of(policy: Policy) -> dict[Key, Any]:
+    tuning = policy.tuning
+    choices: dict[Key, Any] = {}
+    if (pipeline := tuning.pipeline.removeprefix(_FORCE)) not in ("", *_LLDS_OWN.values()):
+        choices[PIPELINE] = pipeline
+    options = {name_of(option): option for option in tuning.options}
+    choices |= {("option", name): option for name, option in options.items()}
+    choices |= {("prelink", name_of(option)): option for option in tuning.prelink_options}
+    for file, listed in tuning.file_options.items():
+        own = dict.fromkeys(options, "") | {name_of(option): option for option in listed}
+        choices |= {("file", file, n): v for n, v in own.items() if options.get(n) != v}
+    choices |= {("level", symbol): level for symbol, level in tuning.levels.items()}
+    if policy.layers:
+        choices[NETWORK] = dataclasses.replace(policy, tuning=Tuning())
+    return choices | {("answer", symbol): answer for symbol, answer in tuning.answers.items()}
+
+
+def describe(key: Key, value: Any) -> str:
+    """One change, for a message."""
+    match key:
+        case ("answer", symbol):
+            verb = {True: "inlining", False: "not inlining", None: "having no answer for"}[value]
+            return f"{verb} {symbol}"
+        case ("level", symbol):
+            return f"{f'-{value}' if value else 'the usual level'} for {symbol}"
+        case ("network",):
+            return "the network" if value else "having no network"
+        case ("pipeline",):
+            return f"the passes {value or 'of lld'}"
+    where = {"prelink": " in compiles", "file": f" for {key[1]}"}.get(key[0], "")
+    return (value or f"going without {key[-1]}") + where
+
+
+def _of_sort(choices: Choices, sort: str) -> dict[str, Any]:
+    return {key[1]: value for key, value in choices.items() if key[0] == sort}
+
+
+def _listed(options: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(sorted(filter(None, options.values())))

@@ -1,0 +1,80 @@
+"""A run's folder: the name of everything in it, its lock, and its log of rounds."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Self
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import write_atomically
+
+
+class RunFolder:
+    """Making one touches nothing. docs/training.md says what each path holds."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.best_policy = root / "best_policy"
+        self.latest_policy = root / "latest_policy"
+        self.earlier_best = root / "earlier_best"
+        self.training_log = root / "training.jsonl"
+        self.validation_log = root / "validation.jsonl"
+        self.validation_cache = root / "validation_cache"
+        self.test = root / "test.json"
+        self.description = root / "run.json"
+        self.operative_config = root / "operative_config.gin"
+        self.stats = root / "stats.json"
+        self.timeline = root / "timeline.json"
+        self.tensorboard = root / "tensorboard"
+        self.report = root / "report.html"
+        self.checkpoint = root / "checkpoint.npz"
+        self.search = root / "search.json"
+        self.corpus = root / "corpus"
+        self.scratch = root / ".scratch"
+
+    def __repr__(self) -> str:
+        return f"RunFolder({str(self.root)!r})"
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[Self]:
+        """Holds the folder, with an empty `scratch`. The kernel unlocks it however the run ends."""
+        root = self.root
+        if root.exists() and not root.is_dir():
+            raise UserError(f"{root} is a file. Give --root_dir a folder, or a new name.")
+        root.mkdir(parents=True, exist_ok=True)
+        with (root / ".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another run is using {root}. Wait for it to end, or use another --root_dir."
+                ) from None
+            for leftover in root.glob(".*.*.*.partial"):
+                leftover.unlink()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir()
+            try:
+                yield self
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def log_round(self, line: Mapping[str, object]) -> None:
+        try:
+            with self.training_log.open("a") as log:
+                log.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.training_log)) from error
+
+    def forget_rounds_after(self, step: int) -> None:
+        """Drops what a killed run logged past its checkpoint, and any line that it left torn."""
+        if not self.training_log.exists():
+            return
+        kept = []
+        for line in self.training_log.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                if json.loads(line)["step"] <= step:
+                    kept.append(line + b"\n")
+        write_atomically(self.training_log, b"".join(kept))

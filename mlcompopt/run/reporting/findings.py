@@ -1,0 +1,254 @@
+"""The words and the tables that the terminal and report.html have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlcompopt.measure.report import FunctionChange, Problem, ProgramReport, Report, Sizes
+from mlcompopt.run.reporting.record import RunRecord
+
+_TREND_REPORTS = 8
+_STILL_GAINING = 0.002
+
+
+@dataclass(frozen=True)
+class Row:
+    """One way of compiling one corpus. The default's reductions are None."""
+
+    corpus: str
+    inliner: str
+    size: int | None
+    """None for a program, whose binary is all that counts."""
+    reduction: float | None
+    linked_size: int
+    linked_reduction: float | None
+
+
+def saving(reduction: float | None) -> str:
+    """A reduction as the share saved: 0.05 is `5.0%`, and growth is negative."""
+    return "" if reduction is None else f"{reduction + 0.0:.1%}"
+
+
+def rows(report: Report) -> list[Row]:
+    """Up to three rows for each corpus, and for their total. A group's first has its name."""
+    groups = list(report.corpora.items())
+    if len(groups) == len(report.programs) == 1:
+        groups = [(program.name, report.sizes) for program in report.programs.values()]
+    if len(groups) > 1:
+        groups.append(("total", report.sizes))
+    found = [row for name, sizes in groups for row in _group(name, sizes, report.threshold)]
+    return [replace(row, size=None, reduction=None) for row in found] if is_real(report) else found
+
+
+def is_real(report: Report) -> bool:
+    """Whether all of its linked sizes are those of real programs."""
+    return report.programs.keys() == report.corpora.keys()
+
+
+def title(report: Report) -> str:
+    """Of the table of a run's best policy."""
+    what = "Text and data" if is_real(report) else "Held-out size"
+    return f"{what} in bytes, for the best policy (round {report.step})"
+
+
+def progress_line(report: Report) -> str:
+    best = " (best so far)" * report.best + " (failed)" * bool(report.failed)
+    start = f"Round {report.step}, {'fitted' if report.fitted else 'held out'}"
+    if is_real(report):
+        size = report.sizes.policy_linked_size
+        return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{best}"
+    saved = f"{report.reduction:.2%} saved as objects, {report.linked_reduction:.2%} linked"
+    return f"{start}: {saved}{best}"
+
+
+def _subject(report: Report) -> str:
+    if not is_real(report):
+        return f"the {report.sizes.modules:,} held-out module{'s' * (report.sizes.modules > 1)}"
+    return " and ".join(program.name for program in report.programs.values())
+
+
+def _standing(report: Report) -> str:
+    """How far the headline's figure can be trusted."""
+    if report.fitted:
+        return "That figure is the real binary's. It is fitted to this program, not held out."
+    if is_real(report):
+        return "That figure is the real binary's, which was held out of training."
+    return "That is an estimate for those modules, and not your program's saving."
+
+
+def _group(name: str, s: Sizes, threshold: int | None) -> list[Row]:
+    group = [Row(name, "default", s.default_size, None, s.default_linked_size, None)]
+    if s.threshold_size is not None and s.threshold_linked_size is not None:
+        objects = s.threshold_size, s.threshold_reduction
+        linked = s.threshold_linked_size, s.threshold_linked_reduction
+        group.append(Row("", f"threshold {threshold}", *objects, *linked))
+    policy = s.policy_size, s.reduction, s.policy_linked_size, s.linked_reduction
+    return [*group, Row("", "policy", *policy)]
+
+
+def verdict(run: RunRecord) -> list[str]:
+    """Is it good, and can I stop? The first sentence is the headline."""
+    best = run.best
+    if not run.reports:
+        validated = run.facts.get("validated", run.folder.validation_cache.is_dir())
+        pending = validated and not run.facts.get("stop_reason")
+        said = [
+            "No snapshot has been validated yet."
+            if pending
+            else "There was no validation, so no held-out figure chose this policy."
+        ]
+    elif best is None:
+        said = [
+            "There is no best policy: under every validated snapshot, some module failed.",
+            "Whatever is in best_policy has not passed validation.",
+        ]
+    elif best.linked_reduction <= 0:
+        said = [
+            f"No policy beat plain clang on {_subject(best)}.",
+            "The best policy leaves the build as it is."
+            if best.fitted
+            else f"The best, of round {best.step}, is {_compared(best.linked_reduction)} linked.",
+            *_against_threshold(best),
+        ]
+    else:
+        said = [
+            f"The best policy makes {_subject(best)} {_compared(best.linked_reduction)}"
+            + ("." if is_real(best) else " once linked."),
+            _standing(best),
+            *_against_threshold(best),
+        ]
+    if test := run.test:
+        tuned = test.sizes.threshold_linked_reduction
+        said.append(
+            "On the test data, which had no part in choosing it, the policy's code is "
+            + _compared(test.linked_reduction)
+            + ("." if tuned is None else f", and the threshold's is {_compared(tuned)}.")
+        )
+    return said + _trend(run)
+
+
+def _compared(reduction: float) -> str:
+    if not reduction:
+        return "the same size"
+    digits = 1 if abs(reduction) >= 0.001 else 3
+    return f"{abs(reduction):.{digits}%} {'smaller' if reduction > 0 else 'larger'}"
+
+
+def _against_threshold(report: Report) -> list[str]:
+    tuned = report.sizes.threshold_linked_reduction
+    if tuned is None:
+        return []
+    flag = f"The best single flag, -mllvm -inline-threshold={report.threshold}, makes it"
+    wins = tuned > 0 and tuned >= report.linked_reduction
+    return [f"{flag} {_compared(tuned)}{', and no policy has beaten that' if wins else ''}."]
+
+
+def _trend(run: RunRecord) -> list[str]:
+    if run.best is None or len(run.reports) < _TREND_REPORTS:
+        return []
+    last = run.reports[-1].step
+    earlier = [r.linked_reduction for r in run.reports if r.step <= last * 2 / 3 and not r.failed]
+    if not earlier:
+        return []
+    gain = run.best.linked_reduction - max(earlier)
+    if gain >= _STILL_GAINING:
+        return [f"The last third of the run gained {gain * 100:.1f} points, so more may help."]
+    return ["The last third of the run gained little or nothing."]
+
+
+def remarks(report: Report) -> list[str]:
+    """What a reader must know to trust the report's figures."""
+    low, high = report.reduction_interval
+    said = []
+    if report.sizes.modules > 1 and not report.programs:
+        said.append(
+            f"Over {report.sizes.modules:,} modules, the 95% interval for the saving in object "
+            f"size is {saving(low)} to {saving(high)}."
+        )
+    if not is_real(report):
+        others = " of the corpora without a link" * bool(report.programs)
+        said.append(f"The linked sizes{others} are estimates; `extract --program` gives real ones.")
+    if report.unmodelled:
+        said.append(
+            f"Warning: the build uses {' and '.join(report.unmodelled)}, which an estimate knows "
+            "nothing of. The real program may gain far less, or grow."
+        )
+    for program in report.programs.values():
+        said += _program_remarks(program)
+    if report.failed:
+        names = _named(report.failures, report.failed)
+        said.append(f"Failed under the policy, and counted at the default's size: {names}.")
+    if report.left_out:
+        names = _named(report.left_out_modules, report.left_out)
+        said.append(f"Left out, as plain clang fails there: {names}.")
+    if report.overlapping:
+        said.append(f"Modules left out for being in the training data: {report.overlapping:,}.")
+    if report.unlinked:
+        said.append(f"Can't be linked, so object sizes stand in: {', '.join(report.unlinked)}.")
+    return said
+
+
+def _program_remarks(program: ProgramReport) -> list[str]:
+    said = [
+        f"With the policy, {program.name} is {excess:,} bytes too large for {region}."
+        for region, excess in program.overflow.items()
+    ]
+    if program.check_seconds is not None and program.default_check_seconds is not None:
+        said.append(
+            f"The check passed in {program.check_seconds:.2f} s, against "
+            f"{program.default_check_seconds:.2f} s without the policy (one run each)."
+        )
+    return said
+
+
+def function_groups(program: ProgramReport) -> list[tuple[str, list[FunctionChange]]]:
+    """Titled lists of functions, largest change first. None is empty."""
+    kept = [each for each in program.functions if each.after]
+    groups = {
+        "Functions that shrank most": [each for each in kept if each.after < each.before],
+        "Functions that grew most": [each for each in kept if each.after > each.before],
+        "Functions that went": [each for each in program.functions if not each.after],
+        "Stack frames that grew most": list(program.frames),
+    }
+    return [(title, group) for title, group in groups.items() if group]
+
+
+def run_remarks(run: RunRecord) -> list[str]:
+    if dropped := run.facts.get("dropped"):
+        return [f"The check failed with {each}, so that was dropped." for each in dropped]
+    if failed := sum(bool(report.failed) for report in run.reports):
+        return [
+            f"{failed} of {len(run.reports)} snapshots could not be the best, since something "
+            "failed under them. validation.jsonl says what."
+        ]
+    return []
+
+
+def _named(problems: Sequence[Problem], count: int) -> str:
+    names = ", ".join(problem.subject for problem in problems[:5])
+    return f"{names} and {count - 5:,} more" if count > 5 else names
+
+
+def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
+    """What `shrink` has found of its levers and of the usual switches, as titled tables."""
+    tables = []
+    if (levers := run.facts.get("levers")) and run.best:
+        total = run.best.sizes.default_linked_size
+        lines = [[name, f"{n:,}", saving(n / total), what] for name, n, what in levers]
+        tables.append(("What each lever gave", [["lever", "bytes", "saved", ""], *lines]))
+    if switches := run.facts.get("switches"):
+        tables.append(switch_table(switches))
+    return tables
+
+
+def switch_table(switches: Sequence[Sequence[Any]]) -> tuple[str, list[list[str]]]:
+    """The first is the user's own build. Each is a name, a size or None or 0, and flags."""
+    own = switches[0][1]
+    lines = [
+        [name, f"{size:,}", saving(1 - size / own) * bool(flags), flags]
+        if size
+        else [name, "fails" if size is None else "not tried", "", flags]
+        for name, size, flags in switches
+    ]
+    head = ["build", "bytes", "saved", "flags for compiles and the link"]
+    return "The usual switches, without a policy. They are advice, and not applied", [head, *lines]

@@ -1,0 +1,135 @@
+"""The closing tables and verdict, on standard output."""
+
+import re
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mlcompopt.measure.report import ProgramReport, Report
+from mlcompopt.run.reporting import findings
+from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.toolchains.policy import Policy
+
+_WIDTH = 88
+_NAME_WIDTH = 72
+_SHOWN_FUNCTIONS = 3
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def print_summary(root_dir: Path) -> None:
+    """Prints what the run in `root_dir` has found so far."""
+    run = RunRecord.read(root_dir)
+    if run.best:
+        for program in run.best.programs.values():
+            _print_functions(program)
+        print()
+        print_report(run.best, findings.title(run.best))
+    for title, table in findings.search_tables(run):
+        print()
+        print_table(title, table, "<>><")
+    if run.test:
+        print()
+        print_report(run.test, "Test size in bytes")
+    print()
+    _say(findings.verdict(run) + findings.run_remarks(run))
+    sys.stdout.flush()
+
+
+def print_next_step(root_dir: Path) -> None:
+    """Names a finished run's policy, and the command that its figures call for."""
+    run = RunRecord.read(root_dir)
+    policy = shlex.quote(str(run.folder.best_policy.absolute()))
+    if run.best and run.best.linked_reduction > 0:
+        lto = any(program.kind.has_lto for program in run.best.programs.values())
+        advice = f"build with it, by putting this in front of your compiles{' and links' * lto}"
+        command = f"MLCOMPOPT_POLICY={policy} mlcompopt-cc"
+    else:
+        advice = "see whether it helps your code before you build with it"
+        command = f"mlcompopt evaluate --policy_path={policy} --data_path=CORPUS"
+    print(f"\nPolicy: {_plain(policy)}\nNext, {advice}:\n  {_plain(command)}", flush=True)
+
+
+def print_switches(switches: Sequence[Sequence[Any]]) -> None:
+    print()
+    print_table(*findings.switch_table(switches), "<>><")
+    print(flush=True)
+
+
+def print_build_lines(root_dir: Path) -> None:
+    """Says how to build with the policy that `shrink` has found."""
+    run = RunRecord.read(root_dir)
+    folder = run.folder.best_policy.absolute()
+    policy, path = Policy.load(folder), shlex.quote(str(folder))
+    lines = [f"Policy: {path}", f"Report: {run.folder.report.absolute()}"]
+    if run.best and run.best.linked_reduction > 0:
+        export = f"mlcompopt export --policy_path={path} --output_dir=size"
+        lines += [
+            "Next, put it in your build. With CMake, run",
+            f"  {export} --format=cmake",
+            "and add to CMakeLists.txt, with your target's name:",
+            "  include(size/mlcompopt.cmake)",
+            "  mlcompopt_apply(TARGET)",
+            "With any build, put this in front of the compiler, in compiles and links:",
+            f"  MLCOMPOPT_POLICY={path} mlcompopt-cc",
+        ]
+        if not policy.layers:
+            lines += ["It has no network, so flag files will do too:", f"  {export} --format=flags"]
+    print("", *map(_plain, lines), sep="\n", flush=True)
+
+
+def print_report(report: Report, title: str) -> None:
+    """Prints one report's table."""
+    table = [["corpus", "inliner", "objects", "saved", "linked", "saved"]] + [
+        [
+            row.corpus,
+            row.inliner,
+            f"{row.size or 0:,}",
+            findings.saving(row.reduction),
+            f"{row.linked_size:,}",
+            findings.saving(row.linked_reduction),
+        ]
+        for row in findings.rows(report)
+    ]
+    if findings.is_real(report):
+        table = [["program", "build", "bytes", "saved"], *([*r[:2], *r[4:]] for r in table[1:])]
+    print_table(title, table, "<<>>>>")
+    _say(findings.remarks(report))
+
+
+def print_table(title: str, table: Sequence[Sequence[str]], sides: str) -> None:
+    """`sides` aligns each column. No table is cut to fit, as a figure could lose digits."""
+    table = [[_plain(cell) for cell in line] for line in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print(_plain(title))
+    for line in table:
+        cells = zip(line, sides, widths, strict=False)
+        print("".join(f"  {cell:{side}{width}}" for cell, side, width in cells).rstrip())
+    sys.stdout.flush()
+
+
+def _print_functions(program: ProgramReport) -> None:
+    for title, group in findings.function_groups(program):
+        table = [["before", "after", ""]]
+        for each in group[:_SHOWN_FUNCTIONS]:
+            table.append([f"{each.before:,}", f"{each.after:,}", _short(each.name)])
+            table += [["", "", _short(f"  with {name} inlined")] for name in each.inlined[:1]]
+        print()
+        print_table(f"{title}, in bytes", table, ">><")
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 13]}...{name[-10:]}"
+
+
+def _say(sentences: list[str]) -> None:
+    for sentence in sentences:
+        text = _plain(sentence)
+        print(textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False))
+
+
+def _plain(text: str) -> str:
+    """A file's name may hold a terminal's control codes, or bytes that aren't text."""
+    return _CONTROLS.sub("?", text).encode(errors="backslashreplace").decode()

@@ -1,0 +1,247 @@
+"""Validates snapshots in a thread of its own, on the CPUs that the scheduler lends."""
+
+import contextlib
+import dataclasses
+import enum
+import logging
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+import gin
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import Corpus
+from mlcompopt.measure.builder import Builder, OnProgress
+from mlcompopt.measure.overlap import HeldOut
+from mlcompopt.measure.program_scoring import ProgramScorer
+from mlcompopt.measure.report import Report
+from mlcompopt.measure.scoring import Scorer
+from mlcompopt.pool import PoolError, WorkerPool
+from mlcompopt.run.folder import RunFolder
+from mlcompopt.run.history import History
+from mlcompopt.run.lending import LoanEndedError, Scheduler
+from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.policy import Policy
+
+_log = logging.getLogger(__name__)
+
+
+class _State(enum.Enum):
+    DUE = "something was asked for that the thread has yet to look at"
+    WORKING = "the thread is doing all that was asked for"
+    IDLE = "it has done so, or has run into trouble"
+    CLOSED = "the `with` block has ended"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Offer:
+    """A snapshot, or with no policy a request to score only those that are stored."""
+
+    policy: Policy | None
+    number: int = 0
+    made: float = dataclasses.field(default_factory=time.monotonic)
+
+
+@gin.configurable(allowlist=["cpu_share", "max_paused", "patience"])
+class ValidationRunner:
+    """Keeps validation.jsonl and best_policy/ in `root_dir`. Use it in a `with` block.
+
+    `make_pool(None)` must give as many `Compiler` workers as training has, on the same machines.
+    Trouble with a snapshot is logged, and training goes on. Only `finish` raises it.
+    `fitted` has a scorer for each of `corpora`, if policies are made on those very programs.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        make_pool: Callable[[int | None], WorkerPool],
+        toolchain: Toolchain,
+        corpora: Sequence[Corpus],
+        training_corpora: Sequence[Corpus],
+        root_dir: Path,
+        *,
+        cpu_share: float = 0.1,
+        max_paused: int | None = None,
+        patience: int | None = None,
+        fitted: Sequence[ProgramScorer] = (),
+    ) -> None:
+        _check_settings(cpu_share, max_paused, patience)
+        self._scheduler, self._make_pool, self._toolchain = scheduler, make_pool, toolchain
+        self._root_dir = root_dir.absolute()
+        self._cpu_share, self._patience = cpu_share, patience
+        self._max_paused = max_paused
+        self._held_out = HeldOut(corpora, training_corpora)
+        self._fitted = fitted
+        self._history = History(self._root_dir)
+        self._builder = Builder(scheduler.run_on_loan)
+        self._stack = contextlib.ExitStack()
+        self._unread: deque[Report] = deque()
+
+        # The caller's to change, and then to announce by `_set_state`.
+        self._threshold: int | None = None
+        self._newest: _Offer | None = None
+        # The thread's to change.
+        self._stored: list[Policy] | None = None
+        self._last_taken = 0
+        self._trouble: Exception | None = None
+
+        self._changed = threading.Condition()
+        # The baselines are work from the start, unless the caller may want to measure them.
+        self._state = _State.IDLE if fitted else _State.DUE
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            cache = RunFolder(self._root_dir).validation_cache
+            cache.mkdir(parents=True, exist_ok=True)
+            for leftover in cache.glob("scratch-*"):
+                shutil.rmtree(leftover)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "scratch-", cache)))
+            scorer = Scorer(
+                self._builder, self._toolchain, self._held_out, cache, scratch, self._fitted
+            )
+            self._pool = self._make_pool(None)
+            stack.callback(self._pool.close)
+            thread = threading.Thread(
+                target=self._serve, args=[scorer], name="validation", daemon=True
+            )
+            stack.callback(lambda: thread.join() if thread.ident else None)
+            stack.enter_context(self._scheduler.lending(self._pool))
+            stack.callback(self._set_state, _State.CLOSED)
+            self._scheduler.set_limits(self._cpu_share, self._max_paused)
+            thread.start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def pool(self) -> WorkerPool:
+        """The validation workers, for their stats."""
+        return self._pool
+
+    @property
+    def best(self) -> Report | None:
+        """The report of the policy in best_policy/. After a resume it follows a `submit`."""
+        return self._history.best
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether `patience` reports in a row have failed to beat the best."""
+        return self._patience is not None and self._history.since_best >= self._patience
+
+    def set_threshold(self, threshold: int | None) -> None:
+        """Names the `-inline-threshold` that later reports show beside the policy."""
+        self._threshold = threshold
+        self._set_state(_State.DUE)
+
+    def submit(self, policy: Policy) -> None:
+        """Offers a snapshot. It takes the place of any that is still waiting."""
+        self._newest = _Offer(policy, self._newest.number + 1 if self._newest else 1)
+        self._set_state(_State.DUE)
+
+    def poll(self) -> list[Report]:
+        """The reports that have arrived since the last call."""
+        return [self._unread.popleft() for _ in range(len(self._unread))]
+
+    def finish(self, progress: OnProgress | None = None) -> None:
+        """Returns once the last snapshot is validated. Training must have nothing running.
+
+        Raises whatever kept that snapshot from getting a report.
+        """
+        self._builder.progress = progress
+        self._scheduler.set_limits(self._cpu_share, sys.maxsize)  # Nothing will have to pause now.
+        try:
+            self._newest = self._newest or _Offer(None)
+            self._set_state(_State.DUE)
+            self._await_state(_State.IDLE)
+            if self._trouble:
+                raise self._trouble
+        finally:
+            self._builder.progress = None
+            self._scheduler.set_limits(self._cpu_share, self._max_paused)
+
+    def _set_state(self, state: _State, only_from: _State | None = None) -> bool:
+        with self._changed:
+            if self._state is _State.CLOSED or only_from not in (None, self._state):
+                return False
+            self._state = state
+            self._changed.notify_all()
+            return True
+
+    def _await_state(self, state: _State) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._state in (state, _State.CLOSED))
+
+    def _serve(self, scorer: Scorer) -> None:
+        self._await_state(_State.DUE)
+        while self._set_state(_State.WORKING):
+            self._scheduler.set_behind(True)
+            try:
+                self._work(scorer)
+                self._trouble = None
+            except LoanEndedError:
+                return
+            except Exception as error:
+                if str(error) != str(self._trouble):
+                    foreseen = isinstance(error, UserError | PoolError | OSError)
+                    _log.warning("Validation failed: %s", error, exc_info=not foreseen)
+                self._trouble = error
+            if self._set_state(_State.IDLE, only_from=_State.WORKING):
+                self._scheduler.set_behind(False)
+            self._await_state(_State.DUE)
+
+    def _work(self, scorer: Scorer) -> None:
+        """Whatever raises is left undone, and is tried again when the thread is next due."""
+        basis = scorer.basis(self._threshold)
+        if self._newest is None:  # The threshold may be yet to come.
+            return
+        if self._stored is None:
+            self._stored = self._history.resume(basis)
+            if self._fitted and not self.best:  # Plain clang is the one to beat.
+                self._stored.insert(0, self._fitted[0].builder.plain)
+        while self._stored:
+            if not self._history.knows(self._stored[0], self._threshold):
+                self._validate(scorer, self._stored[0], time.monotonic(), 0)
+            del self._stored[0]
+        offer = self._newest
+        if offer.policy and offer.number > self._last_taken:
+            if not self._history.knows(offer.policy, self._threshold):
+                skipped = offer.number - self._last_taken - 1
+                self._validate(scorer, offer.policy, offer.made, skipped)
+            self._last_taken = offer.number
+        self._history.flush()
+
+    def _validate(self, scorer: Scorer, policy: Policy, offered: float, skipped: int) -> None:
+        report = scorer.score(policy, self._threshold)
+        newest = (self._newest.policy if self._newest else None) or policy
+        report = dataclasses.replace(
+            report,
+            lag_steps=max(newest.step - policy.step, 0),
+            lag_seconds=time.monotonic() - offered,
+            skipped=skipped,
+        )
+        report = self._history.add(report, policy)
+        try:
+            self._history.flush()
+        finally:
+            self._unread.append(report)
+
+
+def _check_settings(cpu_share: object, max_paused: object, patience: object) -> None:
+    if not isinstance(cpu_share, int | float) or not 0 <= cpu_share < 1:
+        raise UserError(
+            f"ValidationRunner.cpu_share is {cpu_share!r}. Set it to at least 0 and less than 1."
+        )
+    for name, value in (("max_paused", max_paused), ("patience", patience)):
+        if value is not None and (type(value) is not int or value < 1):
+            raise UserError(
+                f"ValidationRunner.{name} is {value!r}. Set it to a whole number from 1, or None."
+            )

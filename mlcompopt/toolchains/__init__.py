@@ -1,0 +1,1 @@
+"""All that knows a compiler, a linker, ELF or an advisor, and the policy that steers them."""

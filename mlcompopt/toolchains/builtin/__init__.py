@@ -1,0 +1,57 @@
+"""The policies that ship, one for each kind of build and sort of target. docs/builtin.md has more.
+
+The launcher reads this on every compile, so it imports next to nothing.
+"""
+
+import os
+from typing import Literal
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.tuning import Kind, Tuning
+
+__all__: list[str] = []
+
+NAME = "builtin"
+KIND_NAMES = tuple(kind.name.lower() for kind in Kind)
+AT_OS = ("-force-remove-attribute=minsize", "-inlinehint-threshold=5")
+"""Code as at -Os, which is often smaller on x86-64. C++ then needs the network to inline for it."""
+
+Target = Literal["x86-64", "bare-metal", "other"]
+TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
+"""On bare metal a function has no unwind table, so inlining gains less. No feature shows that."""
+
+
+def target_of(triple: str) -> Target:
+    architecture, *rest = triple.split("-")
+    if rest and set(rest) <= {"unknown", "none", "elf", "eabi", "eabihf"}:
+        return "bare-metal"
+    return "x86-64" if architecture == "x86_64" else "other"
+
+
+def file_of(kind: Kind, target: Target) -> str:
+    return os.path.join(os.path.dirname(__file__), f"{Kind(kind).name.lower()}.{target}.json")
+
+
+def is_named(path: str | os.PathLike[str]) -> bool:
+    """A policy of the user's own that has such a name comes first."""
+    own = os.path.join(path, "policy.json")
+    return os.fspath(path).partition(":")[0] == NAME and not os.path.isfile(own)
+
+
+def chosen(name: str | os.PathLike[str], kind: Kind, triple: str) -> tuple[Kind, Target]:
+    """What `builtin` stands for, by kind and triple. `builtin:KIND:TARGET` overrules them."""
+    words = set(os.fspath(name).split(":")[1:])
+    kinds = [kind for kind in Kind if not words.isdisjoint((kind, kind.name.lower()))]
+    targets = [target for target in TARGETS if target in words]
+    if len(words) != bool(kinds) + bool(targets):
+        raise UserError(
+            f"There is no policy {os.fspath(name)}. After `{NAME}:` may come a kind of build "
+            f"({', '.join(KIND_NAMES)}), a target ({', '.join(TARGETS)}), or both, as in "
+            f"{NAME}:full:bare-metal."
+        )
+    return kinds[0] if kinds else kind, targets[0] if targets else target_of(triple)
+
+
+def for_heuristic(tuning: Tuning) -> Tuning:
+    """What is left of a builtin policy's tuning where its network is not used."""
+    return tuning._replace(options=tuple(each for each in tuning.options if each not in AT_OS))

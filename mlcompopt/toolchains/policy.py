@@ -1,0 +1,147 @@
+"""A policy: a small network that runs in numpy, and the flags and answers that go with it."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import MAX_RECORD_BYTES, read_json, write_atomically
+from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.policy_file import (
+    FILE_NAME,
+    StoredLayer,
+    StoredNetwork,
+    format_policy,
+    parse_policy,
+)
+from mlcompopt.toolchains.tuning import Kind, Tuning
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """Inlines where the network's output, the logit, is above zero.
+
+    The input is `arcsinh` of each named feature. Each layer computes `x @ weights + biases`, and
+    all but the last are followed by ReLU. Standardisation is folded into the first layer.
+    A policy without features and layers has no network, and leaves inlining to clang.
+    """
+
+    features: tuple[str, ...]
+    layers: tuple[tuple[Floats, Floats], ...]
+    """The weights, shaped (inputs, outputs), and the biases. The last layer has one output."""
+    compiler: str = ""
+    """The version of the compiler that it was trained with."""
+    step: int = 0
+    skips_c: bool = False
+    """Whether C sources are left to clang's own inliner."""
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def __post_init__(self) -> None:
+        if self.tuning.build:  # Callers may name the kind by its string.
+            object.__setattr__(self, "tuning", self.tuning._replace(build=Kind(self.tuning.build)))
+
+    def columns(self, offered: Iterable[str]) -> list[int]:
+        """Where each of this policy's features stands among those that a compiler offers."""
+        places = {name: place for place, name in enumerate(offered)}
+        if missing := [name for name in self.features if name not in places]:
+            raise UserError(
+                f"The policy needs features that this compiler lacks: {', '.join(missing)}. "
+                f"Use the compiler that it was trained with ({self.compiler or 'not recorded'}), "
+                "or train a policy with this one."
+            )
+        return [places[name] for name in self.features]
+
+    def logits(self, observations: NDArray[np.int64], names: Sequence[str]) -> Floats:
+        """The logit for each row of `observations`, whose columns are the features `names`."""
+        values: Floats = np.arcsinh(observations[:, self.columns(names)])
+        for weights, biases in self.layers[:-1]:
+            values = np.maximum(values @ weights + biases, 0.0)
+        weights, biases = self.layers[-1]
+        return (values @ weights + biases)[:, 0]
+
+    def bind(self, offsets: dict[str, int]) -> Callable[[bytes], float]:
+        """Returns a quick function from a raw observation to its logit, for one thread.
+
+        `offsets` gives the first byte of each int64 feature in an observation.
+        """
+        places = list(offsets.values())
+        starts = np.array([places[column] for column in self.columns(offsets)])
+        picks = (starts[:, None] + np.arange(8)).ravel()
+
+        # The compiler waits for each answer, and numpy's cost is per call. So each layer is one
+        # product into a kept buffer, whose last element stays 1 to bring in the next biases.
+        matrices = [np.vstack(layer) for layer in self.layers]
+        buffers = [np.ones(len(matrix)) for matrix in matrices]
+        hidden = [
+            (source, matrix, target[:-1], np.zeros(len(target) - 1))
+            for source, matrix, target in zip(buffers, matrices, buffers[1:], strict=False)
+        ]
+        inputs, last, last_weights = buffers[0][:-1], buffers[-1], matrices[-1][:, 0].copy()
+        picked = np.empty(len(picks), np.uint8)
+        values = picked.view(np.int64)
+        int64 = values.dtype
+        # Usually an observation is just the policy's features, in order, and needs no picking.
+        whole = len(picks) if np.array_equal(picks, np.arange(len(picks))) else -1
+
+        def logit(raw: bytes) -> float:
+            if len(raw) == whole:
+                np.arcsinh(np.frombuffer(raw, int64), inputs)
+            else:
+                np.frombuffer(raw, np.uint8).take(picks, None, picked, "clip")
+                np.arcsinh(values, inputs)
+            for source, matrix, target, zeros in hidden:
+                source.dot(matrix, target)
+                np.maximum(target, zeros, out=target)
+            return float(last.dot(last_weights))
+
+        return logit
+
+    def without_network(self) -> "Policy":
+        """Its options alone, in the passes that lld runs by itself."""
+        return Policy((), (), self.compiler, self.step, tuning=self.tuning._replace(pipeline=""))
+
+    def to_bytes(self) -> bytes:
+        """The content of the policy's file."""
+        layers = [StoredLayer(weights.tolist(), biases.tolist()) for weights, biases in self.layers]
+        network = StoredNetwork(
+            self.compiler, int(self.step), self.features, layers, bool(self.skips_c)
+        )
+        return format_policy(network, self.tuning)
+
+    def save(self, folder: Path) -> None:
+        """Stores the policy in `folder`, which at no moment exists without a whole policy."""
+        if folder.is_dir():
+            write_atomically(folder / FILE_NAME, self.to_bytes())
+            return
+        partial = folder.with_name(f".{folder.name}.partial")
+        partial.mkdir(parents=True, exist_ok=True)
+        write_atomically(partial / FILE_NAME, self.to_bytes())
+        partial.rename(folder)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], kind: Kind = Kind.NO_LTO, triple: str = "") -> Self:
+        """Reads a policy from its folder or file. `builtin` is the one for `kind` and `triple`."""
+        if builtin.is_named(path):
+            path = builtin.file_of(*builtin.chosen(path, Kind(kind), triple))
+        file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)
+        if not os.path.exists(file):
+            raise UserError(
+                f"There is no policy at {path}. Give a run's best_policy folder, or `builtin`."
+            )
+        return cls.from_stored(read_json(file, MAX_RECORD_BYTES), file)
+
+    @classmethod
+    def from_stored(cls, stored: Any, file: Path) -> Self:
+        """Checks and takes the parsed content of `file`."""
+        network, tuning = parse_policy(stored, file)
+        layers = tuple((np.array(each.weights), np.array(each.biases)) for each in network.layers)
+        return cls(
+            network.features, layers, network.compiler, network.step, network.skips_c, tuning
+        )

@@ -1,0 +1,113 @@
+"""policy.json: its model and its parser. The launcher reads it on each compile, without numpy."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from mlcompopt.base import records
+from mlcompopt.base.errors import UserError
+from mlcompopt.base.files import MAX_RECORD_BYTES, read_json
+from mlcompopt.toolchains.tuning import Kind, Tuning
+
+FILE_NAME = "policy.json"
+FORMAT_VERSION = 2
+"""Version 1 has a network and nothing else."""
+
+_ADVICE = "Mend that, or copy the policy again from its run."
+_Name = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$", description="a name")]
+_Option = Annotated[str, msgspec.Meta(pattern=r"^-[^\0]*$", description="an option, as in `-name`")]
+
+
+class StoredTuning(msgspec.Struct):
+    """A `Tuning` as files spell it. A table that was emptied by hand may have become `[]`."""
+
+    build: Kind
+    options: tuple[_Option, ...]
+    pipeline: _Name
+    prelink_options: tuple[_Option, ...]
+    exempt_files: tuple[_Name, ...]
+    file_options: dict[_Name, tuple[_Option, ...]] | tuple[()]
+    levels: dict[_Name, Literal["Os", "Oz"]] | tuple[()]
+    answers: dict[_Name, Literal["inline", "call"]] | tuple[()]
+
+    @classmethod
+    def of(cls, tuning: Tuning) -> Self:
+        answers = {name: "inline" if yes else "call" for name, yes in tuning.answers.items()}
+        values = tuning._replace(answers=answers)._asdict()  # type: ignore[arg-type]
+        tables = ("file_options", "levels", "answers")
+        values.update({key: dict(sorted(values[key].items())) for key in tables})
+        return cls(**values)
+
+    def tuning(self) -> Tuning:
+        return Tuning(**msgspec.structs.asdict(self))._replace(
+            file_options=dict(self.file_options),
+            levels=dict(self.levels),
+            answers={name: word == "inline" for name, word in dict(self.answers).items()},
+        )
+
+
+class StoredLayer(msgspec.Struct):
+    weights: list[list[float]]
+    biases: list[float]
+
+
+class StoredNetwork(msgspec.Struct):
+    """The keys that all versions have. `Policy` says what they mean."""
+
+    compiler: Any
+    step: int
+    features: tuple[str, ...]
+    layers: list[StoredLayer]
+    skips_c: bool = False
+
+
+def read_policy(file: Path) -> tuple[StoredNetwork, Tuning]:
+    return parse_policy(read_json(file, MAX_RECORD_BYTES), file)
+
+
+def parse_policy(stored: Mapping[str, Any], file: Path) -> tuple[StoredNetwork, Tuning]:
+    """Raises a `UserError` that names the key at fault, and what was expected there."""
+    tuning = Tuning()
+    if records.version_of(stored, FORMAT_VERSION, file, _ADVICE) > 1:
+        tuning = records.parse(StoredTuning, stored, file, _ADVICE).tuning()
+    network = records.parse(StoredNetwork, stored, file, _ADVICE)
+    if (network.features or network.layers or not tuning.build) and (fault := _flaw(network)):
+        raise UserError(f"{file}: {fault}. {_ADVICE}")
+    network.compiler = str(network.compiler)
+    return network, tuning
+
+
+def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
+    """The file's content, with a line for each option and each answer.
+
+    Logs know a policy by the digest of these very bytes.
+    """
+    stored = msgspec.to_builtins(network)
+    bulk = json.dumps({key: stored.pop(key) for key in ("features", "layers")})
+    if not tuning.build:
+        return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()
+    stored = {
+        "version": FORMAT_VERSION,
+        **stored,
+        **msgspec.structs.asdict(StoredTuning.of(tuning)),
+    }
+    return f"{json.dumps(stored, indent=1)[:-2]},\n {bulk[1:-1]}\n}}\n".encode()
+
+
+def _flaw(network: StoredNetwork) -> str | None:
+    """What keeps these features and layers from being a network, if anything does."""
+    width = len(network.features)
+    if not 0 < len(set(network.features)) == width:
+        return '"features" are missing or repeated: expected each of the inputs once'
+    for number, layer in enumerate(network.layers):
+        key = f'"layers[{number}]"'
+        if len(layer.weights) != width or {*map(len, layer.weights)} - {len(layer.biases)}:
+            return f"{key} doesn't fit: expected {width} rows of {len(layer.biases)} weights"
+        if not all(all(map(math.isfinite, row)) for row in (*layer.weights, layer.biases)):
+            return f"{key} has weights that are not finite: expected numbers"
+        width = len(layer.biases)
+    return None if network.layers and width == 1 else '"layers": expected one output at the end'

@@ -1,0 +1,132 @@
+"""All of a policy but its network: the kind of build that it is for, and what it tells LLVM.
+
+Workers, the launcher and the exports all take their flags from here. The launcher reads this on
+every compile, so it imports next to nothing.
+"""
+
+import enum
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+
+class Kind(enum.StrEnum):
+    """Where a build makes its machine code. The values are those of the stored formats."""
+
+    NO_LTO = "plain"
+    THIN = "thin"
+    FULL = "full"
+
+    __repr__ = str.__repr__  # Stored digests hold it.
+
+    @property
+    def has_lto(self) -> bool:
+        return self is not Kind.NO_LTO
+
+    @property
+    def label(self) -> str:
+        return {Kind.NO_LTO: "no LTO", Kind.THIN: "ThinLTO", Kind.FULL: "full LTO"}[self]
+
+    @property
+    def network_pipeline(self) -> str:
+        """The passes under which a network gets to decide. A full-LTO link's own ask no advisor."""
+        return "default<Oz>" if self is Kind.FULL else ""
+
+
+_FOR_OWN_PASSES = ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-fthinlto-index")
+_LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
+
+
+class Tuning(NamedTuple):
+    """Files go by the end of their path, and options are LLVM's, as they follow `-mllvm`."""
+
+    build: Kind | None = None
+    """None in a policy of format 1, which acts on every compile and on no link."""
+    options: tuple[str, ...] = ()
+    """For the step that makes machine code: the compile, or with LTO the link."""
+    answers: Mapping[str, bool] = {}
+    """Whether to inline all calls of a symbol, or none, in that same step."""
+    levels: Mapping[str, str] = {}
+    """`Os` or `Oz`, for the functions that are to have another level than the build's."""
+    pipeline: str = ""
+    """The passes of an LTO link, in place of lld's own."""
+    prelink_options: tuple[str, ...] = ()
+    """For the compiles of an LTO build."""
+    file_options: Mapping[str, tuple[str, ...]] = {}
+    """Without LTO, the options that some files get in place of `options`."""
+    exempt_files: tuple[str, ...] = ()
+    """These are compiled as if there were no policy."""
+
+    @property
+    def has_lto(self) -> bool:
+        """Whether it decides in a link."""
+        return self.build not in (None, Kind.NO_LTO)
+
+    def fits(self, kind: Kind) -> bool:
+        return self.build in (None, kind)
+
+    def decides_in_compile(self, kind: Kind, source: str = "") -> bool:
+        """Whether a network answers the inliner in a compile of this kind."""
+        return self.build is None or (
+            self.build == kind == Kind.NO_LTO and not self._exempts(source)
+        )
+
+    def compile_flags(self, kind: Kind, source: str = "") -> list[str]:
+        """For the driver or `-cc1`."""
+        if self.build != kind or self._exempts(source):
+            return []
+        if kind != Kind.NO_LTO:
+            return _for_llvm(self.prelink_options)
+        options = self.file_options.get(_named(source, self.file_options), self.options)
+        return _for_llvm([*options, *self._forced()])
+
+    def back_end_flags(self) -> list[str]:
+        """For a distributed ThinLTO back end, which takes no pipeline and so no answers."""
+        return _for_llvm(self.options) if self.build == Kind.THIN else []
+
+    def link_flags(self, kind: Kind, advised: bool = False) -> list[str]:
+        """For lld. `advised` says that the inliner is on the channel, which takes one at a time."""
+        if self.build != kind or kind == Kind.NO_LTO:
+            return []
+        flags = [f"--lto-newpm-passes={self.pipeline}"] if self.pipeline else []
+        flags += ["--thinlto-jobs=1"] * (advised and kind == Kind.THIN)
+        return flags + _for_llvm([*self.options, *self._forced()])
+
+    def _exempts(self, source: str) -> bool:
+        return bool(_named(source, self.exempt_files))
+
+    def _forced(self) -> list[str]:
+        answers = (
+            f"-force-attribute={symbol}:{'alwaysinline' if inline else 'noinline'}"
+            for symbol, inline in sorted(self.answers.items())
+        )
+        levels = (f"{_LEVELS[v]}={symbol}:minsize" for symbol, v in sorted(self.levels.items()))
+        return [*answers, *levels]
+
+
+def kind_of(flags: Iterable[str]) -> Kind:
+    """The kind of build that a compiler's flags ask for."""
+    kind = Kind.NO_LTO
+    for flag in flags:
+        if flag == "-fno-lto":
+            kind = Kind.NO_LTO
+        elif flag.partition("=")[0] == "-flto":
+            kind = Kind.THIN if flag == "-flto=thin" else Kind.FULL
+    return kind
+
+
+def needing_own_passes(flags: Iterable[str]) -> str | None:
+    """The first of a compiler's flags that needs passes which a policy's link doesn't run."""
+    for flag in flags:
+        name, _, values = flag.partition("=")
+        if name in _FOR_OWN_PASSES or (name == "-fsanitize" and ",cfi" in f",{values}"):
+            return flag
+    return None
+
+
+def _for_llvm(options: Iterable[str]) -> list[str]:
+    return [word for option in options for word in ("-mllvm", option)]
+
+
+def _named(source: str, files: Iterable[str]) -> str:
+    """The longest of `files` that the path `source` ends in, or the empty string."""
+    return max((file for file in files if f"/{source}".endswith(f"/{file}")), key=len, default="")

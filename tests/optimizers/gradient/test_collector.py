@@ -1,0 +1,153 @@
+"""Collection and the warm start's compiles, which need no TensorFlow."""
+
+import dataclasses
+import errno
+import functools
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import FlagEdits, open_corpus
+from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.optimizers.gradient.calls import Failures
+from mlcompopt.optimizers.gradient.collector import Collector
+from mlcompopt.optimizers.gradient.languages import select_modules
+from mlcompopt.optimizers.gradient.settings import Collection, WarmStart
+from mlcompopt.optimizers.gradient.warm_start import Demonstrator, samples
+from mlcompopt.pool import CallTimeoutError, LocalWorkerPool, SharedFile
+from mlcompopt.run.folder import RunFolder
+from mlcompopt.run.frame import RunFrame
+from mlcompopt.run.lending import Scheduler
+from mlcompopt.toolchains import faults
+from tests.optimizers.gradient.runs import default_settings
+from tests.programs import cost_policy
+from tests.run.kit import corpus_of, files_of
+
+
+class Troubled(InliningCompiler):
+    """The real compiler, but for modules whose names ask for trouble. It marks each time."""
+
+    def __init__(self):
+        super().__init__("wheel")
+
+    def compile_plain(self, job, threshold=None):
+        self._trouble(job.bitcode.path)
+        return super().compile_plain(job, threshold)
+
+    def explore(self, job, policy, exploration):
+        self._trouble(job.bitcode.path)
+        episode = super().explore(job, policy, exploration)
+        if job.bitcode.path.stem.startswith("nameless"):
+            return dataclasses.replace(episode, sites=np.zeros_like(episode.sites))
+        return episode
+
+    def _trouble(self, path):
+        if path.stem == "hangs":
+            with path.with_suffix(".waits").open("a") as log:
+                log.write(".")
+            raise CallTimeoutError("it ran for too long")
+        for mark in path.parent.glob("full-*"):
+            mark.unlink()
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.fixture(scope="module")
+def run_tasks():
+    with LocalWorkerPool(Troubled, count=1) as pool:
+        yield functools.partial(faults.settle, Scheduler(pool, None).run)
+
+
+@pytest.fixture
+def collector(run_tasks):
+    def make(corpus, modules=3):
+        settings = dataclasses.replace(
+            default_settings(Collection), modules_per_round=modules, samples_per_module=1
+        )
+        return Collector(settings, run_tasks, select_modules([corpus], None), Failures(), seed=0)
+
+    return make
+
+
+@pytest.fixture
+def collect(tmp_path):
+    cost_policy(40).save(tmp_path / "policy")
+    policy = SharedFile(tmp_path / "policy/policy.json")
+    return lambda collector, step=0: collector.collect(policy, step, math.inf)
+
+
+@pytest.fixture
+def good(train_corpus):
+    return dict(list(files_of(open_corpus(train_corpus)).items())[:4])
+
+
+def outcome(collected):
+    return collected.greedy_size, [flips.growth.tolist() for flips in collected.flips]
+
+
+def test_rounds_are_full_and_the_same_after_a_resume(collector, collect, good, tmp_path):
+    corpus = corpus_of(tmp_path / "c", good | {f"bad{n}": b"BC\xc0\xde" for n in range(5)})
+    straight, resumed = collector(corpus), collector(corpus)
+    assert len(collect(straight).flips) == 3
+    assert resumed.restore({name: array.copy() for name, array in straight.state().items()})
+    second = collect(straight, 1)
+    assert len(second.flips) == 3 and outcome(second) == outcome(collect(resumed, 1))
+    assert straight.state()["drawn"] == resumed.state()["drawn"]
+
+
+def test_a_passing_full_disk_changes_no_round(collector, collect, good, tmp_path, caplog):
+    corpus = corpus_of(tmp_path / "c", good)
+    calm = collect(collector(corpus))
+    for number in range(12):
+        (corpus.path / f"full-{number}").touch()
+    assert outcome(collect(collector(corpus))) == outcome(calm)
+    assert not list(corpus.path.glob("full-*")) and "leaves out" not in caplog.text
+
+
+def test_other_content_or_commands_are_noticed(collector, collect, good, tmp_path):
+    corpus = corpus_of(tmp_path / "c", {"a": good["unit0"]})
+    collect(first := collector(corpus))
+    assert collector(corpus).restore(first.state())
+    edited = open_corpus(corpus.path, FlagEdits(add=["-fPIC"]))
+    assert not collector(edited).restore(first.state())
+    shutil.copy(good["unit1"], corpus.path / "a.bc")
+    assert not collector(corpus).restore(first.state())
+
+
+def test_remarks_that_match_nothing_are_told(collector, collect, good, tmp_path, caplog):
+    mixed = corpus_of(tmp_path / "a", {"fine": good["unit0"], "nameless": good["unit1"]})
+    assert len(collect(collector(mixed)).flips) == 1
+    assert "nameless: clang's optimisation remarks" in caplog.text
+    with pytest.raises(UserError, match="remarks don't match"):
+        collect(collector(corpus_of(tmp_path / "b", {"nameless": good["unit1"]})))
+
+
+def test_a_module_that_hangs_is_waited_for_once(collector, collect, wheel, good, tmp_path):
+    corpus = corpus_of(tmp_path / "c", {"fine": good["unit0"], "hangs": good["unit1"]})
+    collect(collector(corpus))
+    assert (corpus.path / "hangs.waits").read_text() == "."
+    with (
+        RunFolder(tmp_path / "run").claim() as folder,
+        RunFrame(folder, lambda *_: LocalWorkerPool(Troubled, 2), wheel, None, ()) as frame,
+    ):
+        demonstrator = Demonstrator(default_settings(WarmStart), frame, Failures())
+        shown = demonstrator.record(select_modules([corpus], None), 0, lambda: None)
+    assert len(shown.decisions) == 1 and (corpus.path / "hangs.waits").read_text() == ".."
+
+
+@pytest.mark.parametrize(
+    ("sizes", "taken"),
+    [
+        ([2, *range(501, 540)], True),
+        ([2, *[3000] * 39], True),
+        ([2] * 30 + [600] * 10, True),
+        ([20] * 39 + [50_000], False),
+    ],
+)
+def test_the_sample_has_large_modules_where_they_are_typical(tmp_path, sizes, taken):
+    corpus = corpus_of(tmp_path / "c", {f"m{n}": bytes(size) for n, size in enumerate(sizes)})
+    settings = dataclasses.replace(default_settings(WarmStart), max_bytes=2000)
+    first = next(samples(select_modules([corpus], None), settings, seed=0))
+    assert (first[0].byte_size() > 500) == taken

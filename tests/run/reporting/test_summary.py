@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.measure.report import Problem
+from mlcompopt.run.reporting import print_summary
+from tests.run.reporting.kit import report, write_run
+
+FAILED = {"best": False, "failed": 1, "failures": [Problem("app", "a.c", "crash")]}
+
+
+@pytest.fixture
+def summary(tmp_path, capsys):
+    def show(*reports, **options):
+        print_summary(write_run(tmp_path, reports, **options))
+        return " ".join(capsys.readouterr().out.split())
+
+    return show
+
+
+def test_the_table_has_each_corpus_and_the_total(summary):
+    text = summary(report(7, 9_000, ["app", "lib"]), report(8, 9_500, best=False))
+    assert "(round 7)" in text
+    assert (
+        "lib default 20,000 10,000 threshold 25 19,000 5.0% 9,700 3.0% "
+        "policy 18,000 10.0% 9,000 10.0% total default 40,000 20,000"
+    ) in text
+    assert "held-out modules 10.0% smaller once linked" in text and "8.0% to 12.0%" in text
+
+
+@pytest.mark.parametrize(
+    ("reports", "said"),
+    [
+        ([], "There was no validation"),
+        ([report(1, 10_200)], "No policy beat plain clang"),
+        ([report(1, 10_000)], "is the same size"),
+        ([report(1, 9_800)], "3.0% smaller, and no policy has beaten that"),
+        ([report(1, 9_000, **FAILED)], "There is no best policy"),
+        ([report(1, 9_500), report(2, 9_000, **FAILED)], "1 of 2 snapshots could not be the best"),
+        ([report(1, 5_000), report(2, 9_000, basis="other", **FAILED)], "There is no best policy"),
+        ([report(n, 9_500 - 10 * n) for n in range(10)], "gained 0.3 points, so more may help"),
+        ([report(n, 9_500, best=not n) for n in range(10)], "gained little or nothing"),
+        ([report(1, 9_000, overlapping=3)], "in the training data: 3"),
+    ],
+)
+def test_the_verdict_is_plain(summary, reports, said):
+    assert said in summary(*reports)
+
+
+def test_a_test_figure_is_shown_only_for_the_policy_that_it_measured(summary):
+    assert "code is 1.0% larger" in summary(report(1, 9_000), test=report(1, 10_100))
+    stale = report(1, 10_100, policy_digest="earlier")
+    assert "test" not in summary(report(2, 9_000), test=stale).lower()
+
+
+def test_names_carry_no_control_codes(summary):
+    assert "?[2J[bold]\\udcff" in summary(report(1, 9_000, ["\x1b[2J[bold]\udcff"]))
+
+
+def test_torn_and_damaged_lines_are_passed_over(tmp_path, capsys, caplog):
+    write_run(tmp_path, [report(1, 9_000)])
+    for name in ("validation.jsonl", "training.jsonl"):
+        with (tmp_path / name).open("ab") as log:
+            log.write(b'[1]\n\xff\n{"version": 1, "st')
+    print_summary(tmp_path)
+    assert "10.0% smaller" in capsys.readouterr().out
+    assert len(caplog.records) == 4
+
+
+def test_other_folders_are_refused(tmp_path):
+    with pytest.raises(UserError, match="holds no training run"):
+        print_summary(tmp_path)
+    (tmp_path / "validation.jsonl").write_text(json.dumps({"version": 99}) + "\n")
+    with pytest.raises(UserError, match="Upgrade"):
+        print_summary(tmp_path)

@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import open_corpus
+from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.pool import LocalWorkerPool
+from mlcompopt.run.folder import RunFolder
+from mlcompopt.run.frame import RunFrame
+from mlcompopt.run.reporting import print_next_step, print_summary
+from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.policy import Policy
+from tests.run.kit import snapshot
+
+GOOD, BAD = 10, 10**6
+
+_NOTEBOOK = """
+import sys, gin
+from mlcompopt.training import Run
+gin.bind_parameter("Collection.rounds", 3)
+run = Run(None, None, [], [], [], 1, 0, None)
+print(run.collection.rounds, run.collection.modules_per_round, "tensorflow" in sys.modules)
+"""
+
+
+class NoRoom(InliningCompiler):
+    def compile(self, job, policy):
+        raise OSError(28, "No space left on device", "/scratch")
+
+
+@pytest.fixture
+def search(wheel, tmp_path):
+    """Publishes one policy in a run, and gives the round that is then the best."""
+
+    def run(policy, held_out, compiler=InliningCompiler):
+        def make_pool(*_):
+            return LocalWorkerPool(compiler.factory(wheel), count=1)
+
+        corpora = [open_corpus(path) for path in held_out]
+        with (
+            RunFolder(tmp_path).claim() as folder,
+            RunFrame(folder, make_pool, wheel, None, corpora) as frame,
+        ):
+            frame.publish(policy)
+            frame.finish("rounds")
+        return Policy.load(folder.best_policy).step
+
+    return run
+
+
+def test_a_resume_without_validation_loses_no_best_and_claims_no_gain(
+    search, held_out_corpus, tmp_path, capsys, caplog
+):
+    assert search(snapshot(GOOD, 1), [held_out_corpus]) == 1
+    assert json.loads((tmp_path / "stats.json").read_text())["pools"]["validation"]
+    assert search(snapshot(BAD, 2), []) == 2
+    assert "earlier_best/round-1-" in caplog.text
+    print_summary(tmp_path)
+    print_next_step(tmp_path)
+    said = capsys.readouterr().out
+    assert "There was no validation" in said and "%" not in said
+    assert f"mlcompopt evaluate --policy_path={tmp_path}/best_policy" in said
+    assert search(snapshot(BAD, 2), [held_out_corpus]) == 1
+
+
+def test_a_full_disk_in_the_last_validation_is_named_and_can_be_mended(
+    search, held_out_corpus, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(faults, "RETRY_SECONDS", 0)
+    with pytest.raises(UserError, match="/scratch: No space left"):
+        search(snapshot(GOOD, 1), [held_out_corpus], NoRoom)
+    assert not (tmp_path / "validation.jsonl").exists()
+    search(snapshot(GOOD, 1), [held_out_corpus])
+    assert json.loads((tmp_path / "validation.jsonl").read_text())["best"]
+
+
+def test_a_run_gets_its_defaults_without_the_command_line():
+    assert subprocess.check_output([sys.executable, "-c", _NOTEBOOK], text=True) == "3 8 False\n"

@@ -1,0 +1,187 @@
+"""The policies that ship: in builds, in exports, and as the start of a run."""
+
+import itertools
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.deploy.exporting import FORMATS
+from mlcompopt.deploy.targets import triple_of
+from mlcompopt.measure.worker import InliningCompiler, Job
+from mlcompopt.optimizers.search.catalogue import options_for
+from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.llvm.versions import adapted
+from mlcompopt.toolchains.policy import Policy
+from tests.deploy.helpers import LAUNCHER, run
+from tests.deploy.test_programs import copy_of, foretold
+from tests.optimizers.gradient.runs import lines, train
+from tests.optimizers.search.test_shrink import search
+from tests.projects import KINDS, network_policy, size
+from tests.support import mlcompopt, require
+
+_TRIPLES = {"x86-64": "x86_64-pc-linux-gnu", "bare-metal": "thumbv7em-none-eabi", "other": ""}
+_VIRTUAL = """
+struct A { virtual int f() { return 0; } };
+struct B : A { int f() override { return 7; } };
+B b;
+A *volatile a = &b;
+int main() { return a->f(); }
+"""
+
+
+def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
+    every = list(itertools.product(KINDS, builtin.TARGETS))
+    assert sum(os.path.getsize(builtin.file_of(*each)) for each in every) < 1_000_000
+    for kind, target in every:
+        tuning = Policy.load(f"builtin:{kind}:{target}").tuning
+        assert tuning == Policy.load("builtin", kind, _TRIPLES[target]).tuning
+        assert tuning.build == kind and tuning.options
+        assert {*tuning.options} <= {*options_for(_TRIPLES[target]), *builtin.AT_OS}
+        assert adapted(tuning, "clang version 22", [require("clang-19")])[0] == tuning
+
+
+@pytest.mark.parametrize(
+    ("words", "target"),
+    [
+        (["clang-22", "--target=x86_64-linux-gnu"], "x86-64"),
+        (["clang-22", "--target=x86_64-linux-gnu", "-m32"], "other"),
+        (["clang-22", "--target=x86_64-elf"], "bare-metal"),
+        (["clang-19", "-target", "aarch64-linux-gnu"], "other"),
+        (["clang-22", "--target=arm-linux-gnueabihf"], "other"),
+        (["clang-22", "--target=x86_64-linux-gnu", "--target=riscv32-unknown-elf"], "bare-metal"),
+        (["clang-22", "@flags"], "bare-metal"),
+        (["clang-22", "--config=./flags"], "bare-metal"),
+        (["clang-22", "--config", "./flags"], "bare-metal"),
+        (["./arm-none-eabi-clang"], "bare-metal"),
+        (["clang-22", "-cc1", "-triple", "thumbv7em-unknown-none-eabihf"], "bare-metal"),
+        (["ld.lld-22"], "other"),
+    ],
+)
+def test_a_commands_target_is_found_however_it_is_named(tmp_path, monkeypatch, words, target):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flags").write_text("--target=armv7m-none-eabi")
+    (tmp_path / "arm-none-eabi-clang").symlink_to(shutil.which(require("clang-22")))
+    assert builtin.target_of(triple_of([*words, "-c", "a.c"])) == target
+
+
+def test_ccache_is_looked_past(tmp_path, monkeypatch):
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "a.c").write_text("int f(void) { return 7; }")  # -Os loads it otherwise than -Oz.
+    clang = [require("clang-22"), "--target=x86_64-linux-gnu", "-Oz", "-c", "a.c"]
+    made = []
+    for cache, name in (([require("ccache")], "builtin"), ([], "builtin:x86-64")):
+        run(LAUNCHER, *cache, *clang, cwd=tmp_path, policy=name)
+        made.append((tmp_path / "a.o").read_bytes())
+    run(LAUNCHER, *clang, cwd=tmp_path, policy="builtin:other")
+    assert made[0] == made[1] != (tmp_path / "a.o").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("kind", "firmware", "clang"),
+    [
+        *((kind, False, "clang-22") for kind in KINDS),
+        ("plain", True, "clang-19"),
+        ("full", False, "clang-19"),
+    ],
+)
+def test_the_launcher_picks_the_one_for_the_build(built, tmp_path, kind, firmware, clang):
+    project = built(kind, firmware, clang)
+    again = copy_of(project, tmp_path)
+    assert "mlcompopt" not in again.build("builtin")
+    shipped = Policy.load("builtin", kind, project.corpus.triple)
+    assert (builtin.target_of(project.corpus.triple) == "bare-metal") == firmware
+    assert size(again.app) == foretold(project, shipped)
+    assert firmware or size(again.app) != size(project.app)
+    assert again.result() == project.result()
+
+
+def test_evaluate_picks_it_too(built, tmp_path):
+    project, output = built("full"), tmp_path / "a.json"
+    flags = f"--data_path={project.corpus.path}", f"--output_path={output}"
+    done = mlcompopt("evaluate", "--policy_path=builtin", "--num_workers=1", *flags)
+    assert "warning" not in done.stderr
+    expected = foretold(project, Policy.load("builtin:full:x86-64"))
+    assert json.loads(output.read_text())["policy_linked_size"] == expected != size(project.app)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("plain", "builtin"), ("full", "builtin:other")])
+def test_its_networks_shrink_code_that_they_never_saw(built, kind, name):
+    project = built(kind)
+    assert foretold(project, Policy.load(name, kind, project.corpus.triple)) < size(project.app)
+
+
+@pytest.mark.parametrize(
+    ("flags", "in_link"),
+    [(["-fwhole-program-vtables"], False), (["-fsanitize=cfi-vcall"], True)],
+)
+def test_it_steps_aside_where_a_link_needs_llds_own_passes(tmp_path, flags, in_link):
+    (tmp_path / "a.cpp").write_text(_VIRTUAL)
+    clang = [LAUNCHER, require("clang++-22"), "-Oz", "-flto", "-fvisibility=hidden"]
+    flags = [*flags, "-fno-sanitize-ignorelist"]
+    run(*clang, *flags, "-c", "a.cpp", cwd=tmp_path, policy="builtin")
+    done = run(*clang, *flags * in_link, "-fuse-ld=lld", "a.o", cwd=tmp_path, policy="builtin")
+    assert "need lld's own passes" in done.stderr
+    assert run("./a.out", cwd=tmp_path, check=False).returncode == 7
+
+
+def test_a_users_own_policy_of_that_name_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "builtin").mkdir()  # A folder of sources is no policy.
+    assert Policy.load("builtin").tuning.options
+    network_policy("thin").save(tmp_path / "builtin")
+    assert Policy.load("builtin").tuning.build == "thin"
+
+
+@pytest.mark.parametrize("name", ["builtin:", "builtin:fat", "builtin:thin:full", "builtin:arm"])
+def test_a_wrong_name_gets_the_right_ones(name):
+    with pytest.raises(UserError, match=r"plain, thin, full.*x86-64, bare-metal, other"):
+        Policy.load(name)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_export_takes_it(tmp_path, form):
+    flags = "--policy_path=builtin", f"--format={form}", f"--output_dir={tmp_path}"
+    assert "builtin policy for a build with no LTO" in mlcompopt("export", *flags).stdout
+    name = {"saved_model": "saved_model.pb", "tflite": "model.tflite", "cmake": "mlcompopt.cmake"}
+    content = (tmp_path / name.get(form, "compile.flags")).read_bytes()
+    assert (b"-disable-machine-licm" in content) == (form in ("plugin", "cmake", "flags"))
+
+
+def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_path):
+    corpus = built("plain").corpus
+    shipped = Policy.load("builtin", "plain", corpus.triple)
+    settings = {"bindings": ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]}
+    done = train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=0, **settings)
+    assert "Starting from the builtin policy" in done.stderr
+    first = Policy.load(tmp_path / "latest_policy")
+    asked = InliningCompiler("clang-22").demonstrate(Job.of(corpus.modules[0]))
+    logits = (each.logits(asked.observations, asked.features) for each in (first, shipped))
+    np.testing.assert_allclose(*logits, rtol=1e-4, atol=1e-3)
+    assert lines(tmp_path / "validation.jsonl")[-1]["linked_reduction"] > 0
+
+    train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, **settings)
+    later = Policy.load(tmp_path / "latest_policy")
+    assert later.step == 1 and later.tuning == first.tuning == shipped.tuning
+
+
+def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_path):
+    shipped, corpus = Policy.load("builtin:full:bare-metal"), built("full", True).corpus
+    assert not shipped.layers and not shipped.tuning.pipeline
+    bindings = ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]
+    train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, bindings=bindings)
+    trained = Policy.load(tmp_path / "latest_policy")
+    assert trained.tuning == shipped.tuning._replace(pipeline="default<Oz>")
+    assert lines(tmp_path / "training.jsonl")[-1]["flips"] > 0
+
+
+def test_shrink_starts_from_it(built, clang22, tmp_path):
+    levers = ["options"]
+    policy, best = search(tmp_path, built("full", True).corpus, clang22, 0, levers, builtin=True)
+    assert policy.tuning.options == Policy.load("builtin:full:bare-metal").tuning.options
+    ((lever, gain, _),) = json.loads((tmp_path / "run.json").read_text())["levers"]
+    assert lever == "the builtin policy"
+    assert gain == best["default_linked_size"] - best["policy_linked_size"] > 0

@@ -1,0 +1,211 @@
+"""Makes the builtin policies again, and writes them into the package.
+
+It chooses options, trains networks with and without LTO, and puts together what validation likes
+best. Steps that are finished in --work_dir are not repeated. Needs clang-22 with
+its lld, clang-19, and what builtin_data.py names.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import subprocess
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mlcompopt.corpus import Corpus
+from mlcompopt.measure.report import Report
+from mlcompopt.measure.scoring import evaluate
+from mlcompopt.measure.worker import Compiler, InliningCompiler
+from mlcompopt.measure.worker.interface import Link
+from mlcompopt.optimizers.search.catalogue import IR_OPTIONS, options_for
+from mlcompopt.optimizers.search.choices import name_of
+from mlcompopt.pool import LocalWorkerPool, SharedFile
+from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.builtin import Target
+from mlcompopt.toolchains.llvm.clang import find_toolchain
+from mlcompopt.toolchains.llvm.versions import adapted
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind, Tuning
+from tools.builtin.data import TRAINING, VALIDATION, among, program_of
+
+CLANG, OLDEST_CLANG, COMPILERS = "clang-22", "clang-19", "clang version 19 to 22"
+FAMILIES: dict[str, tuple[Target, ...]] = {"hosted": ("other", "x86-64"), "bare": ("bare-metal",)}
+"""The targets of a family share their networks."""
+SECONDS = {"plain-hosted": 3600, "full-hosted": 1200, "plain-bare": 300, "full-bare": 300}
+"""Of training, on one CPU."""
+
+_LEAST_HOPE = 0.04
+_MAX_BITCODE = 600_000
+"""Options are tried on the programs with less, whose links are quick."""
+_LEAST_MEAN, _HARM, _MOST_HARMED, _WORST = 0.0005, 0.001, 0.2, -0.005
+_NETWORKS_LEAD = 0.0025
+"""A network slows builds and can make a program grow, so it has to save this much more."""
+_MARGINS = {"hosted": (0.0, 0.5), "bare": (0.0, 1.0)}
+"""A network inlines only above such a logit."""
+_PASSES = {"plain": ("",), "thin": ("",), "full": ("default<Oz>", "default<Oz>,lto<Oz>")}
+
+
+class Maker:
+    def __init__(self, work: Path, workers: int) -> None:
+        self.work, self.workers, self.toolchain = work, workers, find_toolchain(CLANG)
+        self._reports: dict[tuple[bytes | str, ...], Report] = {}
+
+    def options(self, target: Target) -> tuple[str, ...]:
+        """Those of `other` are chosen on all targets' programs. The two others add their own."""
+        file = self.work / f"options.{target}.json"
+        if not file.exists():
+            general = target == "other"
+            names = among(TRAINING, builtin.TARGETS if general else [target])
+            start = () if general else self.options("other")
+            file.write_text(json.dumps(self._choose_options(names, start)))
+        return tuple(json.loads(file.read_text()))
+
+    def train(self, kind: Kind, family: str, suffix: str = "", *flags: str) -> Path:
+        """Runs `train` from cold, unless that run is finished, and returns its folder."""
+        root = self.work / "runs" / f"{kind}-{family}{suffix}"
+        if not root.exists():
+            argv = [sys.executable, "-m", "mlcompopt", "train", f"--root_dir={root}"]
+            argv += [f"--time_budget={SECONDS[f'{kind}-{family}']}", f"--clang_path={CLANG}"]
+            argv += [f"--num_workers={self.workers}"]
+            for flag, packages in (("data_path", TRAINING), ("validation_data_path", VALIDATION)):
+                corpora = [self.program(each, kind) for each in among(packages, FAMILIES[family])]
+                argv += [f"--{flag}={corpus.path}" for corpus in corpora]
+            gin = ["WarmStart.builtin = False", "ValidationRunner.patience = None"]
+            argv += [f"--gin_bindings={binding}" for binding in gin]
+            subprocess.run([*argv, *flags], stdout=sys.stderr, check=True)
+        if json.loads((root / "run.json").read_text())["stop_reason"] in (None, "interrupted"):
+            sys.exit(f"{root} was cut short, and resuming would give it extra time. Remove it.")
+        return root
+
+    def network(self, kind: Kind, family: str) -> Policy:
+        """Its weights are cut to seven digits, which halves the file that each compile reads."""
+        policy = Policy.load(self.train(kind, family) / "best_policy")
+        cut = np.vectorize(lambda weight: float(f"{weight:.7g}"))
+        return dataclasses.replace(policy, layers=tuple((cut(w), cut(b)) for w, b in policy.layers))
+
+    def choose(self, kind: Kind, family: str) -> dict[Target, Policy]:
+        """The network's margin, the link's passes and then -Os, as validation ranks them."""
+        network = self.network("plain" if kind == "plain" else "full", family)
+        targets, (usual, *others) = FAMILIES[family], _PASSES[kind]
+        tuning = self.tuning(kind, targets[0])
+        tried = {}
+        for margin in _MARGINS[family]:
+            leaning = _leaning(network, margin)
+            tried[f"margin {margin}"] = _with(leaning, tuning._replace(pipeline=usual))
+        best, alone = self.best_of(tried, targets), _with(Policy((), ()), tuning)
+        best = self.best_of({"options alone": alone, "a network": best}, targets, _NETWORKS_LEAD)
+        if others and best.layers:
+            tried = {passes: _with(best, tuning._replace(pipeline=passes)) for passes in others}
+            best = self.best_of({"as it is": best, **tried}, targets)
+        passes = best.tuning.pipeline
+        chosen = {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
+        if "x86-64" in targets and kind != "thin":  # ThinLTO's passes take no forced attributes.
+            own = chosen["x86-64"].tuning
+            at_os = _with(best, own._replace(options=(*own.options, *builtin.AT_OS)))
+            chosen["x86-64"] = self.best_of({"-Oz": chosen["x86-64"], "-Os": at_os}, ["x86-64"])
+        return chosen
+
+    def tuning(self, kind: Kind, target: Target) -> Tuning:
+        options = self.options(target)
+        early = tuple(option for option in options if option in IR_OPTIONS and kind != "plain")
+        return Tuning(kind, options, prelink_options=early)
+
+    def best_of(
+        self, policies: Mapping[str, Policy], targets: Collection[Target], lead: float = -1
+    ) -> Policy:
+        """To replace an earlier one, a policy must also save `lead` more in all."""
+        best: tuple[Report, Policy] | None = None
+        for what, policy in policies.items():
+            report = self.validate(policy, targets)
+            print(f"{policy.tuning.build}, {' and '.join(targets)}, {what}: {described(report)}")
+            if best is None or (
+                report.beats(best[0]) and report.linked_reduction > best[0].linked_reduction + lead
+            ):
+                best = report, policy
+        assert best is not None
+        return best[1]
+
+    def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
+        kind = policy.tuning.build or "plain"
+        corpora = [self.program(name, kind) for name in among(VALIDATION, targets)]
+        if (key := (policy.to_bytes(), *targets)) not in self._reports:
+            with self._pool() as pool:
+                self._reports[key] = evaluate(pool, self.toolchain, corpora, policy)
+        return self._reports[key]
+
+    def program(self, name: str, kind: Kind) -> Corpus:
+        return program_of(name, kind, self.work, self.toolchain)
+
+    def _choose_options(self, names: Sequence[str], start: Sequence[str]) -> list[str]:
+        """Adds shrink's likeliest options one by one, if they help on average and harm few."""
+        corpora = [self.program(name, "full") for name in names]
+        small = [c for c in corpora if sum(m.byte_size() for m in c.modules) < _MAX_BITCODE]
+        hopes = options_for(corpora[0].triple if start else "")
+        likely = sorted((o for o in hopes if hopes[o] >= _LEAST_HOPE), key=lambda o: -hopes[o])
+        likely = [option for option in likely if not option.startswith("-inline-")]
+        known, _ = adapted(Tuning("plain", tuple(likely)), self.toolchain.version, [OLDEST_CLANG])
+        with self._pool() as pool:
+
+            def sizes(options: Sequence[str]) -> np.ndarray:
+                file = self.work / "trials" / f"{hash(tuple(options)):x}.json"
+                file.parent.mkdir(exist_ok=True)
+                tuning = Tuning("full", tuple(options), pipeline="default<Oz>")
+                file.write_bytes(Policy((), (), tuning=tuning).to_bytes())
+                links = [Link.of(corpus.program) for corpus in small if corpus.program]
+                calls = [pool.submit(Compiler.link_program, k, SharedFile(file)) for k in links]
+                return np.array([call.result().size for call in calls])
+
+            chosen, best = list(start), sizes(start)
+            for option in known.options:
+                if name_of(option) in map(name_of, chosen):
+                    continue
+                gains = 1 - (tried := sizes([*chosen, option])) / best
+                harmed = np.mean(gains < -_HARM)
+                safe = harmed <= _MOST_HARMED and gains.min() >= _WORST
+                if kept := safe and gains.mean() >= _LEAST_MEAN:
+                    chosen, best = [*chosen, option], tried
+                print(
+                    f"{'Kept' if kept else 'Left'} {option}: {gains.mean():.2%} on average, "
+                    f"{gains.min():.2%} at worst, and harms {harmed:.0%} of {len(small)}",
+                    flush=True,
+                )
+        return sorted(chosen)
+
+    def _pool(self) -> LocalWorkerPool:
+        return LocalWorkerPool(InliningCompiler.factory(self.toolchain), count=self.workers)
+
+
+def _leaning(policy: Policy, margin: float) -> Policy:
+    """Inlines only where the logit is above `margin`."""
+    *hidden, (weights, biases) = policy.layers
+    return dataclasses.replace(policy, layers=(*hidden, (weights, biases - margin)))
+
+
+def _with(policy: Policy, tuning: Tuning) -> Policy:
+    return dataclasses.replace(policy, compiler=COMPILERS, tuning=tuning)
+
+
+def described(report: Report) -> str:
+    each = (f"{name} {sizes.linked_reduction:.1%}" for name, sizes in report.corpora.items())
+    return f"{report.linked_reduction:.2%} ({', '.join(each)})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
+    parser.add_argument("--num_workers", type=int, default=1)
+    parser.add_argument("--kinds", nargs="+", default=["plain", "full", "thin"])
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    flags = parser.parse_args()
+    maker = Maker(flags.work_dir, flags.num_workers)
+    for kind, family in itertools.product(flags.kinds, flags.families):
+        for target, policy in maker.choose(kind, family).items():
+            Path(builtin.file_of(kind, target)).write_bytes(policy.to_bytes())
+
+
+if __name__ == "__main__":
+    main()
