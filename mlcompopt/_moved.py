@@ -25,7 +25,7 @@ _HOMES = {
     "validation": "measure.report measure.overlap measure.scoring run.history run.validation "
     "run.lending",
 }
-_RENAMED = {"retry": "retry"}
+_RENAMED = {"Toolchain": "Clang", "retry": "retry"}
 
 
 class _Importer:

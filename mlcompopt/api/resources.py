@@ -14,7 +14,7 @@ from mlcompopt.corpus.freshness import warn_if_stale
 from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
 from mlcompopt.run.frame import PoolMaker
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 
 
 @gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]
@@ -64,7 +64,7 @@ class Workers:
             ) from error
 
     def open(
-        self, toolchain: Toolchain, count: int | None = None, beside: WorkerPool | None = None
+        self, toolchain: Clang, count: int | None = None, beside: WorkerPool | None = None
     ) -> WorkerPool:
         """Starts `count` compile workers or the usual number, on the CPUs of `beside` if given."""
         factory = InliningCompiler.factory(toolchain)
@@ -77,5 +77,5 @@ class Workers:
         count = count if beside else self.count
         return RayWorkerPool(factory, count, self.timeout, address=self.ray_address, beside=beside)
 
-    def pool_maker(self, toolchain: Toolchain) -> PoolMaker:
+    def pool_maker(self, toolchain: Clang) -> PoolMaker:
         return functools.partial(self.open, toolchain)

@@ -15,7 +15,7 @@ from absl import flags
 
 from mlcompopt.cli import options
 from mlcompopt.cli.options import FLAGS
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def run() -> None:
 
 def train_on(
     root_dir: Path,
-    toolchain: Toolchain | None,
+    toolchain: Clang | None,
     data: Sequence[str | Path],
     validation: Sequence[str | Path],
     test: Sequence[str | Path],

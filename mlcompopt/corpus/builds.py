@@ -14,7 +14,7 @@ from mlcompopt.corpus.extract import Extraction, extract
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.link_command import LinkCommand
 from mlcompopt.corpus.reader import Corpus
-from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 
 _log = logging.getLogger(__name__)
 
@@ -59,12 +59,12 @@ def extract_build(
     )
 
 
-def toolchain_for(corpora: Sequence[Corpus], clang_path: str | None) -> Toolchain:
+def toolchain_for(corpora: Sequence[Corpus], clang_path: str | None) -> Clang:
     """The clang at `clang_path`, else the one that a program was extracted with, else the usual."""
     return _first_working(clang_path, [c.program.clang for c in corpora if c.program][:1])
 
 
-def _first_working(clang_path: str | None, preferred: Sequence[str]) -> Toolchain:
+def _first_working(clang_path: str | None, preferred: Sequence[str]) -> Clang:
     for request in preferred if clang_path is None else ():
         with contextlib.suppress(UserError):
             return find_toolchain(request)

@@ -13,7 +13,7 @@ from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import Corpus, Module
 from mlcompopt.pool import Call, LocalWorkerPool, Worker
 from mlcompopt.toolchains.faults import settle
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Verdict:
 
 def check(
     corpus: Corpus,
-    toolchain: Toolchain,
+    toolchain: Clang,
     *,
     workers: int,
     timeout: float,
@@ -68,7 +68,7 @@ def _stray_targets(
 
 
 def _inspect_all(
-    modules: Sequence[Module], toolchain: Toolchain, workers: int, timeout: float
+    modules: Sequence[Module], toolchain: Clang, workers: int, timeout: float
 ) -> Iterator[tuple[Module, Inspection]]:
     """Raises a `MachineError` if the machine keeps failing, since that is no finding."""
 

@@ -15,7 +15,7 @@ from mlcompopt.corpus.extract import extract
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import open_corpus
 from mlcompopt.corpus.writer import files_of, write_subset
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.wheel import wheel_dir
 
 __all__ = ["demo_corpora"]
@@ -46,7 +46,7 @@ _FLAGS = (
 )
 
 
-def demo_corpora(toolchain: Toolchain, progress: Progress | None = None) -> tuple[Path, Path]:
+def demo_corpora(toolchain: Clang, progress: Progress | None = None) -> tuple[Path, Path]:
     """Returns a corpus to train on and one to hold out, and builds them unless they are cached."""
     entries = list(_entries(wheel_dir() / "lib"))
     recipe = repr((toolchain.identity, version("ziglang"), [entry.command for entry in entries]))

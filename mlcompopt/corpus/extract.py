@@ -21,7 +21,7 @@ from mlcompopt.corpus.program import INPUTS
 from mlcompopt.corpus.reader import DESCRIPTION, Layout, Module
 from mlcompopt.corpus.rebuild import Rebuilt, kind_of_program, rebuild
 from mlcompopt.corpus.writer import claim_folder, replace_corpus, write_description
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.lld import program_linker
 from mlcompopt.toolchains.process import Spawner
 from mlcompopt.toolchains.tuning import Kind, kind_of
@@ -52,7 +52,7 @@ class Extraction:
 def extract(
     entries: Sequence[Entry],
     output_dir: Path,
-    toolchain: Toolchain,
+    toolchain: Clang,
     *,
     level: str | None = None,
     edits: FlagEdits | None = None,
@@ -104,7 +104,7 @@ def extract(
 
 
 def _link_inputs(
-    link: LinkCommand, entries: Sequence[Entry], toolchain: Toolchain, folder: Path
+    link: LinkCommand, entries: Sequence[Entry], toolchain: Clang, folder: Path
 ) -> LinkInputs:
     inputs = collect(link, program_linker(toolchain, Kind.NO_LTO), entries, folder / INPUTS)
     if not inputs.slots:
@@ -134,7 +134,7 @@ def _extract_one(
 
 
 def _summary(
-    toolchain: Toolchain, entries: Sequence[Entry], results: Sequence[Extracted | Skipped]
+    toolchain: Clang, entries: Sequence[Entry], results: Sequence[Extracted | Skipped]
 ) -> Extraction:
     made = [result for result in results if isinstance(result, Extracted)]
     repeats = Counter(entries) - Counter(set(entries))

@@ -17,7 +17,7 @@ from mlcompopt.corpus.database import Entry, Invocation, invocation_of
 from mlcompopt.corpus.planning import Translator, words_of
 from mlcompopt.corpus.runner import Runner
 from mlcompopt.toolchains.faults import retry
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import Spawner
 
 _NO_EDITS = FlagEdits()
@@ -50,9 +50,7 @@ class FrontEnd:
     `edits` apply to the build's driver flags, and `level` replaces its `-O` flag.
     """
 
-    def __init__(
-        self, toolchain: Toolchain, level: str | None, edits: FlagEdits = _NO_EDITS
-    ) -> None:
+    def __init__(self, toolchain: Clang, level: str | None, edits: FlagEdits = _NO_EDITS) -> None:
         self._toolchain = toolchain
         self._planner = Translator(toolchain, level, edits)
 

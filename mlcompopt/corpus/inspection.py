@@ -16,7 +16,7 @@ from mlcompopt.corpus.writer import files_of
 from mlcompopt.pool import CancellationManager
 from mlcompopt.toolchains.faults import Fault, blame
 from mlcompopt.toolchains.llvm.bitcode import is_bitcode, producer_version
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.inliner import advised_compile
 from mlcompopt.toolchains.process import ToolError, run_tool
 
@@ -62,7 +62,7 @@ class Inspection:
 class Inspector:
     """A pool's worker, because a clang on the inliner's channel must never outlive its host."""
 
-    def __init__(self, toolchain: Toolchain) -> None:
+    def __init__(self, toolchain: Clang) -> None:
         self._toolchain = toolchain
         self._major = toolchain.major_version
 

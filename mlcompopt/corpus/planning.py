@@ -11,7 +11,7 @@ from mlcompopt.corpus.command import OURS_TO_SET, FlagEdits, Option, options
 from mlcompopt.corpus.cross_gcc import CrossGccs, clang_target
 from mlcompopt.corpus.refusals import Refusals
 from mlcompopt.corpus.runner import Failure, Runner
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 
 _LANGUAGES = ("c", "c++", "objective-c", "objective-c++", "cpp-output", "c++-cpp-output")
 _JOB = re.compile(r'^(?: "(?:[^"\\]++|\\.)*+")++$', re.S | re.M)
@@ -41,7 +41,7 @@ class Plan:
 class Translator:
     """Plans the compiles of one build for one clang, from any number of threads."""
 
-    def __init__(self, toolchain: Toolchain, level: str | None, edits: FlagEdits) -> None:
+    def __init__(self, toolchain: Clang, level: str | None, edits: FlagEdits) -> None:
         self._toolchain, self._edits = toolchain, edits
         self._level = (level,) if level else ()
         self._refusals = Refusals(required=list(options(edits.add)))

@@ -19,7 +19,7 @@ from mlcompopt.corpus.link_inputs import LinkInputs
 from mlcompopt.corpus.program import INPUTS, Program, for_kind
 from mlcompopt.corpus.reader import Module
 from mlcompopt.toolchains.elf import Elf, program_size
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.lld import OUTPUT, Recipe, lay_out, link_program, program_linker
 from mlcompopt.toolchains.process import Spawner, ToolError, run_tool
 from mlcompopt.toolchains.tuning import Kind, kind_of, needing_own_passes
@@ -58,7 +58,7 @@ def rebuild(
     modules: Mapping[Entry, Module],
     command: LinkCommand,
     inputs: LinkInputs,
-    toolchain: Toolchain,
+    toolchain: Clang,
     workers: int | None,
     progress: Progress | None,
 ) -> Rebuilt:
@@ -106,7 +106,7 @@ def _differences(
     entries: Sequence[Entry],
     command: LinkCommand,
     inputs: LinkInputs,
-    toolchain: Toolchain,
+    toolchain: Clang,
 ) -> Iterator[str]:
     makers = Elf(own).content(".comment").decode(errors="replace")
     versions = set(re.findall(r"clang version [\d.]+", makers))

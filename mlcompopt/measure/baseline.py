@@ -12,14 +12,14 @@ from mlcompopt.measure.store import BaselineCache, Stored, digest
 from mlcompopt.measure.worker import Compiled, Compiler, Job
 from mlcompopt.pool import Call, Worker
 from mlcompopt.toolchains import faults
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 
 
 class Baseline:
     """Making one measures the default, and so settles which modules are scored."""
 
     def __init__(
-        self, builder: Builder, toolchain: Toolchain, held_out: HeldOut, cache: BaselineCache
+        self, builder: Builder, toolchain: Clang, held_out: HeldOut, cache: BaselineCache
     ) -> None:
         self._builder, self._cache = builder, cache
         self._linker = os.path.getsize(toolchain.linker[0])

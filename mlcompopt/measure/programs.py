@@ -27,7 +27,7 @@ from mlcompopt.run.lending import Task
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.functions import Weight, functions_of, weigh
 from mlcompopt.toolchains.llvm.bitcode import symbol_names
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import StoredTuning
 from mlcompopt.toolchains.tuning import Kind, Tuning
@@ -68,7 +68,7 @@ class ProgramBuild:
 class ProgramBuilder:
     """Several threads may build at once, each with its own way to run tasks."""
 
-    def __init__(self, corpus: Corpus, toolchain: Toolchain, scratch: Path) -> None:
+    def __init__(self, corpus: Corpus, toolchain: Clang, scratch: Path) -> None:
         assert corpus.program is not None
         self.corpus, self.program, self.kind = corpus, corpus.program, corpus.kind
         self.plain = Policy((), (), toolchain.version, tuning=Tuning(self.kind))

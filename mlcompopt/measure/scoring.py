@@ -27,7 +27,7 @@ from mlcompopt.measure.store import BaselineCache, Recordings, Stored, digest
 from mlcompopt.measure.worker import Compiled, Compiler, Job
 from mlcompopt.pool import Call, SharedFile, Worker, WorkerPool
 from mlcompopt.run.lending import Scheduler
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning
 
@@ -36,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 def evaluate(
     pool: WorkerPool,
-    toolchain: Toolchain,
+    toolchain: Clang,
     corpora: Sequence[Corpus],
     policy: Policy,
     *,
@@ -75,7 +75,7 @@ class Scorer:
     def __init__(
         self,
         builder: Builder,
-        toolchain: Toolchain,
+        toolchain: Clang,
         held_out: HeldOut,
         cache: Path,
         scratch: Path,

@@ -30,7 +30,7 @@ from mlcompopt.run.lending import Scheduler, Task
 from mlcompopt.run.reporting import Progress, Scalars, findings, write_report
 from mlcompopt.run.validation import ValidationRunner
 from mlcompopt.toolchains import faults
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class RunFrame:
 
     folder: RunFolder
     make_pool: PoolMaker
-    toolchain: Toolchain
+    toolchain: Clang
     cpus: CpuPlan | None
     validation_corpora: Sequence[Corpus]
     training_corpora: Sequence[Corpus] = ()

@@ -27,7 +27,7 @@ from mlcompopt.pool import PoolError, WorkerPool
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.history import History
 from mlcompopt.run.lending import LoanEndedError, Scheduler
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 
 _log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class ValidationRunner:
         self,
         scheduler: Scheduler,
         make_pool: Callable[[int | None], WorkerPool],
-        toolchain: Toolchain,
+        toolchain: Clang,
         corpora: Sequence[Corpus],
         training_corpora: Sequence[Corpus],
         root_dir: Path,

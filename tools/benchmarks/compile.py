@@ -18,12 +18,12 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
 from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
 from mlcompopt.pool import SharedFile
-from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.inliner import REPLIES, channel_flags
 from mlcompopt.toolchains.process import run_tool
 
 
-def replay(toolchain: Toolchain, job: Job, replies: bytes) -> bytes:
+def replay(toolchain: Clang, job: Job, replies: bytes) -> bytes:
     """Compiles with the answers in a regular file, which is the limit for any host."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -15,7 +15,7 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.database import invocation_of
 from mlcompopt.corpus.extract import extract
 from mlcompopt.toolchains.elf import object_size
-from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from tools.programs import debian
 
 # A process of its own, so that the peak is that of opening alone, with Python's start included.
@@ -37,7 +37,7 @@ def opening(count: int, folder: Path) -> str:
     return f"| {count:,} | {time.perf_counter() - start:.2f} | {kibibytes * 1024 / 1e6:.0f} |"
 
 
-def extraction(name: str, cache_dir: Path, toolchain: Toolchain, folder: Path) -> str:
+def extraction(name: str, cache_dir: Path, toolchain: Clang, folder: Path) -> str:
     entries = debian.entries_of(name, cache_dir)
     start = time.perf_counter()
     extract(entries, folder / name, toolchain, level="-Oz")

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from mlcompopt.toolchains.llvm.channel import Header
-from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.inliner import REPLIES, Decide, advised_compile, channel_flags
 from mlcompopt.toolchains.policy import Policy
 
@@ -48,7 +48,7 @@ def usual_policy(features: tuple[str, ...]) -> Policy:
     return Policy(features, tuple(layers))
 
 
-def record(toolchain: Toolchain, arguments: list[str], folder: Path) -> int:
+def record(toolchain: Clang, arguments: list[str], folder: Path) -> int:
     """Writes the policy's answers to `replay.in`, and returns their number."""
     policy = Policy.load(folder / "policy")
     answers: list[bool] = []

@@ -23,7 +23,7 @@ from mlcompopt.corpus.program import INPUTS, Program, for_kind
 from mlcompopt.corpus.reader import DESCRIPTION, Layout
 from mlcompopt.corpus.writer import write_description
 from mlcompopt.toolchains.builtin import Target, target_of
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.lld import Recipe
 from mlcompopt.toolchains.tuning import Kind
 from tools.programs.debian import source_of
@@ -138,7 +138,7 @@ def among(packages: Mapping[str, Package], targets: Collection[Target]) -> list[
     return [name for name, package in packages.items() if package.family in targets]
 
 
-def program_of(name: str, kind: Kind, work: Path, toolchain: Toolchain) -> Corpus:
+def program_of(name: str, kind: Kind, work: Path, toolchain: Clang) -> Corpus:
     """The package's corpus for this kind of build, which is made once."""
     folder = work / "corpora" / kind / name
     if not (folder / DESCRIPTION).exists():
@@ -148,7 +148,7 @@ def program_of(name: str, kind: Kind, work: Path, toolchain: Toolchain) -> Corpu
     return open_corpus(folder)
 
 
-def _modules(name: str, work: Path, toolchain: Toolchain) -> Corpus:
+def _modules(name: str, work: Path, toolchain: Clang) -> Corpus:
     folder, package = work / "corpora" / "modules" / name, PACKAGES[name]
     if not (folder / DESCRIPTION).exists():
         source, stubs = source_of(name, work), work / "corpora" / "stubs" / name
@@ -183,7 +183,7 @@ def _sample(source: Path, patterns: Sequence[str]) -> list[Path]:
 
 
 def _write_program(
-    modules: Sequence[Module], roots: set[str], kind: Kind, folder: Path, toolchain: Toolchain
+    modules: Sequence[Module], roots: set[str], kind: Kind, folder: Path, toolchain: Clang
 ) -> None:
     """Shares the bitcode between the kinds, where `extract` would parse the sources for each."""
     layout = Layout(folder)
@@ -215,7 +215,7 @@ def _write_program(
     write_description(layout, objects)
 
 
-def _roots(modules: Sequence[Module], toolchain: Toolchain) -> set[str]:
+def _roots(modules: Sequence[Module], toolchain: Clang) -> set[str]:
     """The strong functions that no other module calls."""
     nm = run([*toolchain.driver, "-print-prog-name=llvm-nm"]).strip()
     listing = run([nm, "--format=posix", "--quiet", *(module.bitcode for module in modules)])

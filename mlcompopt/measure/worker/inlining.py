@@ -19,7 +19,7 @@ from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.elf import object_size, program_size
 from mlcompopt.toolchains.functions import places_of
 from mlcompopt.toolchains.llvm.bitcode import is_c
-from mlcompopt.toolchains.llvm.clang import Toolchain, find_toolchain
+from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.estimate import linked_size
 from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Advisor, greedy
 from mlcompopt.toolchains.policy import Policy
@@ -39,7 +39,7 @@ class InliningCompiler:
         self._load = functools.lru_cache(2)(Policy.load)
 
     @classmethod
-    def factory(cls, toolchain: Toolchain) -> Callable[[], "InliningCompiler"]:
+    def factory(cls, toolchain: Clang) -> Callable[[], "InliningCompiler"]:
         """A pool's factory of workers that use this very compiler, wherever they run."""
         return functools.partial(cls, toolchain.request, toolchain.identity)
 

@@ -16,7 +16,7 @@ from mlcompopt.corpus.program import for_kind
 from mlcompopt.measure.worker.interface import Job, Link
 from mlcompopt.pool import CancellationManager
 from mlcompopt.toolchains.llvm import remarks
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.inliner import Advisor, advised_compile
 from mlcompopt.toolchains.llvm.lld import OUTPUT, lay_out, link_program, program_linker
 from mlcompopt.toolchains.process import Process, ToolError, run_tool
@@ -28,7 +28,7 @@ _REMARKS, _AHEAD = ".remarks", ".ahead.o"
 class Step(abc.ABC):
     """A run of a tool in the scratch `folder`, and what it leaves there."""
 
-    def __init__(self, toolchain: Toolchain, folder: Path, cpu_limit: int | None) -> None:
+    def __init__(self, toolchain: Clang, folder: Path, cpu_limit: int | None) -> None:
         self.folder = folder
         self._toolchain, self._cpu_limit = toolchain, cpu_limit
 
@@ -63,7 +63,7 @@ class Step(abc.ABC):
 
 
 class CompileStep(Step):
-    def __init__(self, toolchain: Toolchain, folder: Path, job: Job) -> None:
+    def __init__(self, toolchain: Clang, folder: Path, job: Job) -> None:
         super().__init__(toolchain, folder, job.cpu_limit)
         self._job = job
 
@@ -87,7 +87,7 @@ class LinkStep(Step):
     """`ahead` names a module and an object to link first in its stead, so its templates prevail."""
 
     def __init__(
-        self, toolchain: Toolchain, folder: Path, link: Link, ahead: tuple[str, Path] | None = None
+        self, toolchain: Clang, folder: Path, link: Link, ahead: tuple[str, Path] | None = None
     ) -> None:
         super().__init__(toolchain, folder, link.cpu_limit)
         self.overflow: dict[str, int] = {}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mlcompopt.optimizers.gradient.replay import Arrays
 from mlcompopt.optimizers.gradient.rules import Layers, with_margin, with_veto, without_veto
 from mlcompopt.optimizers.gradient.settings import Learning
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _MODULE_FEATURES = ("node_count", "edge_count")
 class Learner:
     """Holds the network. TensorFlow is loaded when it is first needed."""
 
-    def __init__(self, settings: Learning, toolchain: Toolchain, seed: int) -> None:
+    def __init__(self, settings: Learning, toolchain: Clang, seed: int) -> None:
         self._settings = settings
         self._toolchain = toolchain
         self._seed = seed

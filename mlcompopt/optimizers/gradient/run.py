@@ -8,7 +8,7 @@ from mlcompopt.base.config import configured
 from mlcompopt.corpus import Corpus
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.pool import CpuPlan
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Run:
     """What to train on, where and for how long. The three settings come from gin by default."""
 
     root_dir: Path
-    toolchain: Toolchain
+    toolchain: Clang
     corpora: Sequence[Corpus]
     validation_corpora: Sequence[Corpus]
     test_corpora: Sequence[Corpus]

@@ -12,7 +12,7 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.optimizers.gradient.settings import WarmStart
 from mlcompopt.pool import CpuPlan
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 
 LEVERS = ("options", "files", "answers", "levels", "network")
@@ -46,7 +46,7 @@ class Shrinking:
     """Which program to shrink, where, for how long, and within what bounds."""
 
     root_dir: Path
-    toolchain: Toolchain
+    toolchain: Clang
     corpus: Corpus
     time_budget: float
     cpus: CpuPlan

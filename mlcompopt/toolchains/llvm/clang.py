@@ -32,7 +32,7 @@ _WHAT_WORKS = (
 
 
 @dataclass(frozen=True)
-class Toolchain:
+class Clang:
     """A clang that has shown that its inliner takes advice, and a linker."""
 
     request: str
@@ -58,7 +58,7 @@ class Toolchain:
         return f"{self.version} from {place}"
 
 
-def find_toolchain(clang_path: str | None = None) -> Toolchain:
+def find_toolchain(clang_path: str | None = None) -> Clang:
     """Returns the clang at `clang_path`, which may be a name on PATH or `wheel`.
 
     By default, that is `clang` on PATH if its version is tested and it works, and else the wheel's.
@@ -75,7 +75,7 @@ def find_toolchain(clang_path: str | None = None) -> Toolchain:
     return _probe(found if os.sep in clang_path else clang_path, (found,), (found,))
 
 
-def _tested_clang_on_path() -> Toolchain | None:
+def _tested_clang_on_path() -> Clang | None:
     try:
         toolchain = find_toolchain("clang")
     except MachineError:  # A passing fault must not decide which compiler is used.
@@ -86,7 +86,7 @@ def _tested_clang_on_path() -> Toolchain | None:
 
 
 @functools.cache
-def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Toolchain:
+def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Clang:
     seen: list[dict[str, bytes]] = []
 
     def advisor(header: Header) -> Decide:
@@ -119,7 +119,7 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Too
                 f"{clang[0]} can't take inlining advice: {why}\n{_WHAT_WORKS}"
             ) from None
     fingerprint = f"{title} {os.path.getsize(clang[0])} {list(seen[0])}"
-    return Toolchain(
+    return Clang(
         request=request,
         clang=clang,
         driver=driver,

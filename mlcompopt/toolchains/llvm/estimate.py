@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.toolchains.elf import object_size
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import Spawner, ToolError, run_tool, spawn
 
 # A final link, since only that merges template copies and strings as a real program's link does.
@@ -22,7 +22,7 @@ _FLAGS = (
 
 
 def linked_size(
-    toolchain: Toolchain, objects: Sequence[Path], folder: Path, spawner: Spawner = spawn
+    toolchain: Clang, objects: Sequence[Path], folder: Path, spawner: Spawner = spawn
 ) -> int:
     """Links `objects` in the scratch `folder`. Their order can move the size by a few bytes."""
     if not objects:

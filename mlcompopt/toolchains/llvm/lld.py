@@ -13,7 +13,7 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import response_file_bytes
 from mlcompopt.toolchains.archive import Member, archive_of, read_archive
-from mlcompopt.toolchains.llvm.clang import Toolchain
+from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import ToolError
 from mlcompopt.toolchains.tuning import Kind
 
@@ -36,7 +36,7 @@ class Recipe:
     """By how many bytes the program is too large for each region of its linker script."""
 
 
-def program_linker(toolchain: Toolchain, kind: Kind) -> tuple[str, ...]:
+def program_linker(toolchain: Clang, kind: Kind) -> tuple[str, ...]:
     """The lld that belongs to this clang. Without LTO, the wheel's can stand in."""
     if toolchain.request == "wheel":
         return toolchain.linker
