@@ -13,16 +13,16 @@ _HOMES = {
     "config": "base.config",
     "errors": "base.errors",
     "faults": "toolchains.faults",
-    "lending": "run.lending toolchains.faults",
+    "lending": "run.lending",
     "llvm": "toolchains.llvm.clang toolchains.llvm.wheel toolchains.elf",
     "policy": "toolchains.policy",
     "reporting": "run.reporting",
-    "shrinking": "optimizers.search",
-    "shrinking.settings": "optimizers.search.settings",
-    "training": "optimizers.gradient",
+    "shrinking": "api.shrinking",
+    "shrinking.settings": "api.shrinking",
+    "training": "api.training",
     "training.settings": "optimizers.gradient.settings",
     "tuning": "toolchains.tuning",
-    "validation": "measure.report measure.overlap measure.scoring run.history run.validation "
+    "validation": "measure.report measure.overlap run.evaluation run.history run.validation "
     "run.lending",
 }
 _RENAMED = {"Toolchain": "Clang", "retry": "retry"}

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.builds import extract_build
+from mlcompopt.corpus.builds import DatabaseCapture
 from mlcompopt.toolchains.tuning import Kind, Tuning
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
@@ -105,7 +105,7 @@ class Project:
 
     def extract(self, corpus, **options):
         link = shlex.join(self.link)
-        self.extraction = extract_build(self.folder, corpus, link_command=link, **options)
+        self.extraction = DatabaseCapture(self.folder, link_command=link, **options).extract(corpus)
         return open_corpus(corpus)
 
     def runner(self):

@@ -1,4 +1,4 @@
-"""Corpora and pools, as the gin settings want them."""
+"""Paths, corpora and pools, as the gin settings want them."""
 
 import functools
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gin
 
+from mlcompopt.base import config
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
 from mlcompopt.corpus.freshness import warn_if_stale
@@ -15,6 +16,9 @@ from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
 from mlcompopt.run.frame import PoolMaker
 from mlcompopt.toolchains.llvm.clang import Clang
+
+Place = str | os.PathLike[str]
+Places = Place | Sequence[Place]
 
 
 @gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]
@@ -31,12 +35,23 @@ def _cpu_layout(
     return order, trainer_cpus, pin
 
 
-def open_corpora(paths: Sequence[str | os.PathLike[str]]) -> list[Corpus]:
-    """These corpora, each once, with gin's edits to their commands."""
-    edits = flag_edits()
-    if "" in paths:
+def configure(files: Sequence[Place], bindings: Sequence[str]) -> None:
+    config.load([as_path(name) for name in files], bindings)
+    config.check()
+
+
+def as_path(value: Place) -> Path:
+    """Shells leave the `~` in `--flag=~/x` to the program."""
+    if value == "":
         raise UserError("A path flag is empty. Give it a path, or leave it out.")
-    corpora = [open_corpus(Path(path).expanduser(), edits) for path in paths]
+    return Path(value).expanduser()
+
+
+def open_corpora(paths: Places) -> list[Corpus]:
+    """These corpora, each once, with gin's edits to their commands."""
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    edits = flag_edits()
+    corpora = [open_corpus(as_path(path), edits) for path in listed]
     warn_if_stale(corpora)
     return list({corpus.path.resolve(): corpus for corpus in corpora}.values())
 
@@ -79,3 +94,6 @@ class Workers:
 
     def pool_maker(self, toolchain: Clang) -> PoolMaker:
         return functools.partial(self.open, toolchain)
+
+
+DEFAULT_WORKERS = Workers()

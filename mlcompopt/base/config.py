@@ -47,10 +47,11 @@ def load(files: Sequence[str | os.PathLike[str]] = (), bindings: Sequence[str] =
             ) from error
 
 
-def finalize() -> None:
-    """Checks the settings as a whole, and refuses any later change."""
+def check() -> None:
+    """Checks the settings as a whole."""
     try:
-        gin.finalize()
+        with gin.unlock_config():  # Finalizing locks them, which this undoes.
+            gin.finalize()
     except ValueError as error:
         raise UserError(f"The gin settings are incomplete: {_first_line(error)}.") from error
 

@@ -67,7 +67,8 @@ def read_lines(model: type[T], path: Path, newest: int) -> Iterator[tuple[T, byt
             origin, advice = f"Line {number} of {path}", "It is ignored."
             try:
                 stored = parse_json(line, origin, advice)
-                version_of(stored, newest, path, advice)
+                if isinstance(stored, dict) and "version" in stored:
+                    version_of(stored, newest, origin, advice)
                 yield parse(model, stored, origin, advice), line
             except NewerFormatError:
                 raise

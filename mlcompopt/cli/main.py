@@ -1,7 +1,7 @@
 """The `mlcompopt` program: picks the command to run.
 
-A command is a module of this package with `define_flags()` and `run()`. Its docstring is its
-help. Only the chosen one is imported, and it leaves slow imports to `run()`.
+A command is the function of its name in `api`. The module of that name here defines its flags, and
+its docstring is the help. `api` is slow to import, so that waits until the flags have been parsed.
 """
 
 # Until `main` starts, Ctrl-C shows a traceback. So the other imports wait until then.

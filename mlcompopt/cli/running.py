@@ -15,6 +15,7 @@ from absl import app, flags
 from absl import logging as absl_logging
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.cli.options import arguments_of
 
 HELP = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -29,7 +30,7 @@ def run_command(name: str, arguments: list[str]) -> NoReturn:
         print(_describe(name, command, own))
         sys.exit(0)
     app.run(
-        lambda _: _run(command),
+        lambda _: _run(name, command, own),
         argv=["mlcompopt", *arguments],
         flags_parser=lambda argv: _parse(name, argv, own),
     )
@@ -61,12 +62,13 @@ def _parse(name: str, argv: list[str], own: list[str]) -> list[str]:
     return rest
 
 
-def _run(command: ModuleType) -> None:
+def _run(name: str, command: ModuleType, own: list[str]) -> None:
     from mlcompopt.pool import PoolError
 
     logging.root.removeHandler(absl_logging.get_absl_handler())
     logging.root.addHandler(_PlainLines())
     logging.root.setLevel(logging.WARNING)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # TensorFlow narrates its saves there.
     logging.getLogger("mlcompopt").setLevel(
         logging.DEBUG if flags.FLAGS.verbosity > 0 else logging.INFO
     )
@@ -84,7 +86,8 @@ def _run(command: ModuleType) -> None:
             for number in _SIGNALS:
                 if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                     signal.signal(number, interrupt)
-            command.run()
+            arguments = arguments_of(own, command.REQUIRED) | getattr(command, "FIXED", {})
+            getattr(importlib.import_module("mlcompopt.api"), name)(**arguments, quiet=False)
         except Exception:
             if received:  # Native code, TensorFlow's import for one, wraps what interrupts it.
                 raise KeyboardInterrupt from None

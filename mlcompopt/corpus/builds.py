@@ -5,7 +5,9 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import SIZE_LEVELS, FlagEdits
@@ -19,44 +21,63 @@ from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 _log = logging.getLogger(__name__)
 
 
-def extract_build(
-    database: Path,
-    output_dir: Path,
-    *,
-    program: Path | None = None,
-    link_command: str | None = None,
-    link_directory: Path | None = None,
-    opt_level: str | None = None,
-    edits: FlagEdits | None = None,
-    clang_path: str | None = None,
-    workers: int | None = None,
-    progress: Progress | None = None,
-) -> Extraction:
-    """A program is extracted with the build's own clang, unless `clang_path` names another."""
-    level = None if opt_level is None else "-O" + opt_level.removeprefix("-").removeprefix("O")
-    if level not in (None, *SIZE_LEVELS):
-        raise UserError(f"--opt_level={opt_level} is no level for size. Give Oz or Os.")
-    if link_directory and link_command is None:
-        raise UserError("--link_directory goes with --link_command. Give both, or --program alone.")
-    entries = read_database(database)
-    folder = database if database.is_dir() else database.absolute().parent
-    link = None
-    if link_command is not None:
-        link = LinkCommand.parse(link_command, link_directory or folder)
-    elif program:
-        link = LinkCommand.find(program, folder)
-    toolchain = _first_working(clang_path, _clangs_of(entries) if link else [])
-    _log.info("Compiler: %s", toolchain)
-    return extract(
-        entries,
-        output_dir,
-        toolchain,
-        level=level,
-        edits=edits,
-        link=link,
-        workers=workers,
-        progress=progress,
-    )
+class Capture(Protocol):
+    """Knows which steps make a program, and from what."""
+
+    def extract(
+        self, output_dir: Path, workers: int | None = None, progress: Progress | None = None
+    ) -> Extraction:
+        """Writes them as a corpus, with so many compiles at a time."""
+        ...
+
+
+@dataclass(frozen=True)
+class DatabaseCapture:
+    """A `Capture` of a compile_commands.json, and of the link of `program` or `link_command`."""
+
+    database: Path
+    program: Path | None = None
+    link_command: str | None = None
+    link_directory: Path | None = None
+    opt_level: str | None = None
+    edits: FlagEdits | None = None
+    clang_path: str | None = None
+    """By default, a program is extracted with the build's own clang."""
+
+    def extract(
+        self, output_dir: Path, workers: int | None = None, progress: Progress | None = None
+    ) -> Extraction:
+        level = self._level()
+        if self.link_directory and self.link_command is None:
+            raise UserError(
+                "--link_directory goes with --link_command. Give both, or --program alone."
+            )
+        entries = read_database(self.database)
+        folder = self.database if self.database.is_dir() else self.database.absolute().parent
+        link = None
+        if self.link_command is not None:
+            link = LinkCommand.parse(self.link_command, self.link_directory or folder)
+        elif self.program:
+            link = LinkCommand.find(self.program, folder)
+        toolchain = _first_working(self.clang_path, _clangs_of(entries) if link else [])
+        _log.info("Compiler: %s", toolchain)
+        return extract(
+            entries,
+            output_dir,
+            toolchain,
+            level=level,
+            edits=self.edits,
+            link=link,
+            workers=workers,
+            progress=progress,
+        )
+
+    def _level(self) -> str | None:
+        if self.opt_level is None:
+            return None
+        if (level := "-O" + self.opt_level.removeprefix("-").removeprefix("O")) not in SIZE_LEVELS:
+            raise UserError(f"--opt_level={self.opt_level} is no level for size. Give Oz or Os.")
+        return level
 
 
 def toolchain_for(corpora: Sequence[Corpus], clang_path: str | None) -> Clang:

@@ -4,23 +4,31 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from mlcompopt.base.errors import UserError
-from mlcompopt.base.files import file_digest, read_json, write_json
+from mlcompopt.base import records
+from mlcompopt.base.files import MAX_TEXT_BYTES, file_digest
 from mlcompopt.corpus.reader import Corpus
 
 FILE_NAME = "sources.json"
+_VERSION = 1
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Sources:
+    files: dict[str, tuple[int, str]]
+    """The time of each one's last change, and its digest."""
 
 
 def record_sources(folder: Path, paths: Iterable[str]) -> None:
     files = {}
     for path in sorted(paths):
         with contextlib.suppress(OSError):
-            files[path] = [os.stat(path).st_mtime_ns, _digest(path)]
-    write_json(folder / FILE_NAME, {"version": 1, "files": files})
+            files[path] = os.stat(path).st_mtime_ns, _digest(path)
+    records.save(_Sources(files), folder / FILE_NAME, _VERSION)
 
 
 def changed_sources(corpus: Corpus) -> list[str]:
@@ -29,13 +37,13 @@ def changed_sources(corpus: Corpus) -> list[str]:
     if not record.exists():
         return []
     changed = []
-    try:
-        for path, (modified, digest) in read_json(record)["files"].items():
-            with contextlib.suppress(OSError):
-                if os.stat(path).st_mtime_ns != modified and _digest(path) != digest:
-                    changed.append(path)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise UserError(f"{record} is damaged. Delete it, or extract again.") from error
+    stored = records.load(
+        _Sources, record, _VERSION, "Delete it, or extract again.", MAX_TEXT_BYTES
+    )
+    for path, (modified, digest) in stored.files.items():
+        with contextlib.suppress(OSError, ValueError):
+            if os.stat(path).st_mtime_ns != modified and _digest(path) != digest:
+                changed.append(path)
     return changed
 
 

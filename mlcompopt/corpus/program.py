@@ -4,20 +4,28 @@ import functools
 import hashlib
 import os
 import posixpath
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import file_digest, read_json, write_json
-from mlcompopt.base.records import version_of
 from mlcompopt.toolchains.llvm.lld import Recipe
 from mlcompopt.toolchains.tuning import Kind
 
 FORMAT_VERSION = 1
 FILE_NAME = "program.json"
 INPUTS = ".link"
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """The keys of the file that aren't the recipe's."""
+
+    name: str
+    clang: str
+    inputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -55,38 +63,25 @@ class Program:
         path = folder / FILE_NAME
         if not os.path.lexists(path):
             return None
-        stored = read_json(path)
-        try:
-            version_of(stored, FORMAT_VERSION, path, "")
-            inputs = tuple(map(_inside, stored["inputs"]))
-            return cls(folder, str(stored["name"]), _recipe(stored), inputs, str(stored["clang"]))
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise UserError(f"{path} is damaged: {cause}. Extract the program again.") from error
+        stored, advice = read_json(path), "Extract the program again."
+        records.version_of(stored, FORMAT_VERSION, path, advice)
+        recipe = records.parse(Recipe, stored, path, advice)
+        own = records.parse(_Stored, stored, path, advice)
+        if strays := {name for name, _ in recipe.slots.values()} - {*own.inputs}:
+            raise UserError(
+                f'{path} is damaged: "slots" has {min(strays)!r}, and "inputs" lacks it. {advice}'
+            )
+        for name in own.inputs:
+            if posixpath.normpath(name).startswith(("/", "../")) or "\0" in name:
+                raise UserError(
+                    f"{path}: the input {name[:80]!r} leads outside the corpus. {advice}"
+                )
+        return cls(folder, own.name, recipe, own.inputs, own.clang)
 
 
 def for_kind(argv: list[str], kind: Kind) -> list[str]:
     """A module's `-cc1` arguments, changed to write the bitcode that an LTO link takes."""
-    if not kind.has_lto:
+    if not Kind(kind).has_lto:
         return argv
     lto = ["-emit-llvm-bc", f"-flto={kind}", "-flto-unit"]
     return [new for word in argv for new in (lto if word == "-emit-obj" else [word])]
-
-
-def _recipe(stored: Mapping[str, Any]) -> Recipe:
-    slots = {
-        module: (name, None if member is None else int(member))
-        for module, (name, member) in stored["slots"].items()
-    }
-    if stored["kind"] not in list(Kind) or not {s[0] for s in slots.values()} <= {
-        *stored["inputs"]
-    }:
-        raise ValueError("its kind or its slots are unknown")
-    overflow = {region: int(size) for region, size in stored["overflow"].items()}
-    return Recipe(tuple(map(str, stored["arguments"])), Kind(stored["kind"]), slots, overflow)
-
-
-def _inside(name: str) -> str:
-    if posixpath.normpath(name).startswith(("/", "../")) or "\0" in name:
-        raise ValueError(f"the input {name[:80]!r} leads outside the corpus")
-    return name

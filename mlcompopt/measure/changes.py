@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from mlcompopt.measure.programs import ProgramBuild
 from mlcompopt.measure.report import FunctionChange
+from mlcompopt.measure.trial import Build
 from mlcompopt.toolchains.symbols import demangle
 
 _LISTED = 10
 _LISTED_CALLEES = 5
 
 
-def changed_functions(before: ProgramBuild, after: ProgramBuild) -> list[FunctionChange]:
+def changed_functions(before: Build, after: Build) -> list[FunctionChange]:
     """The functions that shrank most, that grew most, and the largest that went."""
     growth = {
         name: round(after.bytes_of(name)) - round(before.bytes_of(name))
@@ -38,7 +38,7 @@ def changed_functions(before: ProgramBuild, after: ProgramBuild) -> list[Functio
     ]
 
 
-def grown_frames(before: ProgramBuild, after: ProgramBuild) -> list[FunctionChange]:
+def grown_frames(before: Build, after: Build) -> list[FunctionChange]:
     """The stack frames that grew most, among the functions that both programs have."""
     old, new = before.survey.frames, after.survey.frames
     both = old.keys() & new.keys() & before.weights.keys() & after.weights.keys()

@@ -1,20 +1,18 @@
 """What a network goes by, and where it departs from clang's own inliner, on recorded questions."""
 
-import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.programs import Settle
-from mlcompopt.measure.worker import Compiler, Decisions, Job
-from mlcompopt.measure.worker.interface import Link
-from mlcompopt.pool import Call, Worker
+from mlcompopt.measure.evaluators import Measure
+from mlcompopt.measure.trial import Trial
+from mlcompopt.measure.worker import Decisions, Exploration
 from mlcompopt.toolchains.policy import Policy
 
 _MAX_JOBS, _MAX_BYTES, _MAX_LOOKS = 16, 1_000_000, 200
@@ -77,41 +75,32 @@ class Explanation:
         )
         return cls(len(rows), drivers[:_LISTED], departures)
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        drivers = [Driver(**each) for each in stored["drivers"]]
-        return cls(stored["questions"], drivers, [Departure(**d) for d in stored["departures"]])
 
-
-def explain(policy: Policy, corpora: Sequence[Corpus], settle: Settle) -> Explanation | None:
+def explain(policy: Policy, corpora: Sequence[Corpus], measure: Measure) -> Explanation | None:
     """Records clang's own inliner on a sample. None if there is no network, or no question."""
-
-    def start(job: Job | Link, worker: Worker) -> Call[Decisions]:
-        return worker.submit(Compiler.demonstrate, job)
-
-    jobs = list(_sample(policy, corpora)) if policy.layers else []
-    calls = dict(settle([functools.partial(start, job) for job in jobs]))
-    shown = [calls[n].result() for n in sorted(calls) if not calls[n].exception()]
-    return Explanation.of(policy, asked) if (asked := list(filter(len, shown))) else None
+    results = measure(list(_sample(policy, corpora)) if policy.layers else [])
+    asked = [result.decisions for result in results if result.decisions]
+    return Explanation.of(policy, asked) if asked else None
 
 
-def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Job | Link]:
+def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Trial]:
     """What the network decides in: the first LTO link, or else a seeded choice of modules."""
     fitting = [corpus for corpus in corpora if policy.tuning.fits(corpus.kind)]
     for corpus in fitting:
         if corpus.program and corpus.kind.has_lto:
-            yield Link.of(corpus.program)
+            yield Trial(corpus.path, trace=Exploration())
             return
     modules = [module for corpus in fitting for module in corpus.modules]
     room, jobs = _MAX_BYTES, 0
     for index in np.random.default_rng(0).permutation(len(modules))[:_MAX_LOOKS].tolist():
+        module = modules[index]
         try:
-            job, size = Job.of(modules[index]), modules[index].byte_size()
+            in_c, size = module.is_c(), module.byte_size()
         except (UserError, OSError):
             continue  # Training or validation has named it.
-        if room > 0 and jobs < _MAX_JOBS and not (policy.skips_c and job.in_c):
+        if room > 0 and jobs < _MAX_JOBS and not (policy.skips_c and in_c):
             room, jobs = room - size, jobs + 1
-            yield job
+            yield Trial(module.layout.path, modules=[module], trace=Exploration())
 
 
 def _departures(

@@ -24,7 +24,7 @@ class HeldOut:
         if not given:
             raise UserError("There is no corpus to score. Give at least one.")
         kept = without_overlap(given, training_corpora)
-        self.modules = sum(len(corpus.modules) for corpus in kept if not corpus.program)
+        self.modules = sum(len(corpus.modules) for corpus in kept)
         self.overlapping = sum(
             len(a.modules) - len(b.modules) for a, b in zip(given, kept, strict=True)
         )
@@ -32,14 +32,13 @@ class HeldOut:
         while len({corpus.path.parts[-depth:] for corpus in kept}) < len(kept):
             depth += 1
         named = {os.path.join(*corpus.path.parts[-depth:]): corpus for corpus in kept}
-        self.corpora = {name: corpus for name, corpus in named.items() if not corpus.program}
-        self.programs = {name: corpus for name, corpus in named.items() if corpus.program}
+        self.corpora = dict(sorted(named.items(), key=lambda each: bool(each[1].program)))
 
     @functools.cached_property
     def unmodelled(self) -> list[str]:
         """What a sample of the modules without a link shows of their builds."""
         found = set()
-        for corpus in self.corpora.values():
+        for corpus in (each for each in self.corpora.values() if not each.program):
             for module in corpus.modules[:: len(corpus.modules) // _SAMPLED + 1]:
                 with contextlib.suppress(UserError):
                     found |= {"LTO"} if module.build_kind().has_lto else set()

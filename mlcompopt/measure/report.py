@@ -3,10 +3,14 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import msgspec
 import numpy as np
 
+from mlcompopt.measure import objective
+from mlcompopt.measure.objective import reduction
+from mlcompopt.measure.trial import Problem
 from mlcompopt.toolchains.tuning import Kind
 
 FORMAT_VERSION = 1
@@ -14,12 +18,6 @@ FORMAT_VERSION = 1
 _RESAMPLES = 1000
 _LISTED_MODULES = 10
 _LISTED_PROBLEMS = 20
-_LATER_KEYS = ("programs", "unmodelled", "fitted")  # The first logs lack them.
-
-
-def reduction(before: int, after: int) -> float:
-    """The fraction of bytes saved: 0.05 is 5% smaller."""
-    return (before - after) / before if before else 0.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Sizes:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{item.name: stored[item.name] for item in dataclasses.fields(cls)})
+        return msgspec.convert(stored, cls)
 
     @property
     def reduction(self) -> float:
@@ -90,23 +88,6 @@ class ModuleSizes:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """A compile that failed, or a corpus's link, for which `module` is None."""
-
-    corpus: str
-    module: str | None
-    error: str
-
-    @classmethod
-    def of(cls, corpus: str, module: str | None, error: BaseException) -> Self:
-        return cls(corpus, module, (str(error).strip() or type(error).__name__)[:400])
-
-    @property
-    def subject(self) -> str:
-        return f"{self.corpus}/{self.module}" if self.module else f"the link of {self.corpus}"
-
-
-@dataclass(frozen=True)
 class FunctionChange:
     """A function's bytes of code or of stack, without the policy and with it, by its C++ name."""
 
@@ -129,18 +110,13 @@ class ProgramReport:
     default_check_seconds: float | None
     check_seconds: float | None
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        lists = {key: [FunctionChange(**f) for f in stored[key]] for key in ("functions", "frames")}
-        return cls(**{**stored, **lists, "kind": Kind(stored["kind"])})
-
 
 @dataclass(frozen=True)
 class Report:
     """One policy against plain clang. The fields are described in docs/validation.md."""
 
     step: int
-    corpora: Mapping[str, Sizes]
+    corpora: Annotated[Mapping[str, Sizes], msgspec.Meta(min_length=1)]
     threshold: int | None
     reduction_interval: tuple[float, float]
     grew_most: Sequence[ModuleSizes]
@@ -187,13 +163,13 @@ class Report:
 
     def beats(self, other: "Report | None") -> bool:
         """Whether this policy should take the place of `other` as the best."""
-        grows = self.fitted and any(each.linked_reduction < 0 for each in self.corpora.values())
-        return not (self.failed or grows) and (other is None or self._merit > other._merit)
+        if self.failed or (self.fitted and objective.grows(self._costs)):
+            return False
+        return objective.prefers(self._costs, other._costs if other else None)
 
     @property
-    def _merit(self) -> float:
-        """The reduction of the total, less the growth of the corpus that grew most."""
-        return self.linked_reduction + min(0, *(s.linked_reduction for s in self.corpora.values()))
+    def _costs(self) -> objective.Costs:
+        return [(s.default_linked_size, s.policy_linked_size) for s in self.corpora.values()]
 
     def abridged(self) -> Self:
         """The report as it is stored, in a size that doesn't depend on the corpus's."""
@@ -213,21 +189,8 @@ class Report:
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Self:
-        """Raises `LookupError`, `TypeError` or `ValueError` if `line` is no report."""
-        names = [item.name for item in dataclasses.fields(cls) if item.name != "by_module"]
-        values = {name: line[name] for name in names if name in line or name not in _LATER_KEYS}
-        corpora = dict(line["corpora"])
-        if not corpora:
-            raise ValueError("it has no corpora")
-        values["corpora"] = {name: Sizes.from_json(sizes) for name, sizes in corpora.items()}
-        values["reduction_interval"] = tuple(line["reduction_interval"])
-        for name in ("grew_most", "shrank_most"):
-            values[name] = [ModuleSizes(**entry) for entry in line[name]]
-        for name in ("failures", "left_out_modules"):
-            values[name] = [Problem(**entry) for entry in line[name]]
-        programs = dict(line.get("programs", {}))
-        values["programs"] = {name: ProgramReport.from_json(p) for name, p in programs.items()}
-        return cls(**values)
+        """Raises `ValueError` if `line` is no report."""
+        return msgspec.convert(line, cls)
 
 
 def bootstrap_interval(modules: Sequence[ModuleSizes]) -> tuple[float, float]:

@@ -1,60 +1,35 @@
-"""Scores a policy on held-out corpora. Validation and `evaluate` both come here."""
+"""Scores a policy against the baseline, as a `Report`. Validation and `evaluate` both come here."""
 
 import dataclasses
 import logging
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.adapting import adapted
-from mlcompopt.measure.baseline import Baseline
-from mlcompopt.measure.builder import Build, Builder, HeldModule, OnProgress, by_corpus, warn
+from mlcompopt.measure.changes import changed_functions, grown_frames
+from mlcompopt.measure.evaluators import evaluator_for
+from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
-from mlcompopt.measure.program_scoring import ProgramScorer
-from mlcompopt.measure.programs import ProgramBuilder
 from mlcompopt.measure.report import (
     ModuleSizes,
-    Problem,
+    ProgramReport,
     Report,
     Sizes,
     bootstrap_interval,
     by_name,
     extremes,
 )
-from mlcompopt.measure.store import BaselineCache, Recordings, Stored, digest
-from mlcompopt.measure.worker import Compiled, Compiler, Job
-from mlcompopt.pool import Call, SharedFile, Worker, WorkerPool
-from mlcompopt.run.lending import Scheduler
+from mlcompopt.measure.store import digest
+from mlcompopt.measure.trial import Build, Evaluator, Measurement, Problem, Trial
+from mlcompopt.measure.work import Executor, Plan
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning
 
 _log = logging.getLogger(__name__)
-
-
-def evaluate(
-    pool: WorkerPool,
-    toolchain: Clang,
-    corpora: Sequence[Corpus],
-    policy: Policy,
-    *,
-    threshold: int | None = None,
-    training_corpora: Sequence[Corpus] = (),
-    progress: OnProgress | None = None,
-) -> Report:
-    """Scores one policy, with all of a pool of `Compiler` workers."""
-    policy.columns(toolchain.features)
-    policy, warning = adapted(policy, toolchain)
-    for sentence in filter(None, [warning, *(mismatch(policy.tuning, each) for each in corpora)]):
-        _log.warning("%s", sentence)
-    held_out = HeldOut(corpora, training_corpora)
-    builder = Builder(Scheduler(pool, None).run)
-    builder.progress = progress
-    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as folder:
-        scratch = Path(folder)
-        return Scorer(builder, toolchain, held_out, scratch, scratch).score(policy, threshold)
 
 
 def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
@@ -69,76 +44,83 @@ def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
     return None
 
 
+def own_build(corpus: Corpus, baseline: Measurement) -> Build:
+    """The user's own build of a program, which must link and pass the check."""
+    assert corpus.program is not None
+    if baseline.build is None:
+        raise UserError(
+            f"{baseline.failures[0].subject} fails with plain clang: {baseline.failures[0].error}\n"
+            "Use the clang that it was extracted with, or extract it again."
+        )
+    if baseline.failures:
+        raise UserError(
+            f"Your own build of {corpus.program.name} doesn't pass: {baseline.failures[0].error}\n"
+            "Mend --check_command. It gets a copy of the binary, in another folder."
+        )
+    return baseline.build
+
+
+class Fitted(NamedTuple):
+    """A program that policies are made on. Its builds are shared with the optimizer."""
+
+    evaluator: Evaluator
+    baseline: Measurement | None = None
+
+
 class Scorer:
-    """Scores one policy after another, and compiles nothing whose result it already knows."""
+    """Scores one policy after another, and repeats no work whose result it already knows."""
 
     def __init__(
         self,
-        builder: Builder,
+        executor: Executor,
         toolchain: Clang,
         held_out: HeldOut,
+        objective: Objective,
         cache: Path,
         scratch: Path,
-        fitted: Sequence[ProgramScorer] = (),
+        fitted: Sequence[Fitted] = (),
     ) -> None:
-        self._builder, self._toolchain, self._held_out = builder, toolchain, held_out
-        self._cache = BaselineCache(cache)
-        self._scratch = scratch
-        self._recordings = Recordings(scratch)
-        self._baseline: Baseline | None = None
-        self._latest = Build({}, {})
-        self._fitted = bool(fitted)
-        given = {scorer.builder.corpus.path: scorer for scorer in fitted}
-        self._programs = {
-            name: given.get(corpus.path)
-            or ProgramScorer(ProgramBuilder(corpus, toolchain, scratch))
-            for name, corpus in held_out.programs.items()
+        self._executor, self._held_out, self._objective = executor, held_out, objective
+        self._corpora, self._fitted = held_out.corpora, bool(fitted)
+        given = {each.evaluator.corpus.path: each.evaluator for each in fitted}
+        self._known = {each.evaluator: each.baseline for each in fitted}
+        self._evaluators = {
+            name: given.get(corpus.path) or evaluator_for(corpus, toolchain, scratch, cache)
+            for name, corpus in self._corpora.items()
         }
+        self._baselines: dict[str, Build] = {}
+        self._check_seconds: dict[str, float | None] = {}
+        self._left_out: list[Problem] = []
+        self._tuned: dict[int, dict[str, Build]] = {}
+        self._key = ""
 
-    def basis(self, threshold: int | None) -> str:
-        """Stands for all that is scored. It takes the baselines to know."""
-        basis = self.baseline(threshold).basis
-        programs = sorted(scorer.basis for scorer in self._programs.values())
-        return digest(basis, *programs) if programs else basis
-
-    def baseline(self, threshold: int | None = None) -> Baseline:
-        """Measures whatever is missing of the default and the threshold."""
-        tuned = threshold is None or (self._baseline and threshold in self._baseline.tuned)
-        modules = len(self._baseline.default.objects) if self._baseline else self._held_out.modules
-        self._builder.expect(modules * (1 + (not self._baseline) + (not tuned)))
-        if self._baseline is None:
-            self._baseline = Baseline(self._builder, self._toolchain, self._held_out, self._cache)
-        if threshold is not None and not tuned:
-            self._baseline.measure(threshold)
-        for scorer in self._programs.values():
-            scorer.baseline(self._builder.settle, threshold)
-        return self._baseline
+    def prepare(self, threshold: int | None) -> str:
+        """Measures what is missing of the baselines. Returns a key for all that is scored."""
+        is_tuned = threshold is None or threshold in self._tuned
+        self._executor.expect(self._held_out.modules * (1 + (not self._key) + (not is_tuned)))
+        if not self._key:
+            self._measure_baselines()
+        if threshold is not None and not is_tuned:
+            results = self._measure(None, threshold)
+            problems = [each for result in results.values() for each in result.failures]
+            _warn(problems, f"fails at threshold {threshold}, and counts at its default size there")
+            self._tuned[threshold] = self._builds(results)
+        return self._key
 
     def score(self, policy: Policy, threshold: int | None) -> Report:
         """What fails under the policy counts at its default size, so the totals stay alike."""
-        baseline = self.baseline(threshold)
-        default, tuned = baseline.default, None if threshold is None else baseline.tuned[threshold]
-        started = time.monotonic()
-        self._builder.reset_seconds()
-        failures: list[Problem] = []
-        known = {entry: self._recordings.replay(entry, policy) for entry in default.objects}
-        reused = {entry: stored for entry, stored in known.items() if stored}
-        self._builder.advance(len(reused))
-        fresh = self._compile([entry for entry in known if entry not in reused], policy, failures)
-        build = self._link({**default.objects, **reused, **fresh}, default, failures)
-        by_module = [
-            ModuleSizes(entry.corpus, entry.module.name, default.objects[entry].size, stored.size)
-            for entry, stored in build.objects.items()
-        ]
-        sizes = {name: _sizes(name, default, build, tuned) for name in default.corpora}
-        programs = {}
-        for name, scorer in self._programs.items():
-            scored = scorer.score(policy, threshold, self._builder.settle, failures)
-            sizes[name], modules, programs[name] = scored
-            by_module += [dataclasses.replace(module, corpus=name) for module in modules]
-        warn(failures, f"fails under the policy of round {policy.step}")
-
+        key, started = self.prepare(threshold), time.monotonic()
+        self._executor.reset_seconds()
+        results = self._measure(policy, None)
+        builds, tuned = self._builds(results), {} if threshold is None else self._tuned[threshold]
+        failures = [each for result in results.values() for each in result.failures]
+        _warn(failures, f"fails under the policy of round {policy.step}")
+        sizes = {
+            name: _sizes(self._baselines[name], b, tuned.get(name)) for name, b in builds.items()
+        }
+        by_module = [row for name, build in builds.items() for row in self._by_module(name, build)]
         grew, shrank = extremes(by_module)
+        reused = sum(result.reused for result in results.values())
         return Report(
             step=policy.step,
             corpora=sizes,
@@ -148,61 +130,129 @@ class Scorer:
             shrank_most=shrank,
             failed=len(failures),
             failures=by_name(failures),
-            left_out=len(baseline.left_out),
-            left_out_modules=by_name(baseline.left_out),
+            left_out=len(self._left_out),
+            left_out_modules=by_name(self._left_out),
             overlapping=self._held_out.overlapping,
-            unlinked=[name for name in default.corpora if name not in default.linked],
-            compiled=sum(each.modules for each in sizes.values()) - len(reused),
-            reused=len(reused),
-            active_seconds=self._builder.active_seconds,
-            paused_seconds=self._builder.paused_seconds,
-            cpu_seconds=self._builder.cpu_seconds,
+            unlinked=[name for name, build in self._baselines.items() if not build.linked],
+            compiled=sum(each.modules for each in sizes.values()) - reused,
+            reused=reused,
+            active_seconds=self._executor.active_seconds,
+            paused_seconds=self._executor.paused_seconds,
+            cpu_seconds=self._executor.cpu_seconds,
             wall_seconds=time.monotonic() - started,
             policy_digest=digest(policy.to_bytes()),
-            basis=self.basis(threshold),
+            basis=key,
             by_module=by_module,
-            programs=programs,
+            programs={
+                name: self._program_report(name, corpus.program.name, builds[name], results[name])
+                for name, corpus in self._corpora.items()
+                if corpus.program
+            },
             unmodelled=self._held_out.unmodelled,
             fitted=self._fitted,
         )
 
-    def _compile(
-        self, entries: Sequence[HeldModule], policy: Policy, failures: list[Problem]
-    ) -> dict[HeldModule, Stored]:
-        content = policy.to_bytes()
-        path = self._scratch / f"{digest(content)}.json"
+    def _measure_baselines(self) -> None:
+        """That settles which modules are scored."""
+        check, settings = self._objective.check, self._objective.settings
 
-        def submit(worker: Worker, job: Job) -> Call[Compiled]:
-            return worker.submit(Compiler.compile, job, SharedFile(path))
+        def plan(evaluator: Evaluator) -> Plan[Measurement]:
+            trial = Trial(evaluator.corpus.path, check=check)
+            return self._known.get(evaluator) or (yield from evaluator.measure(trial))
 
-        try:
-            path.write_bytes(content)
-            results = self._builder.compile(entries, submit, failures)
-            return {
-                entry: self._recordings.keep(entry, policy, compiled) for entry, compiled in results
-            }
-        finally:
-            path.unlink(missing_ok=True)
+        plans = list(map(plan, self._evaluators.values()))
+        results = dict(zip(self._evaluators, self._executor.carry_out(plans), strict=True))
+        baselines, problems, estimates, programs = {}, list[Problem](), [], []
+        for name, result in results.items():
+            corpus, evaluator = self._corpora[name], self._evaluators[name]
+            if corpus.program:
+                baselines[name] = own_build(corpus, result)
+                key = evaluator.fingerprint(baselines[name])
+                programs.append(digest(key, *settings) if settings else key)
+                continue
+            problems += _renamed(result.failures, name)
+            if result.build and result.build.objects:
+                baselines[name] = result.build
+                estimates.append((evaluator.fingerprint(result.build), result.build.linked))
+        left_out = [problem for problem in problems if problem.module]
+        if left_out and not estimates:
+            raise UserError(
+                f"No held-out module compiles with plain clang. {left_out[0].subject}: "
+                f"{left_out[0].error}\n`mlcompopt check` says what is wrong with a corpus."
+            )
+        _warn(left_out, "fails with plain clang, and is left out of the score")
+        unlinked = [problem for problem in problems if not problem.module]
+        _warn(unlinked, "fails, so object sizes stand in for its linked sizes")
+        self._baselines, self._left_out = baselines, left_out
+        self._check_seconds = {name: result.check_seconds for name, result in results.items()}
+        key = digest(*sorted(estimates))
+        self._key = digest(key, *sorted(programs)) if programs else key
 
-    def _link(
-        self, objects: dict[HeldModule, Stored], default: Build, failures: list[Problem]
-    ) -> Build:
-        corpora, latest = by_corpus(objects), self._latest
-        same = {
-            name: n for name, n in latest.linked.items() if latest.corpora[name] == corpora[name]
-        }
-        changed = {name: corpora[name] for name in default.linked if name not in same}
-        self._latest = Build(objects, same | self._builder.link(changed, failures))
-        return Build(objects, {**default.linked, **self._latest.linked})
+    def _measure(self, policy: Policy | None, threshold: int | None) -> dict[str, Measurement]:
+        def plan(name: str, baseline: Build) -> Plan[Measurement]:
+            evaluator, objective = self._evaluators[name], self._objective
+            trial = Trial(evaluator.corpus.path, policy, threshold, fallback=baseline)
+            result = yield from evaluator.measure(trial)
+            if result.build is baseline:
+                result.check_seconds = self._check_seconds[name]
+            elif policy and result.build and result.build.binary:
+                broken = objective.violations(baseline, result.build)
+                result.failures += (Problem(name, each.guard, each.message) for each in broken)
+                if objective.check and not broken:
+                    checked = dataclasses.replace(trial, check=objective.check)
+                    result = yield from evaluator.measure(checked)
+            result.failures = _renamed(result.failures, name)
+            return result
+
+        plans = [plan(*each) for each in self._baselines.items()]
+        return dict(zip(self._baselines, self._executor.carry_out(plans), strict=True))
+
+    def _builds(self, results: Mapping[str, Measurement]) -> dict[str, Build]:
+        return {name: result.build or self._baselines[name] for name, result in results.items()}
+
+    def _by_module(self, name: str, build: Build) -> list[ModuleSizes]:
+        corpus, baseline = self._corpora[name], self._baselines[name]
+        if corpus.program and corpus.kind.has_lto:  # Its modules have no machine code of their own.
+            return [ModuleSizes(name, corpus.program.name, baseline.object_size, build.object_size)]
+        return [
+            ModuleSizes(name, module, baseline.objects[module].size, each.size)
+            for module, each in build.objects.items()
+        ]
+
+    def _program_report(
+        self, name: str, program: str, build: Build, result: Measurement
+    ) -> ProgramReport:
+        return ProgramReport(
+            name=program,
+            kind=self._corpora[name].kind,
+            overflow=build.overflow,
+            functions=changed_functions(self._baselines[name], build),
+            frames=grown_frames(self._baselines[name], build),
+            default_check_seconds=self._check_seconds[name],
+            check_seconds=result.check_seconds,
+        )
 
 
-def _sizes(corpus: str, default: Build, policy: Build, tuned: Build | None) -> Sizes:
+def _sizes(baseline: Build, build: Build, tuned: Build | None) -> Sizes:
     return Sizes(
-        modules=len(default.corpora[corpus]),
-        default_size=default.size(corpus),
-        policy_size=policy.size(corpus),
-        threshold_size=tuned.size(corpus) if tuned else None,
-        default_linked_size=default.linked_size(corpus),
-        policy_linked_size=policy.linked_size(corpus),
-        threshold_linked_size=tuned.linked_size(corpus) if tuned else None,
+        modules=len(baseline.objects),
+        default_size=baseline.object_size,
+        policy_size=build.object_size,
+        threshold_size=tuned.object_size if tuned else None,
+        default_linked_size=baseline.size,
+        policy_linked_size=build.size,
+        threshold_linked_size=tuned.size if tuned else None,
     )
+
+
+def _renamed(problems: Sequence[Problem], corpus: str) -> list[Problem]:
+    """Two corpora may have folders of one name, which a report tells apart."""
+    return [dataclasses.replace(problem, corpus=corpus) for problem in problems]
+
+
+def _warn(problems: Sequence[Problem], consequence: str) -> None:
+    if problems:
+        first, *rest = by_name(problems)[:5]
+        others = [problem.subject for problem in rest] + ["..."] * (len(problems) > 5)
+        also = f"\nLikewise {len(problems) - 1} more: {', '.join(others)}" if rest else ""
+        _log.warning("%s %s: %s%s", first.subject, consequence, first.error, also)

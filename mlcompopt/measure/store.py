@@ -7,6 +7,8 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +17,10 @@ import numpy as np
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
+from mlcompopt.measure.trial import Object
 from mlcompopt.measure.worker import Compiled, Decisions
+from mlcompopt.pool import SharedFile
+from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import StoredTuning
@@ -33,12 +38,31 @@ def digest(*parts: object) -> str:
     return state.hexdigest()[:32]
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """An object file. Its name stands for its content."""
+class ScratchFile(SharedFile):
+    """A file that is deleted once nothing holds this, or by `delete`."""
 
-    path: Path
-    size: int
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.delete = weakref.finalize(self, path.unlink, missing_ok=True)
+
+
+class Scratch:
+    """Makes files with names of their own in a folder that others use too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._stem, self._numbers = folder / os.urandom(4).hex(), itertools.count()
+        self._policies = weakref.WeakValueDictionary[Policy, ScratchFile]()
+
+    def store(self, content: bytes) -> ScratchFile:
+        file = ScratchFile(Path(f"{self._stem}-{next(self._numbers)}"))
+        faults.retry(lambda: file.path.write_bytes(content))
+        return file
+
+    def policy(self, policy: Policy) -> ScratchFile:
+        """Calls that share a policy share its file, which a worker then parses once."""
+        if (file := self._policies.get(policy)) is None:
+            self._policies[policy] = file = self.store(policy.to_bytes())
+        return file
 
 
 class BaselineCache:
@@ -46,20 +70,17 @@ class BaselineCache:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
-        for partial in folder.glob(".*.partial"):
-            partial.unlink()
 
-    def object(self, key: str) -> Stored | None:
+    def object(self, key: str) -> Object | None:
         path = self._folder / f"{key}.o"
         with contextlib.suppress(OSError, UserError):
-            return Stored(path, object_size(path.read_bytes()))
+            return Object(SharedFile(path), object_size(path.read_bytes()))
         return None
 
-    def keep_object(self, key: str, compiled: Compiled) -> Stored:
+    def keep_object(self, key: str, compiled: Compiled) -> Object:
         path = self._folder / f"{key}.o"
         write_atomically(path, compiled.object_file)
-        return Stored(path, compiled.size)
+        return Object(SharedFile(path), compiled.size)
 
     def linked_size(self, key: str) -> int | None:
         with contextlib.suppress(OSError, ValueError):
@@ -72,7 +93,8 @@ class BaselineCache:
 
 @dataclass(frozen=True, slots=True)
 class _Recording:
-    stored: Stored
+    made: Object
+    decisions: ScratchFile
     features: tuple[str, ...]
     count: int
     rest: str
@@ -87,19 +109,18 @@ def _rest(policy: Policy) -> str:
 class Recordings:
     """Each module's latest compile under a policy, with the decisions that led to it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
         self._latest: dict[Hashable, _Recording] = {}
-        self._numbers = itertools.count()
         self._features: tuple[str, ...] = ()
 
-    def replay(self, module: Hashable, policy: Policy) -> Stored | None:
+    def replay(self, module: Hashable, policy: Policy) -> Object | None:
         """The recorded object, if `policy` would repeat every decision, and so the object too."""
         recording = self._latest.get(module)
         if recording is None or recording.rest != _rest(policy):
             return None
         features = recording.features
-        with recording.stored.path.with_suffix(".decisions").open("rb") as file:
+        with recording.decisions.path.open("rb") as file:
             actions = np.frombuffer(file.read(recording.count), np.bool_)
             for start in range(0, recording.count, _REPLAY_ROWS):
                 answers = actions[start : start + _REPLAY_ROWS]
@@ -107,28 +128,13 @@ class Recordings:
                 part = Decisions(features, rows.reshape(len(answers), -1), answers)
                 if not part.repeated_by(policy):
                     return None
-        return recording.stored
+        return recording.made
 
-    def keep(self, module: Hashable, policy: Policy, compiled: Compiled) -> Stored:
-        if old := self._latest.pop(module, None):
-            self._delete(old.stored.path)
-        decisions = compiled.decisions
-        path = self._folder / f"{next(self._numbers)}.o"
-        try:
-            path.write_bytes(compiled.object_file)
-            path.with_suffix(".decisions").write_bytes(
-                decisions.actions.tobytes() + decisions.observations.tobytes()
-            )
-        except OSError as error:
-            self._delete(path)
-            raise OSError(error.errno, error.strerror, str(path)) from error
-        if decisions.features != self._features:  # One copy of the names serves all modules.
-            self._features = decisions.features
-        stored = Stored(path, compiled.size)
-        self._latest[module] = _Recording(stored, self._features, len(decisions), _rest(policy))
-        return stored
-
-    @staticmethod
-    def _delete(path: Path) -> None:
-        path.unlink(missing_ok=True)
-        path.with_suffix(".decisions").unlink(missing_ok=True)
+    def keep(self, module: Hashable, policy: Policy, compiled: Compiled) -> Object:
+        asked = compiled.decisions
+        made = Object(self._scratch.store(compiled.object_file), compiled.size)
+        file = self._scratch.store(asked.actions.tobytes() + asked.observations.tobytes())
+        if asked.features != self._features:  # One copy of the names serves all modules.
+            self._features = asked.features
+        self._latest[module] = _Recording(made, file, self._features, len(asked), _rest(policy))
+        return made

@@ -5,11 +5,28 @@ import fcntl
 import json
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
+from mlcompopt.optimizers.gradient import checkpoint
+from mlcompopt.optimizers.search import state
+
+FORMAT_VERSION = 1
+"""Of the run's description, its statistics and its log of rounds."""
+
+
+@dataclass(frozen=True)
+class LoggedRound:
+    """What every line of training.jsonl has."""
+
+    step: int
+    compiles: int
+    elapsed_seconds: float
+    reduction: float | None = None
 
 
 class RunFolder:
@@ -30,8 +47,8 @@ class RunFolder:
         self.timeline = root / "timeline.json"
         self.tensorboard = root / "tensorboard"
         self.report = root / "report.html"
-        self.checkpoint = root / "checkpoint.npz"
-        self.search = root / "search.json"
+        self.checkpoint = root / checkpoint.FILE_NAME
+        self.search = root / state.FILE_NAME
         self.corpus = root / "corpus"
         self.scratch = root / ".scratch"
 
@@ -64,17 +81,15 @@ class RunFolder:
     def log_round(self, line: Mapping[str, object]) -> None:
         try:
             with self.training_log.open("a") as log:
-                log.write(json.dumps(line) + "\n")
+                log.write(json.dumps({"version": FORMAT_VERSION, **line}) + "\n")
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.training_log)) from error
 
     def forget_rounds_after(self, step: int) -> None:
         """Drops what a killed run logged past its checkpoint, and any line that it left torn."""
-        if not self.training_log.exists():
-            return
-        kept = []
-        for line in self.training_log.read_bytes().splitlines():
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                if json.loads(line)["step"] <= step:
-                    kept.append(line + b"\n")
-        write_atomically(self.training_log, b"".join(kept))
+        if self.training_log.exists():
+            kept = (line for logged, line in self.rounds() if logged.step <= step)
+            write_atomically(self.training_log, b"".join(kept))
+
+    def rounds(self) -> Iterator[tuple[LoggedRound, bytes]]:
+        return records.read_lines(LoggedRound, self.training_log, FORMAT_VERSION)

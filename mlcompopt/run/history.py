@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
-from mlcompopt.base.records import version_of
 from mlcompopt.measure.report import FORMAT_VERSION, Report
 from mlcompopt.measure.store import digest
 from mlcompopt.run.folder import RunFolder
@@ -25,18 +25,7 @@ _log = logging.getLogger(__name__)
 def read_reports(root_dir: Path) -> Iterator[Report]:
     """The run's reports, oldest first. A last line that is still being written is passed over."""
     path = RunFolder(root_dir).validation_log
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            if not text.endswith(b"\n") or not text.strip():
-                continue
-            try:
-                line = json.loads(text)
-                version_of(line, FORMAT_VERSION, path, "")
-                yield Report.from_json(line)
-            except (LookupError, TypeError, ValueError):
-                _log.warning("Line %d of %s is no report, and is ignored.", number, path)
+    return (report for report, _ in records.read_lines(Report, path, FORMAT_VERSION))
 
 
 class History:
@@ -51,12 +40,12 @@ class History:
         self._latest: tuple[str, int | None] | None = None
         self._unwritten = b""
 
-    def resume(self, basis: str) -> list[Policy]:
-        """Takes up the earlier reports, if they were measured on this same `basis`.
+    def resume(self, baseline_key: str) -> list[Policy]:
+        """Takes up the earlier reports, if they were measured against this same baseline.
 
         Returns the stored policies that may be the best, and whose scores aren't known.
         """
-        comparable = current_reports(self._earlier, basis)
+        comparable = current_reports(self._earlier, baseline_key)
         best = next((report for report in reversed(comparable) if report.best), None)
         stored = _load(self._folder.best_policy)
         rivals = [_load(path) for path in sorted(self._folder.earlier_best.glob("round-*"))]

@@ -18,17 +18,17 @@ import gin
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.builder import Builder, OnProgress
+from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
-from mlcompopt.measure.program_scoring import ProgramScorer
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.scoring import Scorer
+from mlcompopt.measure.scoring import Fitted, Scorer
+from mlcompopt.measure.work import Executor, OnProgress
 from mlcompopt.pool import PoolError, WorkerPool
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.history import History
 from mlcompopt.run.lending import LoanEndedError, Scheduler
 from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy import Policy, empty_policy
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class _State(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Offer:
+class _Submission:
     """A snapshot, or with no policy a request to score only those that are stored."""
 
     policy: Policy | None
@@ -55,7 +55,7 @@ class ValidationRunner:
 
     `make_pool(None)` must give as many `Compiler` workers as training has, on the same machines.
     Trouble with a snapshot is logged, and training goes on. Only `finish` raises it.
-    `fitted` has a scorer for each of `corpora`, if policies are made on those very programs.
+    `fitted` has an entry for each of `corpora`, if policies are made on those very programs.
     """
 
     def __init__(
@@ -70,7 +70,8 @@ class ValidationRunner:
         cpu_share: float = 0.1,
         max_paused: int | None = None,
         patience: int | None = None,
-        fitted: Sequence[ProgramScorer] = (),
+        fitted: Sequence[Fitted] = (),
+        objective: Objective | None = None,
     ) -> None:
         _check_settings(cpu_share, max_paused, patience)
         self._scheduler, self._make_pool, self._toolchain = scheduler, make_pool, toolchain
@@ -78,15 +79,15 @@ class ValidationRunner:
         self._cpu_share, self._patience = cpu_share, patience
         self._max_paused = max_paused
         self._held_out = HeldOut(corpora, training_corpora)
-        self._fitted = fitted
+        self._fitted, self._objective = fitted, objective or Objective()
         self._history = History(self._root_dir)
-        self._builder = Builder(scheduler.run_on_loan)
+        self._executor = Executor(scheduler.run_on_loan, scheduler.run)
         self._stack = contextlib.ExitStack()
         self._unread: deque[Report] = deque()
 
         # The caller's to change, and then to announce by `_set_state`.
         self._threshold: int | None = None
-        self._newest: _Offer | None = None
+        self._newest: _Submission | None = None
         # The thread's to change.
         self._stored: list[Policy] | None = None
         self._last_taken = 0
@@ -102,9 +103,17 @@ class ValidationRunner:
             cache.mkdir(parents=True, exist_ok=True)
             for leftover in cache.glob("scratch-*"):
                 shutil.rmtree(leftover)
+            for partial in cache.glob(".*.partial"):
+                partial.unlink()
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("", "scratch-", cache)))
             scorer = Scorer(
-                self._builder, self._toolchain, self._held_out, cache, scratch, self._fitted
+                self._executor,
+                self._toolchain,
+                self._held_out,
+                self._objective,
+                cache,
+                scratch,
+                self._fitted,
             )
             self._pool = self._make_pool(None)
             stack.callback(self._pool.close)
@@ -143,8 +152,8 @@ class ValidationRunner:
         self._set_state(_State.DUE)
 
     def submit(self, policy: Policy) -> None:
-        """Offers a snapshot. It takes the place of any that is still waiting."""
-        self._newest = _Offer(policy, self._newest.number + 1 if self._newest else 1)
+        """Submits a snapshot. It takes the place of any that is still waiting."""
+        self._newest = _Submission(policy, self._newest.number + 1 if self._newest else 1)
         self._set_state(_State.DUE)
 
     def poll(self) -> list[Report]:
@@ -156,16 +165,16 @@ class ValidationRunner:
 
         Raises whatever kept that snapshot from getting a report.
         """
-        self._builder.progress = progress
+        self._executor.progress = progress
         self._scheduler.set_limits(self._cpu_share, sys.maxsize)  # Nothing will have to pause now.
         try:
-            self._newest = self._newest or _Offer(None)
+            self._newest = self._newest or _Submission(None)
             self._set_state(_State.DUE)
             self._await_state(_State.IDLE)
             if self._trouble:
                 raise self._trouble
         finally:
-            self._builder.progress = None
+            self._executor.progress = None
             self._scheduler.set_limits(self._cpu_share, self._max_paused)
 
     def _set_state(self, state: _State, only_from: _State | None = None) -> bool:
@@ -200,32 +209,33 @@ class ValidationRunner:
 
     def _work(self, scorer: Scorer) -> None:
         """Whatever raises is left undone, and is tried again when the thread is next due."""
-        basis = scorer.basis(self._threshold)
+        baseline_key = scorer.prepare(self._threshold)
         if self._newest is None:  # The threshold may be yet to come.
             return
         if self._stored is None:
-            self._stored = self._history.resume(basis)
-            if self._fitted and not self.best:  # Plain clang is the one to beat.
-                self._stored.insert(0, self._fitted[0].builder.plain)
+            self._stored = self._history.resume(baseline_key)
+            if self._fitted and not self.best:  # The baseline is the one to beat.
+                kind = self._fitted[0].evaluator.corpus.kind
+                self._stored.insert(0, empty_policy(self._toolchain.version, kind))
         while self._stored:
             if not self._history.knows(self._stored[0], self._threshold):
                 self._validate(scorer, self._stored[0], time.monotonic(), 0)
             del self._stored[0]
-        offer = self._newest
-        if offer.policy and offer.number > self._last_taken:
-            if not self._history.knows(offer.policy, self._threshold):
-                skipped = offer.number - self._last_taken - 1
-                self._validate(scorer, offer.policy, offer.made, skipped)
-            self._last_taken = offer.number
+        newest = self._newest
+        if newest.policy and newest.number > self._last_taken:
+            if not self._history.knows(newest.policy, self._threshold):
+                skipped = newest.number - self._last_taken - 1
+                self._validate(scorer, newest.policy, newest.made, skipped)
+            self._last_taken = newest.number
         self._history.flush()
 
-    def _validate(self, scorer: Scorer, policy: Policy, offered: float, skipped: int) -> None:
+    def _validate(self, scorer: Scorer, policy: Policy, submitted: float, skipped: int) -> None:
         report = scorer.score(policy, self._threshold)
         newest = (self._newest.policy if self._newest else None) or policy
         report = dataclasses.replace(
             report,
             lag_steps=max(newest.step - policy.step, 0),
-            lag_seconds=time.monotonic() - offered,
+            lag_seconds=time.monotonic() - submitted,
             skipped=skipped,
         )
         report = self._history.add(report, policy)

@@ -32,9 +32,9 @@ __all__ = ["Fault", "RunTasks", "blame", "read_each", "retry", "settle"]
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-RunTasks = Callable[
-    [Sequence[Callable[[Worker], Call[Any]]]], Generator[tuple[int, Call[Any]], None, None]
-]
+Task = Callable[[Worker], Call[T]]
+"""Submits one call to the worker that it is given. If that is lost, the pool moves the call."""
+RunTasks = Callable[[Sequence[Task[Any]]], Generator[tuple[int, Call[Any]], None, None]]
 """A scheduler's `run` or `run_on_loan`."""
 
 RETRY_SECONDS = 20.0
@@ -69,9 +69,7 @@ def blame(error: BaseException) -> Fault:
     return Fault.OURS
 
 
-def settle(
-    run: RunTasks, tasks: Sequence[Callable[[Worker], Call[T]]]
-) -> Generator[tuple[int, Call[T]], None, None]:
+def settle(run: RunTasks, tasks: Sequence[Task[T]]) -> Generator[tuple[int, Call[T]], None, None]:
     """Like `run(tasks)`, but a call that it yields can have failed only by `Fault.INPUT`."""
     pending = list(range(len(tasks)))
     failed_once: set[int] = set()

@@ -145,3 +145,8 @@ class Policy:
         return cls(
             network.features, layers, network.compiler, network.step, network.skips_c, tuning
         )
+
+
+def empty_policy(compiler: str, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
+    """The policy that makes no choice, and so gives the user's own build."""
+    return Policy((), (), compiler, tuning=Tuning(kind, exempt_files=exempt_files))

@@ -9,7 +9,7 @@ import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.builds import extract_build
+from mlcompopt.corpus.builds import DatabaseCapture
 from mlcompopt.corpus.freshness import staleness
 from mlcompopt.toolchains.archive import Member, archive_of, read_archive
 from tests import projects
@@ -63,7 +63,7 @@ def test_finds_the_links_of_a_cmake_build(tmp_path, generator):
         assert names(open_corpus(tmp_path / "corpus")) == modules
     assert before == {path: path.stat().st_mtime_ns for path in build.rglob("*")}
     with pytest.raises(UserError, match=r"Nothing in the build .* --link_command"):
-        extract_build(build, tmp_path / "corpus", program=build / "libunits.a")
+        DatabaseCapture(build, build / "libunits.a").extract(tmp_path / "corpus")
 
 
 def test_finds_the_link_of_a_meson_build_through_a_thin_library(tmp_path):
@@ -74,7 +74,7 @@ def test_finds_the_link_of_a_meson_build_through_a_thin_library(tmp_path):
     run(require("ninja"), "-Cbuild", cwd=tmp_path)
     build = tmp_path / "build"
     assert (build / "libunits.a").read_bytes().startswith(b"!<thin>")
-    program = extract_build(build, tmp_path / "corpus", program=build / "app").program
+    program = DatabaseCapture(build, build / "app").extract(tmp_path / "corpus").program
     assert program.size == program.own_size == projects.size(build / "app")
     assert names(open_corpus(tmp_path / "corpus")) == MODULES
 
@@ -119,7 +119,7 @@ def test_measures_an_image_that_overflows_its_flash(tmp_path):
 def test_a_link_that_cant_be_replayed_leaves_the_old_corpus(built, tmp_path, link, message):
     corpus = shutil.copytree(built("plain").corpus.path, tmp_path / "corpus")
     with pytest.raises(UserError, match=message):
-        extract_build(built("plain").folder, corpus, link_command=link)
+        DatabaseCapture(built("plain").folder, link_command=link).extract(corpus)
     assert open_corpus(corpus).program.digest == built("plain").corpus.program.digest
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import export
-from mlcompopt.measure.scoring import evaluate
 from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import LocalWorkerPool
+from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning

@@ -94,5 +94,5 @@ def test_another_build_of_the_compiler_is_refused():
 
 
 def test_a_worker_imports_neither_tensorflow_nor_gin():
-    code = "import sys, mlcompopt.compilation; print({'tensorflow', 'gin'} & set(sys.modules))"
+    code = "import sys, mlcompopt.measure.worker; print({'tensorflow', 'gin'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
-from mlcompopt.measure.worker import Exploration, InliningCompiler
+from mlcompopt.measure.trial import Trial
+from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
 from mlcompopt.measure.worker.episodes import key_of
-from mlcompopt.optimizers.gradient.links import WholeProgram, job_of
-from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import functions_of, places_of, weigh
 from tests import programs, projects
+from tests.measuring import measuring
 
 _TWINS = """
 void sink(int);
@@ -62,20 +62,19 @@ def test_the_outliners_functions_are_charged_to_their_users(wheel, tmp_path):
 
 
 @pytest.mark.parametrize("kind", projects.KINDS)
-def test_an_episode_has_the_functions_that_the_link_keeps(built, tmp_path, kind):
+def test_an_episode_has_the_functions_that_the_link_keeps(built, clang22, tmp_path, kind):
     corpus, policy = built(kind).corpus, projects.network_policy(kind, 5)
-    (tmp_path / "policy").write_bytes(policy.to_bytes())
     (unit,) = [module for module in corpus.modules if module.name == "lib/unit3.cpp"]
-    job = job_of(unit if kind == "plain" else WholeProgram.of(corpus))
-    compiler = InliningCompiler("clang-22")
-    episode = compiler.explore(job, SharedFile(tmp_path / "policy"), Exploration(1, 0.9, 0.1))
+    modules = [unit] if kind == "plain" else None
+    with measuring(corpus, clang22, tmp_path) as measure:
+        (traced,) = measure(
+            [Trial(corpus.path, policy, modules=modules, trace=Exploration(1, 0.9, 0.1))]
+        )
+    episode = traced.episode
     assert episode.flipped.any() and episode.sites.all()
 
-    names = list(
-        functions_of(
-            compiler.compile_plain(dataclasses.replace(job_of(unit), kind="plain")).object_file
-        )
-    )
+    job = dataclasses.replace(Job.of(unit), kind="plain")
+    names = functions_of(InliningCompiler("clang-22").compile_plain(job).object_file)
     unused = {key_of(name) for name in names if "f3_3" in name}
     assert "f3_3" in programs.source(3) and unused
     assert episode.functions and not unused & episode.functions.keys()

@@ -1,7 +1,7 @@
 import functools
 
-from mlcompopt.measure.scoring import evaluate
 from mlcompopt.pool import RayWorkerPool, plan_cpus
+from mlcompopt.run.evaluation import evaluate
 from mlcompopt.run.lending.scheduler import Scheduler
 from mlcompopt.run.validation import ValidationRunner
 from tests.pool.cluster.conftest import cluster, ray_environment  # noqa: F401

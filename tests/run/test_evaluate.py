@@ -9,7 +9,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Module, open_corpus
 from mlcompopt.measure.overlap import without_overlap
 from mlcompopt.measure.report import ModuleSizes, Report, bootstrap_interval
-from mlcompopt.measure.scoring import evaluate
+from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm.estimate import linked_size
 from tests.programs import cost_policy, source

@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
+from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.optimizers.protocol import Budget
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.frame import RunFrame
@@ -42,10 +45,14 @@ def search(wheel, tmp_path):
         corpora = [open_corpus(path) for path in held_out]
         with (
             RunFolder(tmp_path).claim() as folder,
-            RunFrame(folder, make_pool, wheel, None, corpora) as frame,
+            RunFrame(folder, make_pool, wheel, None, corpora, Budget(0, time.monotonic())) as frame,
         ):
+            if corpora:
+                frame.validate(corpora, Objective())
             frame.publish(policy)
-            frame.finish("rounds")
+            frame.describe(stop_reason="rounds")
+            frame.await_validation()
+            frame.finish()
         return Policy.load(folder.best_policy).step
 
     return run

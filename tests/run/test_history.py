@@ -9,7 +9,7 @@ from tests.run.reporting.kit import report
 
 _FULL_DISK = """
 import pathlib, resource, sys
-from mlcompopt.validation.history import History
+from mlcompopt.run.history import History
 from tests.run.reporting.kit import report
 from tests.run.kit import snapshot
 

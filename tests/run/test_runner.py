@@ -8,7 +8,7 @@ import pytest
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.measure import store
-from mlcompopt.measure.scoring import evaluate
+from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains import faults as blaming
 from mlcompopt.toolchains.policy import Policy
 from tests.programs import make_corpus

@@ -12,8 +12,8 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import FORMATS
 from mlcompopt.deploy.targets import triple_of
 from mlcompopt.measure.worker import InliningCompiler, Job
-from mlcompopt.optimizers.search.catalogue import options_for
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.llvm.catalogue import options_for
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy
 from tests.deploy.helpers import LAUNCHER, run
@@ -138,7 +138,7 @@ def test_a_users_own_policy_of_that_name_comes_first(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["builtin:", "builtin:fat", "builtin:thin:full", "builtin:arm"])
 def test_a_wrong_name_gets_the_right_ones(name):
-    with pytest.raises(UserError, match=r"plain, thin, full.*x86-64, bare-metal, other"):
+    with pytest.raises(UserError, match=r"no_lto, thin, full.*x86-64, bare-metal, other"):
         Policy.load(name)
 
 

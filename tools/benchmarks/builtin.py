@@ -1,7 +1,7 @@
 """Measures the builtin policies on programs that had no part in making them, and prints Markdown.
 
 Each program is built without a policy and through the launcher, and then run. The thresholds are
-measured on its corpus. Never use these programs to choose anything. Needs what bench_programs.py
+measured on its corpus. Never use these programs to choose anything. Needs what programs.py
 does.
 """
 
@@ -12,14 +12,7 @@ import sys
 from pathlib import Path
 
 from mlcompopt import api
-from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.programs import ProgramBuilder
-from mlcompopt.measure.worker import InliningCompiler
-from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.lending import Scheduler
-from mlcompopt.toolchains.llvm.clang import find_toolchain
-from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.tuning import Kind
 from tools.benchmarks.programs import size
 from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, run
 
@@ -33,13 +26,9 @@ def baseline(name: str, kind: Kind, work: Path, clang: str) -> tuple[int, dict[i
     stored = folder / "sizes.json"
     if not stored.exists():
         plain = build(name, kind, work, clang, folder)
-        corpus = open_corpus(api.extract(folder, folder / "corpus", program=plain))
-        toolchain = find_toolchain(clang)
-        tunings = (Tuning(kind, (f"-inline-threshold={each}",)) for each in THRESHOLDS)
-        with LocalWorkerPool(InliningCompiler.factory(toolchain)) as pool:
-            builder = ProgramBuilder(corpus, toolchain, folder)
-            policies = [Policy((), (), tuning=tuning) for tuning in tunings]
-            sizes = [each.size for each in builder.build(policies, Scheduler(pool, None).run)]
+        corpus = api.extract(folder, folder / "corpus", program=plain)
+        reports = (api.evaluate(corpus, "builtin", inline_threshold=each) for each in THRESHOLDS)
+        sizes = [report.sizes.threshold_linked_size for report in reports]
         stored.write_text(json.dumps([size(plain), sizes]))
     before, sizes = json.loads(stored.read_text())
     return before, dict(zip(THRESHOLDS, sizes, strict=True))

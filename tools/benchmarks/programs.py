@@ -19,8 +19,8 @@ from typing import Any
 from unittest import mock
 
 from mlcompopt import api
-from mlcompopt.optimizers.search.catalogue import moves_for
-from mlcompopt.optimizers.search.lever import Candidate, Find, Trial
+from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution
+from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.settings import LEVERS
 from mlcompopt.toolchains.elf import program_size
 from tools.programs.debian import source_of
@@ -36,16 +36,17 @@ NINJA_EDITS = {
 }
 
 
-class RandomSearch:
-    """Makes one change at random in each trial, and knows nothing but the binary's size."""
+class RandomSearch(Lever):
+    """Makes one change at random in each proposal, and knows nothing but the binary's size."""
 
-    def __init__(self, request: Any, _: Any, scorer: Any, deadline: float) -> None:
-        self._moves, self._rng = moves_for(request, scorer.builder), random.Random(request.seed)
+    def __init__(self, request: Any, *_: object) -> None:
+        catalogue = request.toolchain.catalogue(request.corpus.kind, request.corpus.triple)
+        self._moves, self._rng = moves_of(catalogue, {}), random.Random(request.seed)
 
-    def promise(self, best: Candidate) -> float:
+    def expected_gain_per_second(self, best: Solution) -> float:
         return 1.0
 
-    def propose(self, best: Candidate) -> list[Trial]:
+    def propose(self, best: Solution) -> list[Proposal]:
         survey, choose = best.build.survey, self._rng.choice
         callees = {callee for _, callee in (*survey.refused, *survey.inlined)} - survey.bound
         changes = [
@@ -53,13 +54,18 @@ class RandomSearch:
             {("answer", choose(sorted(callees))): choose([True, False])},
             {("level", choose(sorted(best.build.weights))): "Os"},
         ]
-        return [Trial(choose(changes))]
+        return [Proposal(choose(changes))]
 
-    def judge(self, trial: Trial, before: Candidate, after: Any, seconds: float) -> list[Find]:
+    def judge(
+        self, proposal: Proposal, before: Solution, after: Any, seconds: float
+    ) -> list[Candidate]:
         gain = before.build.size - after.size if after else 0
-        return [Find(trial.change, gain)] if gain > 0 else []
+        return [Candidate(proposal.change, gain)] if gain > 0 else []
 
     def state(self) -> None:
+        return None
+
+    def restore(self, state: None) -> None:
         return None
 
 
@@ -90,7 +96,7 @@ def search(flags: argparse.Namespace, name: str, plain: Path, root: Path) -> Non
     with contextlib.ExitStack() as stack:
         if flags.only == ["random"]:
             lever = lambda *arguments: {"random": RandomSearch(*arguments)}  # noqa: E731
-            stack.enter_context(mock.patch("mlcompopt.shrinking.loop._levers", lever))
+            stack.enter_context(mock.patch("mlcompopt.api.shrinking._levers", lever))
         else:
             gin.append(f"Search.levers = {flags.only}")
         api.shrink(corpus, root, check_command=check, time_budget=flags.time_budget, gin=gin)

@@ -18,14 +18,14 @@ import numpy as np
 
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.scoring import evaluate
 from mlcompopt.measure.worker import Compiler, InliningCompiler
 from mlcompopt.measure.worker.interface import Link
-from mlcompopt.optimizers.search.catalogue import IR_OPTIONS, options_for
 from mlcompopt.optimizers.search.choices import name_of
 from mlcompopt.pool import LocalWorkerPool, SharedFile
+from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import Target
+from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy

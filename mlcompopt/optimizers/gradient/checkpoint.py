@@ -7,19 +7,27 @@ arrays named `PART/NAME`.
 import io
 import json
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
+from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
-from mlcompopt.base.records import version_of
 from mlcompopt.optimizers.gradient.replay import Arrays
+from mlcompopt.toolchains.policy_file import StoredTuning
 
+FILE_NAME = "checkpoint.npz"
 FORMAT_VERSION = 2
 """Version 1 has arrays that are no longer read, and lacks the averaged weights."""
+
+
+_ADVICE = (
+    "Restore it from a backup, or train in a new --root_dir; best_policy/ doesn't depend on it."
+)
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,11 @@ class Manifest:
     elapsed_seconds: float
     features: list[str]
     hidden_layers: list[int]
-    thresholds: dict[str, float]
+    thresholds: dict[int, float]
     """The linked reduction of each threshold that the warm start tried."""
     origin: str
     """Stands for the compiler and the modules that the collected examples came from."""
-    tuning: dict[str, Any] | None = None
+    tuning: StoredTuning | None = None
     """What the run took from the builtin policy besides the network, as a policy stores it."""
 
 
@@ -44,37 +52,34 @@ class Checkpoint:
     manifest: Manifest
     parts: dict[str, Arrays]
 
-    def save(self, path: Path) -> None:
+    def save(self, root_dir: Path) -> None:
         arrays: dict[str, Any] = {
             f"{p}/{name}": a for p, part in self.parts.items() for name, a in part.items()
         }
-        header = {"version": FORMAT_VERSION, **asdict(self.manifest)}
+        header = {"version": FORMAT_VERSION, **msgspec.to_builtins(self.manifest)}
         arrays["header"] = np.array(json.dumps(header))
         content = io.BytesIO()
         np.savez(content, **arrays)
-        write_atomically(path, content.getvalue())
+        write_atomically(root_dir / FILE_NAME, content.getvalue())
 
     @classmethod
-    def load(cls, path: Path) -> Self | None:
-        """The checkpoint at `path`, if there is one."""
-        if not path.exists():
+    def load(cls, root_dir: Path) -> Self | None:
+        """The checkpoint of the run, if it has one."""
+        if not (path := root_dir / FILE_NAME).exists():
             return None
         try:
             with np.load(path, allow_pickle=False) as archive:
                 arrays = dict(archive)
             arrays.pop("allow_pickle", None)  # numpy before 2.2 stored that argument of `savez`.
             header = json.loads(str(arrays.pop("header")))
-            version_of({"version": header.pop("version")}, FORMAT_VERSION, path, "")
+            records.version_of(header, FORMAT_VERSION, path, _ADVICE)
             parts: dict[str, Arrays] = {}
             for key, array in arrays.items():
                 part, name = key.split("/")
                 parts.setdefault(part, {})[name] = array
-            return cls(Manifest(**header), parts)
+            return cls(records.parse(Manifest, header, path, _ADVICE), parts)
         except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{path} is damaged. Restore it from a backup, or train in a new --root_dir; "
-                "best_policy/ doesn't depend on it."
-            ) from error
+            raise UserError(f"{path} is damaged. {_ADVICE}") from error
 
     def check_fits(self, features: list[str], hidden_layers: list[int]) -> None:
         """Refuses to go on with a network other than the one that was trained."""

@@ -1,32 +1,28 @@
 """A round of training compiles: which modules, and what their episodes taught."""
 
-import contextlib
-import functools
 import hashlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Module
 from mlcompopt.measure.store import digest
-from mlcompopt.measure.worker import Compiler, Episode, Exploration, Job
-from mlcompopt.measure.worker.interface import Link
-from mlcompopt.optimizers.gradient.calls import Failures, plain_task, task
+from mlcompopt.measure.trial import Measurement, Trial
+from mlcompopt.measure.worker import Episode, Exploration
 from mlcompopt.optimizers.gradient.epochs import Epochs
+from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import TrainingSet
+from mlcompopt.optimizers.gradient.links import WholeProgram, trial_of
 from mlcompopt.optimizers.gradient.probes import plan
 from mlcompopt.optimizers.gradient.replay import Arrays, Flips
 from mlcompopt.optimizers.gradient.settings import Collection
-from mlcompopt.pool import Call, CallTimeoutError, SharedFile
-from mlcompopt.run.lending import Task
+from mlcompopt.optimizers.protocol import Batch, Steps
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.policy import Policy
 
 _UNSEEN, _SILENT = -1, -2
-_PLAIN, _GREEDY = -1, 0
 _MAX_BARREN_BATCHES = 50
 _LEAST_SAMPLES = 2
 _LINK_SAMPLES = 4
@@ -37,7 +33,7 @@ _NO_REMARKS = (
 
 
 @dataclass
-class Round:
+class Collected:
     """What a round collected, in an order that doesn't depend on timing."""
 
     compiles: int = 0
@@ -53,11 +49,11 @@ class _Visit:
 
     index: int
     position: int
-    job: Job | Link
+    module: Module
     byte_size: int
     default_size: int
     greedy: Episode | None = None
-    flips: dict[int, Flips] = field(default_factory=dict)
+    flips: list[Flips] = field(default_factory=list)
 
 
 class Collector:
@@ -66,12 +62,11 @@ class Collector:
     def __init__(
         self,
         settings: Collection,
-        run: faults.RunTasks,
         training_set: TrainingSet,
         failures: Failures,
         seed: int,
     ) -> None:
-        self._settings, self._run, self._failures, self._seed = settings, run, failures, seed
+        self._settings, self._failures, self._seed = settings, failures, seed
         self._modules, self._sizes = training_set.modules, training_set.sizes
         self._epochs = Epochs(training_set, seed)
         names = "\0".join(module.name for module in self._modules)
@@ -80,28 +75,27 @@ class Collector:
         self._keys = np.zeros(len(self._modules), np.int64)
         self._drawn = 0
 
-    def collect(self, policy: SharedFile, step: int, deadline: float) -> Round | None:
-        """Compiles each of the round's modules greedily, and then with exploration.
-
-        Gives None if `time.monotonic()` passes `deadline` first.
-        """
-        result, upcoming, batches = Round(), self._upcoming(), 0
+    def collect(self, policy: Policy, step: int, deadline: float) -> Steps[Collected]:
+        """Compiles each of the round's modules greedily, and then with exploration."""
+        result, upcoming, batches = Collected(), self._upcoming(), 0
         done: list[_Visit] = []
         while done or batches < _MAX_BARREN_BATCHES:
             lacking = self._settings.modules_per_round - len(done)
             if not (visits := [visit for _, visit in zip(range(lacking), upcoming, strict=False)]):
                 break
             batches += 1
-            ranked = sorted(visits, key=_rank)  # Long first, for a short tail.
-            for stage in (self._first_tasks, functools.partial(self._probing_tasks, step)):
-                tasks = [(visit, *each) for visit in ranked for each in stage(visit, policy)]
-                result.compiles += len(tasks)
-                with contextlib.closing(self._run([entry[2] for entry in tasks])) as calls:
-                    for number, call in calls:
-                        if time.monotonic() > deadline:
-                            return None
-                        result.failed += call.exception() is not None
-                        self._take(*tasks[number][:2], call)
+            greedy = [
+                trial_of([visit.module], policy=policy, trace=Exploration()) for visit in visits
+            ]
+            first = yield Batch(greedy, "collect", deadline)
+            for visit, measurement in zip(visits, first, strict=True):
+                self._take_greedy(visit, measurement)
+            probes = [(v, trial) for v in visits for trial in self._probes(v, policy, step)]
+            second = yield Batch([trial for _, trial in probes], "collect", deadline, updates=True)
+            for (visit, trial), measurement in zip(probes, second, strict=True):
+                self._take_probe(visit, trial, measurement)
+            result.compiles += len(first) + len(second)
+            result.failed += sum(bool(each.failures) for each in (*first, *second))
             done += [visit for visit in visits if visit.greedy and visit.default_size != _UNSEEN]
         if not done:
             raise UserError(
@@ -139,50 +133,43 @@ class Collector:
             if not passed[index := self._epochs[position]]:
                 passed[index], left = True, left - 1
                 module = self._modules[index]
-                if job := self._failures.job(module):
+                if module not in self._failures.modules:
                     default_size = int(self._default_sizes[index])
-                    yield _Visit(index, position, job, self._sizes[module], default_size)
+                    yield _Visit(index, position, module, self._sizes[module], default_size)
             position += 1
 
-    def _first_tasks(self, visit: _Visit, policy: SharedFile) -> Iterator[tuple[int, Task[Any]]]:
-        guarded = functools.partial(self._failures.unless_hung, self._modules[visit.index])
-        yield _GREEDY, guarded(task(Compiler.explore, visit.job, policy, Exploration()))
-        if visit.default_size == _UNSEEN:
-            yield _PLAIN, guarded(plain_task(visit.job))
-
-    def _probing_tasks(
-        self, step: int, visit: _Visit, policy: SharedFile
-    ) -> Iterator[tuple[int, Task[Any]]]:
-        if not visit.greedy or not visit.greedy.decisions or visit.default_size == _UNSEEN:
-            return
-        settings, module = self._settings, self._modules[visit.index]
-        least = _LINK_SAMPLES if isinstance(visit.job, Link) else _LEAST_SAMPLES
-        affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), least)
-        rng = np.random.default_rng([self._seed, step, visit.index])
-        planned = plan(visit.greedy, min(settings.samples_per_module, affordable), settings, rng)
-        for kind, exploration in enumerate(planned, 1):
-            probing = task(Compiler.explore, visit.job, policy, exploration)
-            yield kind, self._failures.unless_hung(module, probing, decisive=False)
-
-    def _take(self, visit: _Visit, kind: int, call: Call[Any]) -> None:
-        module = self._modules[visit.index]
-        if error := call.exception():
-            if kind == _PLAIN or (kind == _GREEDY and isinstance(error, CallTimeoutError)):
-                self._failures.add(module, error)
-            elif kind == _GREEDY:
-                self._failures.name(module, error)
-        elif kind == _PLAIN:
-            visit.default_size = call.result().size
-        elif kind != _GREEDY:
-            assert visit.greedy is not None
-            corpus = int(self._epochs.corpus_of[visit.index])
-            visit.flips[kind] = Flips.between(visit.greedy, call.result(), corpus)
-        elif call.result().decisions and not call.result().sites.any():
-            self._failures.name(module, _NO_REMARKS)
+    def _take_greedy(self, visit: _Visit, measurement: Measurement) -> None:
+        if (episode := measurement.episode) is None:
+            leave_out = self._failures.add if measurement.timed_out else self._failures.name
+            leave_out(visit.module, measurement.failures[0].error)
+        elif episode.decisions and not episode.sites.any():
+            self._failures.name(visit.module, _NO_REMARKS)
         else:
-            visit.greedy = call.result()
+            visit.greedy = episode
 
-    def _conclude(self, visit: _Visit, result: Round) -> None:
+    def _probes(self, visit: _Visit, policy: Policy, step: int) -> Iterator[Trial]:
+        """The explored compiles, and on the first visit the baseline."""
+        settings, is_link = self._settings, isinstance(visit.module, WholeProgram)
+        if visit.default_size == _UNSEEN and visit.module not in self._failures.modules:
+            yield trial_of([visit.module], linked=is_link)
+        if visit.greedy and visit.greedy.decisions:
+            least = _LINK_SAMPLES if is_link else _LEAST_SAMPLES
+            affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), least)
+            rng = np.random.default_rng([self._seed, step, visit.index])
+            count = min(settings.samples_per_module, affordable)
+            for exploration in plan(visit.greedy, count, settings, rng):
+                yield trial_of([visit.module], policy=policy, trace=exploration)
+
+    def _take_probe(self, visit: _Visit, trial: Trial, measurement: Measurement) -> None:
+        if measurement.episode and visit.greedy:
+            corpus = int(self._epochs.corpus_of[visit.index])
+            visit.flips.append(Flips.between(visit.greedy, measurement.episode, corpus))
+        elif measurement.failures and not trial.trace:
+            self._failures.add(visit.module, measurement.failures[0].error)
+        elif measurement.build:
+            visit.default_size = measurement.build.size
+
+    def _conclude(self, visit: _Visit, result: Collected) -> None:
         index, greedy = visit.index, visit.greedy
         assert greedy is not None
         if self._default_sizes[index] == _UNSEEN:
@@ -190,7 +177,7 @@ class Collector:
         self._default_sizes[index] = visit.default_size if greedy.decisions else _SILENT
         result.default_size += visit.default_size
         result.greedy_size += greedy.size
-        result.flips += [visit.flips[kind] for kind in sorted(visit.flips)]
+        result.flips += visit.flips
 
 
 def _rank(visit: _Visit) -> tuple[int, int]:

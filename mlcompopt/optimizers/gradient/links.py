@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Command, Corpus, Module
-from mlcompopt.measure.worker import Job
-from mlcompopt.measure.worker.interface import Link
+from mlcompopt.measure.trial import Trial
 from mlcompopt.toolchains.tuning import Kind
 
 
@@ -32,13 +31,10 @@ class WholeProgram(Module):
         return sum(module.byte_size() for module in self.members)
 
 
-def job_of(module: Module) -> Job | Link:
-    """What a worker runs to learn from the module. In a program, its link gives the reward."""
-    if (program := module.layout.program) is None:
-        return Job.of(module)
-    if isinstance(module, WholeProgram):
-        return Link.of(program)
-    return dataclasses.replace(Job.of(module), link=Link.of(program))
+def trial_of(modules: Sequence[Module], **settings: Any) -> Trial:
+    """A trial of these modules of one corpus, or of the LTO link that stands for its modules."""
+    is_link = isinstance(modules[0], WholeProgram)
+    return Trial(modules[0].layout.path, modules=None if is_link else modules, **settings)
 
 
 def in_link(corpora: Sequence[Corpus]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import gin
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.optimizers.gradient import rules as guards
+from mlcompopt.optimizers.gradient import rules
 
 
 @gin.configurable
@@ -79,8 +79,8 @@ class Learning:
         if not self.hidden_layers or not all(0 < width <= 4096 for width in self.hidden_layers):
             raise _refusal(self, "hidden_layers", "a list of widths from 1 to 4096")
         _check_list(self, "ignored_features", str)
-        if set(self.ignored_features) & set(guards.FEATURES):
-            raise _refusal(self, "ignored_features", f"names other than {guards.FEATURES}")
+        if set(self.ignored_features) & set(rules.FEATURES):
+            raise _refusal(self, "ignored_features", f"names other than {rules.FEATURES}")
         if not isinstance(self.skip_c, bool | None):
             raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")

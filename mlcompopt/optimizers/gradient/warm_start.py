@@ -1,32 +1,25 @@
 """Tries inlining thresholds and a rival policy on a sample, and records the best threshold."""
 
 import itertools
-import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Module
-from mlcompopt.corpus.reader import Layout
-from mlcompopt.measure.worker import Compiled, Compiler, Decisions, Job
-from mlcompopt.measure.worker.interface import Link
-from mlcompopt.optimizers.gradient.calls import Failures, plain_task, task
+from mlcompopt.measure.objective import total_reduction
+from mlcompopt.measure.trial import Build
+from mlcompopt.measure.worker import Decisions, Exploration
+from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import TrainingSet
+from mlcompopt.optimizers.gradient.links import trial_of
 from mlcompopt.optimizers.gradient.settings import WarmStart
-from mlcompopt.pool import SharedFile
-from mlcompopt.run.frame import RunFrame
-from mlcompopt.run.lending import Task
+from mlcompopt.optimizers.protocol import Batch, Steps
+from mlcompopt.toolchains.policy import Policy
 
 _MAX_SAMPLES = 10
-
-_Sample = list[tuple[Module, Job | Link]]
-_Inliner = int | SharedFile | None
-"""A threshold, a policy, or the default."""
+_PHASE = "warm_start"
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class Demonstrations:
     """Whether the rival made the sample smaller than the default and all thresholds did."""
 
 
-def best_threshold(reductions: dict[int, float]) -> int | None:
+def best_threshold(reductions: Mapping[int, float]) -> int | None:
     return max(reductions, key=reductions.__getitem__, default=None)
 
 
@@ -71,26 +64,25 @@ def samples(training_set: TrainingSet, settings: WarmStart, seed: int) -> Iterat
 
 @dataclass(frozen=True)
 class Demonstrator:
-    """Runs the warm start's compiles."""
+    """Runs the warm start's compiles. Slow set-up can overlap them, as `meanwhile`."""
 
     settings: WarmStart
-    frame: RunFrame
     failures: Failures
-    rival: SharedFile | None = None
+    rival: Policy | None = None
+    meanwhile: Callable[[], object] | None = None
 
-    def record(
-        self, training_set: TrainingSet, seed: int, meanwhile: Callable[[], object]
-    ) -> Demonstrations:
-        """`meanwhile` is called as compiles finish, so that slow set-up can overlap them."""
+    def record(self, training_set: TrainingSet, seed: int) -> Steps[Demonstrations]:
         compiles = 0
-        for sample in itertools.islice(self._samples(training_set, seed), _MAX_SAMPLES):
+        for sample in itertools.islice(samples(training_set, self.settings, seed), _MAX_SAMPLES):
             compiles += len(sample) * (len(self.settings.thresholds) + 2 + bool(self.rival))
-            gains = self._sweep(sample, meanwhile)
+            gains = yield from self._sweep(sample)
             reductions = {key: gain for key, gain in gains.items() if isinstance(key, int)}
             best = best_threshold(reductions)
             teacher = best if best is not None and reductions[best] > 0 else None
-            if shown := self._demonstrate(sample, teacher):
-                wins = gains.get(self.rival, 0) > max([0, *reductions.values()])
+            if shown := (yield from self._demonstrate(sample, teacher)):
+                wins = self.rival is not None and gains.get(self.rival, 0) > max(
+                    [0, *reductions.values()]
+                )
                 return Demonstrations(reductions, shown, compiles, wins)
         if self.failures.modules:
             raise UserError(
@@ -102,84 +94,48 @@ class Demonstrator:
             "Check that they are built at -Oz or -Os; `mlcompopt check` tells."
         )
 
-    def _samples(self, training_set: TrainingSet, seed: int) -> Iterator[_Sample]:
-        for modules in samples(training_set, self.settings, seed):
-            yield [(module, job) for module in modules if (job := self.failures.job(module))]
+    def _sweep(self, sample: Sequence[Module]) -> Steps[dict[int | Policy, float]]:
+        """The reduction under each threshold and under the rival, but for those that fail."""
+        groups, baselines = yield from self._baselines(sample)
+        contenders: list[int | Policy] = [*dict.fromkeys(self.settings.thresholds)]
+        contenders += filter(None, [self.rival])
+        trials = [
+            trial_of(
+                group, linked=base.linked, **{"threshold" if isinstance(c, int) else "policy": c}
+            )
+            for c in contenders
+            for group, base in zip(groups, baselines, strict=True)
+        ]
+        batch = Batch(trials, _PHASE, label="Trying thresholds", meanwhile=self.meanwhile)
+        results, gains = iter((yield batch)), {}
+        for contender in contenders:
+            own = list(zip(baselines, results, strict=False))
+            costs = [(base.size, r.build.size) for base, r in own if r.build and not r.failures]
+            if own and len(costs) == len(own):
+                gains[contender] = total_reduction(costs)
+        return gains
 
-    def _sweep(self, sample: _Sample, meanwhile: Callable[[], object]) -> dict[_Inliner, float]:
-        inliners: list[_Inliner] = [None, *dict.fromkeys(self.settings.thresholds)]
-        inliners += filter(None, [self.rival])
-        trials = list(itertools.product(sample, inliners))
-        with (
-            tempfile.TemporaryDirectory(dir=self.frame.folder.scratch) as folder,
-            self.frame.progress.bar("Trying thresholds", len(trials)) as update,
-        ):
-            done, results = itertools.count(1), dict[int, int]()
-            # The default goes first, so that a module that hangs is waited for only once.
-            for tuned in (False, True):
-                tasks = {
-                    index: self.failures.unless_hung(module, _trial(job, inliner))
-                    for index, ((module, job), inliner) in enumerate(trials)
-                    if (inliner is not None) == tuned and module not in self.failures.modules
-                }
-                indices = list(tasks)
-                for place, call in self.frame.run(list(tasks.values())):
-                    index = indices[place]
-                    (module, _), inliner = trials[index]
-                    if isinstance(inliner, SharedFile) and call.exception():
-                        inliners = [each for each in inliners if each is not inliner]
-                    elif (result := self.failures.result(call, module)) is not None:
-                        results[index] = result.size
-                        if isinstance(result, Compiled):
-                            Path(folder, f"{index}.o").write_bytes(result.object_file)
-                    if tuned:
-                        meanwhile()
-                    update(next(done))
-            groups: defaultdict[tuple[Layout, _Inliner], dict[Module, int]] = defaultdict(dict)
-            for index, ((module, _), inliner) in enumerate(trials):
-                if module not in self.failures.modules and inliner in inliners:
-                    groups[module.layout, inliner][module] = index
-            sizes = {key: sum(results[i] for i in group.values()) for key, group in groups.items()}
-            sizes |= self._link(groups, Path(folder))
-        totals = {t: sum(size for key, size in sizes.items() if key[1] == t) for t in inliners}
-        default = totals[None]
-        return {t: 1 - totals[t] / default for t in inliners if t is not None and default}
+    def _baselines(self, sample: Sequence[Module]) -> Steps[tuple[list[list[Module]], list[Build]]]:
+        """The modules that compile, by corpus. They go first, so a hang is waited for only once."""
+        while True:
+            by_corpus: dict[object, list[Module]] = {}
+            for module in (each for each in sample if each not in self.failures.modules):
+                by_corpus.setdefault(module.layout, []).append(module)
+            groups, known = list(by_corpus.values()), len(self.failures.modules)
+            results = yield Batch(list(map(trial_of, groups)), _PHASE, label="Compiling a sample")
+            for group, result in zip(groups, results, strict=True):
+                # Modules for several targets can't be linked, and can still be learnt from.
+                for problem in (p for p in result.failures if p.module or not result.build):
+                    for module in [m for m in group if m.name == problem.module] or group:
+                        self.failures.add(module, problem.error)
+            if len(self.failures.modules) == known:
+                return groups, [result.build for result in results if result.build]
 
-    def _link(
-        self, groups: Mapping[tuple[Layout, _Inliner], Mapping[Module, int]], folder: Path
-    ) -> dict[tuple[Layout, _Inliner], int]:
-        """The linked sizes, but for a corpus of several targets, which can still be learnt from."""
-        tasks: dict[tuple[Layout, _Inliner], Task[Any]] = {}
-        for key, group in groups.items():
-            objects = {m.name: SharedFile(folder / f"{index}.o") for m, index in group.items()}
-            if (program := key[0].program) is None:
-                tasks[key] = task(Compiler.link, list(objects.values()))
-            elif not program.recipe.kind.has_lto:
-                tasks[key] = task(Compiler.link_program, Link.of(program, objects))
-        keys = list(tasks)
-        calls = {keys[index]: call for index, call in self.frame.run(list(tasks.values()))}
-        unlinkable = {key[0] for key, call in calls.items() if call.exception()}
-        return {
-            key: call.result().size if key[0].program else call.result()
-            for key, call in calls.items()
-            if key[0] not in unlinkable
-        }
-
-    def _demonstrate(self, sample: _Sample, threshold: int | None) -> list[Decisions]:
-        sample = [(module, job) for module, job in sample if module not in self.failures.modules]
-        tasks = [task(Compiler.demonstrate, job, threshold) for _, job in sample]
-        shown = {}
-        with self.frame.progress.bar("Watching the heuristic", len(tasks)) as update:
-            for done, (index, call) in enumerate(self.frame.run(tasks), 1):
-                if decisions := self.failures.result(call, sample[index][0]):
-                    shown[index] = decisions
-                update(done)
-        return [shown[index] for index in sorted(shown)]
-
-
-def _trial(job: Job | Link, inliner: _Inliner) -> Task[Any]:
-    if not isinstance(inliner, SharedFile):
-        return plain_task(job, inliner)
-    if isinstance(job, Link):
-        return task(Compiler.link_program, job, inliner)
-    return task(Compiler.compile, job, inliner)
+    def _demonstrate(self, sample: list[Module], threshold: int | None) -> Steps[list[Decisions]]:
+        sample = [module for module in sample if module not in self.failures.modules]
+        trials = [trial_of([m], threshold=threshold, trace=Exploration()) for m in sample]
+        results = yield Batch(trials, _PHASE, label="Watching the heuristic", updates=True)
+        for module, result in zip(sample, results, strict=True):
+            for problem in result.failures:
+                self.failures.add(module, problem.error)
+        return [result.decisions for result in results if result.decisions]

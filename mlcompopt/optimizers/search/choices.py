@@ -44,9 +44,9 @@ def difference(before: Choices, after: Choices) -> dict[Key, Any]:
     return gone | {key: value for key, value in after.items() if before.get(key) != value}
 
 
-def policy_of(choices: Choices, plain: Policy, step: int = 0) -> Policy:
-    """`plain` gives the compiler, the kind of build and the exempt files."""
-    kind = plain.tuning.build or Kind.NO_LTO
+def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
+    """`empty` gives the compiler, the kind of build and the exempt files."""
+    kind = empty.tuning.build or Kind.NO_LTO
     options = _of_sort(choices, "option")
     files: dict[str, dict[str, str]] = {}
     for key, value in choices.items():
@@ -58,7 +58,7 @@ def policy_of(choices: Choices, plain: Policy, step: int = 0) -> Policy:
     levels = _of_sort(choices, "level")
     if (answers or levels) and kind.has_lto and not pipeline.startswith("default<"):
         pipeline = _FORCE + (pipeline or _LLDS_OWN[kind])
-    tuning = plain.tuning._replace(
+    tuning = empty.tuning._replace(
         options=_listed(options),
         answers=answers,
         levels=levels,
@@ -66,7 +66,7 @@ def policy_of(choices: Choices, plain: Policy, step: int = 0) -> Policy:
         prelink_options=_listed(_of_sort(choices, "prelink")),
         file_options={file: each for file, each in own.items() if each != _listed(options)},
     )
-    return dataclasses.replace(network or plain, compiler=plain.compiler, step=step, tuning=tuning)
+    return dataclasses.replace(network or empty, compiler=empty.compiler, step=step, tuning=tuning)
 
 
 def choices_of(policy: Policy) -> dict[Key, Any]:

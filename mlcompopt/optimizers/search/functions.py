@@ -1,19 +1,20 @@
 """The levers for single functions: whether to inline one, and at which size level to compile it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from mlcompopt.measure.programs import ProgramBuild, ProgramBuilder
+from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change, name_of
 from mlcompopt.optimizers.search.flips import Flip, FlipLever
-from mlcompopt.optimizers.search.lever import Candidate, savings
+from mlcompopt.optimizers.search.lever import Solution, Subject, savings
 
 _AS_AT_OZ = ("-inline-threshold=3", "-inlinehint-threshold=3")
 """With these, a function at `-Os` inlines what it does at `-Oz`: calls whose cost is under 5."""
 
 
 class AnswerLever(FlipLever):
-    def _changes(self, best: Candidate) -> Iterator[tuple[str, Change, float]]:
+    def _changes(self, best: Solution) -> Iterator[tuple[str, Change, float]]:
         """Folded functions are flipped together, since one alone would undo the folding."""
         graph, choices = self._graph, best.choices
         self._bound |= {name for name in best.build.survey.bound if ("answer", name) not in choices}
@@ -23,7 +24,7 @@ class AnswerLever(FlipLever):
                 groups[graph.twins(callee)[0], answer][callee] = guess
         for (first, answer), guesses in sorted(groups.items()):
             change: Change = {("answer", callee): answer for callee in sorted(guesses)}
-            yield f"{answer:d}{first}", change, sum(guesses.values())
+            yield f"{answer:d}{first}", change, math.fsum(guesses.values())
         for key, answer in choices.items():
             if key[0] == "answer":  # Clang's own choice for each call is a third answer.
                 found = self._tried.get(f"{answer:d}{key[1]}", (0, 0, 0))[0]
@@ -36,20 +37,18 @@ class AnswerLever(FlipLever):
 class LevelLever(FlipLever):
     """Some functions are smaller at `-Os` than at `-Oz`, whose tricks can cost unwind tables."""
 
-    def __init__(
-        self, builder: ProgramBuilder, plain: ProgramBuild, frozen: Collection[str]
-    ) -> None:
-        super().__init__(builder, plain, frozen)
+    def __init__(self, subject: Subject, level: str) -> None:
+        """`level` is the flag that most of the build has."""
+        super().__init__(subject)
         self._bound.clear()
-        levels = Counter(job.command.optimization_level for job in builder.jobs.values())
-        self._other = {"-Oz": "Os", "-Os": "Oz"}.get(levels.most_common(1)[0][0])
+        self._other = {"-Oz": "Os", "-Os": "Oz"}.get(level)
 
-    def promise(self, best: Candidate) -> float:
-        """One trial takes in all functions, so the next is worth only as much as has changed."""
+    def expected_gain_per_second(self, best: Solution) -> float:
+        """One proposal takes in all functions, so the next is worth only as much as has changed."""
         share = sum(1 for _ in self._open(best)) / max(len(self._flips), 1)
-        return super().promise(best) * share**2 / (1 + 4 * bool(self._tried))
+        return super().expected_gain_per_second(best) * share**2 / (1 + 4 * bool(self._tried))
 
-    def _changes(self, best: Candidate) -> Iterator[tuple[str, Change, float]]:
+    def _changes(self, best: Solution) -> Iterator[tuple[str, Change, float]]:
         pins: Change = {
             key: option
             for option in (_AS_AT_OZ if self._other == "Os" else ())
@@ -68,9 +67,9 @@ class LevelLever(FlipLever):
     def _reach(self, change: Change) -> frozenset[str]:
         return frozenset(key[1] for key in change if key[0] == "level")
 
-    def _share(
-        self, flips: Sequence[Flip], before: ProgramBuild, after: ProgramBuild
-    ) -> list[float]:
+    def _share(self, flips: Sequence[Flip], before: Build, after: Build) -> list[float]:
         """A function that went was inlined by another, which isn't its own level's doing."""
         saved = savings(before, after)
-        return [sum(saved.get(n, 0) for n in flip.reach if n in after.weights) for flip in flips]
+        return [
+            math.fsum(saved.get(n, 0) for n in flip.reach if n in after.weights) for flip in flips
+        ]

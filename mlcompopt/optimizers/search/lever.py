@@ -1,20 +1,47 @@
 """What the search and its levers pass to each other."""
 
+import abc
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
-from mlcompopt.measure.programs import ProgramBuild
+from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.trial import Build
+from mlcompopt.optimizers.protocol import Steps
 from mlcompopt.optimizers.search.choices import Change, Choices
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Subject:
+    """The program that is searched."""
+
+    corpus: Path
+    kind: Kind
+    objective: Objective
+    baseline: Build
+    empty: Policy
+    """The policy that makes no choice."""
+    costs: Mapping[str, int]
+    """For each module, a guess at what its compile costs."""
+    build_seconds: float
+    """The CPU time of a whole build."""
+    frozen: frozenset[str] = frozenset()
+    """The functions that must stay as they are."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Choices, and the build that they give."""
+
     choices: Choices
-    build: ProgramBuild
+    build: Build
 
 
 @dataclass(frozen=True)
-class Trial:
+class Proposal:
     """A change to the incumbent that is worth a build."""
 
     change: Change
@@ -25,8 +52,8 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Find:
-    """A change that is likely to save so many bytes."""
+class Candidate:
+    """A change that is likely to save so many bytes, and has yet to be confirmed."""
 
     change: Change
     gain: float
@@ -34,31 +61,39 @@ class Find:
     """The functions that it changes, if those are few."""
 
 
-class Lever(Protocol):
+class Lever(abc.ABC):
     """One way to make a program smaller."""
 
-    def promise(self, best: Candidate) -> float:
-        """The bytes per CPU second that its next trials are expected to find; 0 if it has none."""
-        ...
+    state_model: Any = None
+    """The type of what `state` gives, by which a stored one is checked."""
 
-    def propose(self, best: Candidate) -> list[Trial]: ...
+    @abc.abstractmethod
+    def expected_gain_per_second(self, best: Solution) -> float:
+        """In bytes for each CPU second of its next proposals; 0 if it has none."""
 
+    def prepare(self, best: Solution) -> Steps[None]:
+        """Measures whatever it needs to know before it can propose."""
+        yield from ()
+
+    @abc.abstractmethod
+    def propose(self, best: Solution) -> list[Proposal]: ...
+
+    @abc.abstractmethod
     def judge(
-        self, trial: Trial, before: Candidate, after: ProgramBuild | None, seconds: float
-    ) -> list[Find]:
-        """Learns from a trial's build, which is None if it failed."""
-        ...
+        self, proposal: Proposal, before: Solution, after: Build | None, seconds: float
+    ) -> list[Candidate]:
+        """Learns from a proposal's build, which is None if it failed."""
 
+    @abc.abstractmethod
     def state(self) -> Any:
-        """What a resumed run should know, ready for JSON."""
-        ...
+        """What a resumed run should know."""
 
+    @abc.abstractmethod
     def restore(self, state: Any) -> None: ...
 
 
-def savings(before: ProgramBuild, after: ProgramBuild) -> dict[str, float]:
-    """The bytes that each function has lost, for those that changed."""
+def savings(before: Build, after: Build) -> dict[str, float]:
+    """The bytes that each function has lost, for those that changed, in a fixed order."""
     names = before.weights.keys() | after.weights.keys()
-    return {
-        name: saved for name in names if (saved := before.bytes_of(name) - after.bytes_of(name))
-    }
+    changed = ((n, saved) for n in names if (saved := before.bytes_of(n) - after.bytes_of(n)))
+    return dict(sorted(changed))

@@ -4,7 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from mlcompopt.measure.programs import ProgramBuild
+from mlcompopt.measure.trial import Build
 
 _LAST_CALL_BONUS = 15000
 _TRIVIAL_COST = -15
@@ -17,7 +17,7 @@ _KEPT = 0.75
 class CallGraph:
     """The calls of the functions that are in the binary, and of those that were inlined there."""
 
-    def __init__(self, build: ProgramBuild) -> None:
+    def __init__(self, build: Build) -> None:
         self._build = build
         survey = build.survey
         self._inlined_in: defaultdict[str, dict[str, int]] = defaultdict(dict)
@@ -74,7 +74,9 @@ class CallGraph:
             growth = calls * (function.length * _KEPT - _CALL_BYTES)
             yield callee, True, goes * build.weights[callee].size / copies - growth
         for callee, costs in self._inlined_in.items():
-            cost = max((_plain_cost(n) for by, n in costs.items() if self.hosts(by)), default=None)
+            cost = max(
+                (_without_bonus(n) for by, n in costs.items() if self.hosts(by)), default=None
+            )
             if cost is not None and (cost > _TRIVIAL_COST or callee in build.survey.bound):
                 copies = sum(len(self.hosts(caller)) for caller in costs)
                 body = cost + 2 * _CALL_BYTES
@@ -90,5 +92,5 @@ class CallGraph:
         return frozenset(seen & self._build.weights.keys())
 
 
-def _plain_cost(cost: int) -> int:
+def _without_bonus(cost: int) -> int:
     return cost + _LAST_CALL_BONUS if cost < -_LAST_CALL_BONUS // 2 else cost

@@ -1,19 +1,11 @@
-"""What a user asks of `shrink`."""
+"""The search's gin settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 import gin
 
-from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus import Corpus
-from mlcompopt.measure.worker.checking import Check
-from mlcompopt.optimizers.gradient.settings import WarmStart
-from mlcompopt.pool import CpuPlan
-from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.policy import Policy
 
 LEVERS = ("options", "files", "answers", "levels", "network")
 
@@ -39,38 +31,3 @@ class Search:
             )
         if self.rounds is not None and (type(self.rounds) is not int or self.rounds < 0):
             raise UserError(f"Search.rounds is {self.rounds!r}. Bind it to a count, or None.")
-
-
-@dataclass(frozen=True)
-class Shrinking:
-    """Which program to shrink, where, for how long, and within what bounds."""
-
-    root_dir: Path
-    toolchain: Clang
-    corpus: Corpus
-    time_budget: float
-    cpus: CpuPlan
-    seed: int = 0
-    check: Check | None = None
-    experimental: bool = False
-    """Whether to try the options that LLVM leaves off."""
-    network: bool = True
-    exempt_functions: Sequence[str] = ()
-    exempt_files: Sequence[str] = ()
-    start: Policy | None = None
-    search: Search = field(default_factory=lambda: configured(Search))
-    started: float | None = None
-    """The `time.monotonic()` from which the budget counts, by default that of calling `shrink`."""
-    builtin: bool = field(default_factory=lambda: configured(WarmStart).builtin)
-
-    def __post_init__(self) -> None:
-        if self.corpus.program is None:
-            raise UserError(
-                f"{self.corpus.path} has no link, so there is no binary to shrink. Extract it "
-                "with --program or --link_command."
-            )
-        if (self.experimental or self.search.options) and self.check is None:
-            raise UserError(
-                f"{'--experimental' if self.experimental else 'Search.options'} can break a "
-                "program, so it needs a test. Add --check_command."
-            )

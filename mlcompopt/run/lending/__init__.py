@@ -5,7 +5,8 @@ Scheduler ─▶ Dispatcher ─▶ workers
               Planner ─▶ Timeline
 """
 
-from mlcompopt.run.lending.dispatcher import LoanEndedError, Task
+from mlcompopt.run.lending.dispatcher import LoanEndedError
 from mlcompopt.run.lending.scheduler import Scheduler
+from mlcompopt.toolchains.faults import Task
 
 __all__ = ["LoanEndedError", "Scheduler", "Task"]

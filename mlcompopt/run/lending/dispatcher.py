@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from mlcompopt.pool import (
     Call,
@@ -21,12 +21,9 @@ from mlcompopt.pool import (
 from mlcompopt.run.lending.pinning import kept_for_trainer, should_pin
 from mlcompopt.run.lending.planner import Lend, Pause, Planner, Side
 from mlcompopt.run.lending.timeline import Slot
+from mlcompopt.toolchains.faults import Task
 
 _log = logging.getLogger(__name__)
-T = TypeVar("T")
-Task = Callable[[Worker], Call[T]]
-"""Submits one call to the worker that it is given. If that is lost, the pool moves the call."""
-
 _BYTES_PER_PAUSED_TASK = 512 << 20  # They may take half of a machine's free memory.
 
 

@@ -20,8 +20,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from mlcompopt.pool import Call, CpuPlan, PoolError, WorkerPool
-from mlcompopt.run.lending.dispatcher import Batch, Dispatcher, Task
+from mlcompopt.run.lending.dispatcher import Batch, Dispatcher
 from mlcompopt.run.lending.pinning import process_pinned
+from mlcompopt.toolchains.faults import Task
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -1,6 +1,7 @@
 """A bounded record of who had each CPU."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 Use = Literal["training", "update", "validation", "share", "idle"]
@@ -16,6 +17,21 @@ class Slot(NamedTuple):
 
     node: str
     cpu: int
+
+
+@dataclass(frozen=True)
+class _StoredSlot:
+    node: str
+    cpu: int
+
+
+@dataclass(frozen=True)
+class StoredTimeline:
+    """What `Timeline.to_json` gives."""
+
+    seconds: dict[str, float]
+    slots: list[_StoredSlot]
+    spans: list[tuple[int, str, float, float]]
 
 
 class Timeline:

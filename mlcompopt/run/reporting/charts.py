@@ -1,7 +1,7 @@
 """The report's charts, as SVG. No text that a user chose is drawn in them."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from mlcompopt.run.reporting.record import LoggedRound, RunRecord
+from mlcompopt.run.folder import LoggedRound
+from mlcompopt.run.lending.timeline import StoredTimeline
+from mlcompopt.run.reporting.record import RunRecord
 
 _BLUE, _PALE, _GREEN, _AMBER, _RED, _INK = (
     "#2f6fb3",
@@ -81,14 +83,13 @@ def training_curve(rounds: Sequence[LoggedRound]) -> str:
         return _svg(figure)
 
 
-def cpu_timeline(timeline: Mapping[str, Any]) -> str:
+def cpu_timeline(timeline: StoredTimeline) -> str:
     """The last few rounds, a row for each CPU."""
-    slots, spans = timeline["slots"], timeline["spans"]
+    slots, spans = timeline.slots, timeline.spans
     start, end = _window(spans)
-    machines = list(dict.fromkeys(slot["node"] for slot in slots))
+    machines = list(dict.fromkeys(slot.node for slot in slots))
     labels = [
-        f"machine {machines.index(slot['node']) + 1}, " * (len(machines) > 1)
-        + f"CPU {int(slot['cpu'])}"
+        f"machine {machines.index(slot.node) + 1}, " * (len(machines) > 1) + f"CPU {slot.cpu}"
         for slot in slots
     ]
     with matplotlib.rc_context(_STYLE):

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from mlcompopt.measure.report import FunctionChange, Problem, ProgramReport, Report, Sizes
+from mlcompopt.measure.report import FunctionChange, ProgramReport, Report, Sizes
+from mlcompopt.measure.switches import Switch
+from mlcompopt.measure.trial import Problem
 from mlcompopt.run.reporting.record import RunRecord
 
 _TREND_REPORTS = 8
@@ -90,8 +91,9 @@ def verdict(run: RunRecord) -> list[str]:
     """Is it good, and can I stop? The first sentence is the headline."""
     best = run.best
     if not run.reports:
-        validated = run.facts.get("validated", run.folder.validation_cache.is_dir())
-        pending = validated and not run.facts.get("stop_reason")
+        validated = run.facts.validated  # The first release didn't say.
+        validated = run.folder.validation_cache.is_dir() if validated is None else validated
+        pending = validated and not run.facts.stop_reason
         said = [
             "No snapshot has been validated yet."
             if pending
@@ -214,7 +216,7 @@ def function_groups(program: ProgramReport) -> list[tuple[str, list[FunctionChan
 
 
 def run_remarks(run: RunRecord) -> list[str]:
-    if dropped := run.facts.get("dropped"):
+    if dropped := run.facts.dropped:
         return [f"The check failed with {each}, so that was dropped." for each in dropped]
     if failed := sum(bool(report.failed) for report in run.reports):
         return [
@@ -232,18 +234,18 @@ def _named(problems: Sequence[Problem], count: int) -> str:
 def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
     """What `shrink` has found of its levers and of the usual switches, as titled tables."""
     tables = []
-    if (levers := run.facts.get("levers")) and run.best:
+    if (levers := run.facts.levers) and run.best:
         total = run.best.sizes.default_linked_size
         lines = [[name, f"{n:,}", saving(n / total), what] for name, n, what in levers]
         tables.append(("What each lever gave", [["lever", "bytes", "saved", ""], *lines]))
-    if switches := run.facts.get("switches"):
+    if switches := run.facts.switches:
         tables.append(switch_table(switches))
     return tables
 
 
-def switch_table(switches: Sequence[Sequence[Any]]) -> tuple[str, list[list[str]]]:
-    """The first is the user's own build. Each is a name, a size or None or 0, and flags."""
-    own = switches[0][1]
+def switch_table(switches: Sequence[Switch]) -> tuple[str, list[list[str]]]:
+    """The first is the user's own build."""
+    own = switches[0].size or 0
     lines = [
         [name, f"{size:,}", saving(1 - size / own) * bool(flags), flags]
         if size

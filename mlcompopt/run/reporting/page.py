@@ -1,17 +1,12 @@
 """report.html: one file that needs no network and runs no script."""
 
-import logging
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from mlcompopt.base.files import write_atomically
-from mlcompopt.measure.explanation import Explanation
 from mlcompopt.run.reporting import findings
 from mlcompopt.run.reporting.record import RunRecord
-
-_log = logging.getLogger(__name__)
 
 
 def write_report(root_dir: Path) -> Path:
@@ -22,12 +17,9 @@ def write_report(root_dir: Path) -> Path:
 
     run = RunRecord.read(root_dir)
     rounds = [entry for entry in run.rounds if entry.reduction is not None]
-    try:
-        timeline = charts.cpu_timeline(run.timeline) if run.timeline.get("spans") else None
-        shares = _shares(run.timeline["seconds"]) if timeline else {}
-    except (AttributeError, LookupError, TypeError, ValueError):
-        _log.warning("%s is damaged, and is left out.", run.folder.timeline)
-        timeline, shares = None, {}
+    stored = run.timeline()
+    timeline = charts.cpu_timeline(stored) if stored and stored.spans else None
+    shares = _shares(stored.seconds) if stored and timeline else {}
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -36,7 +28,7 @@ def write_report(root_dir: Path) -> Path:
         run=run,
         name=root_dir.absolute().name,
         findings=findings,
-        learnt=_explanation(run),
+        learnt=run.facts.explanation,
         validation_curve=charts.validation_curve(run) if run.reports else None,
         training_curve=charts.training_curve(rounds) if rounds else None,
         timeline=timeline,
@@ -47,13 +39,6 @@ def write_report(root_dir: Path) -> Path:
     return path
 
 
-def _explanation(run: RunRecord) -> Explanation | None:
-    try:
-        return Explanation.from_json(run.facts["explanation"])
-    except (LookupError, TypeError):  # The run has no network, or has yet to finish.
-        return None
-
-
-def _shares(seconds: Mapping[str, Any]) -> dict[str, float]:
+def _shares(seconds: Mapping[str, float]) -> dict[str, float]:
     total = sum(seconds.values())
     return {use: value / total for use, value in seconds.items()} if total else {}

@@ -1,29 +1,36 @@
 """Reads a run's folder, which may be written to at the same time."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
-from mlcompopt.base.files import read_json
+from mlcompopt.measure.explanation import Explanation
 from mlcompopt.measure.report import Report
-from mlcompopt.run.folder import RunFolder
+from mlcompopt.measure.switches import Switch
+from mlcompopt.run.folder import FORMAT_VERSION, LoggedRound, RunFolder
 from mlcompopt.run.history import current_reports, read_reports
+from mlcompopt.run.lending.timeline import StoredTimeline
+
+_ADVICE = "Delete the file, and resume the run to have it written anew."
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class LoggedRound:
-    """What the report shows of a line of training.jsonl."""
+class Facts:
+    """What the reports take from run.json."""
 
-    step: int
-    compiles: int
-    elapsed_seconds: float
-    reduction: float | None
+    compiler: str = ""
+    validated: bool | None = None
+    stop_reason: str | None = None
+    explanation: Explanation | None = None
+    levers: Sequence[tuple[str, int, str]] = ()
+    switches: Sequence[Switch] = ()
+    dropped: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -31,14 +38,12 @@ class RunRecord:
     """Whatever the run has written so far."""
 
     folder: RunFolder
-    facts: Mapping[str, Any]
+    facts: Facts
     rounds: Sequence[LoggedRound]
     reports: Sequence[Report]
     """Those that compare with the latest, oldest first."""
     best: Report | None
     test: Report | None
-    stats: Mapping[str, Any]
-    timeline: Mapping[str, Any]
 
     @classmethod
     def read(cls, root_dir: Path) -> Self:
@@ -48,57 +53,24 @@ class RunRecord:
             raise UserError(
                 f"{root_dir} holds no training run. Give the --root_dir of `mlcompopt train`."
             )
-        facts = _optional(folder.description)
+        facts, test = Facts(), None
+        if folder.description.exists():
+            facts = records.load(Facts, folder.description, FORMAT_VERSION, _ADVICE)
         # Once a run goes on without validation, its reports no longer speak of its best policy.
-        validated = facts.get("validated", True)
-        reports = current_reports(list(read_reports(root_dir))) if validated else []
+        reports = [] if facts.validated is False else current_reports(list(read_reports(root_dir)))
         best = next((report for report in reversed(reports) if report.best), None)
-        return cls(
-            folder=folder,
-            facts=facts,
-            rounds=list(_rounds(folder.training_log)),
-            reports=reports,
-            best=best,
-            test=_test(folder.test, best),
-            stats=_optional(folder.stats),
-            timeline=_optional(folder.timeline),
-        )
+        if folder.test.exists():
+            test = records.load(Report, folder.test, FORMAT_VERSION, _ADVICE)
+        # A resumed run may have found a better policy than the one that was tested.
+        if test and best and best.policy_digest != test.policy_digest:
+            test = None
+        return cls(folder, facts, [each for each, _ in folder.rounds()], reports, best, test)
 
-
-def _optional(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    stored = read_json(path)
-    if not isinstance(stored, dict):
-        raise UserError(f"{path} is not a JSON object. Delete it, and the run will write it anew.")
-    return stored
-
-
-def _test(path: Path, best: Report | None) -> Report | None:
-    if not (stored := _optional(path)):
+    def timeline(self) -> StoredTimeline | None:
+        path = self.folder.timeline
+        try:
+            if path.exists():
+                return records.load(StoredTimeline, path, FORMAT_VERSION, "It is left out.")
+        except UserError as error:
+            _log.warning("%s", error)
         return None
-    try:
-        test = Report.from_json(stored)
-    except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a whole report. Delete it, or resume the run.") from error
-    # A resumed run may have found a better policy than the one that was tested.
-    return test if best is None or best.policy_digest == test.policy_digest else None
-
-
-def _rounds(path: Path) -> Iterator[LoggedRound]:
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            try:
-                line = json.loads(text)
-                reduction = line.get("reduction")
-                yield LoggedRound(
-                    int(line["step"]),
-                    int(line["compiles"]),
-                    float(line["elapsed_seconds"]),
-                    None if reduction is None else float(reduction),
-                )
-            except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
-                if text.endswith(b"\n"):  # Otherwise it is still being written.
-                    _log.warning("Line %d of %s is no round, and is ignored.", number, path)

@@ -6,9 +6,9 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from mlcompopt.measure.report import ProgramReport, Report
+from mlcompopt.measure.switches import Switch
 from mlcompopt.run.reporting import findings
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.policy import Policy
@@ -52,7 +52,7 @@ def print_next_step(root_dir: Path) -> None:
     print(f"\nPolicy: {_plain(policy)}\nNext, {advice}:\n  {_plain(command)}", flush=True)
 
 
-def print_switches(switches: Sequence[Sequence[Any]]) -> None:
+def print_switches(switches: Sequence[Switch]) -> None:
     print()
     print_table(*findings.switch_table(switches), "<>><")
     print(flush=True)

@@ -1,5 +1,6 @@
 """Choosing a clang, and finding out by trial what it can do."""
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -8,6 +9,8 @@ import time
 from dataclasses import dataclass
 
 from mlcompopt.base.errors import MachineError, UserError
+from mlcompopt.toolchains.builtin import file_of, target_of
+from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.llvm.channel import Header
 from mlcompopt.toolchains.llvm.inliner import (
     DEFAULT_FEATURE,
@@ -16,9 +19,12 @@ from mlcompopt.toolchains.llvm.inliner import (
     advised_compile,
 )
 from mlcompopt.toolchains.llvm.scratch import watched_scratch
-from mlcompopt.toolchains.llvm.versions import major_in
+from mlcompopt.toolchains.llvm.versions import adapted, major_in
 from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
+from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import ToolError, run_tool
+from mlcompopt.toolchains.protocols import Catalogue
+from mlcompopt.toolchains.tuning import Kind
 
 _OLDEST, _NEWEST_TESTED = 19, 22
 _FIRST_WITH_CHANNEL = 17
@@ -33,7 +39,7 @@ _WHAT_WORKS = (
 
 @dataclass(frozen=True)
 class Clang:
-    """A clang that has shown that its inliner takes advice, and a linker."""
+    """A `Toolchain`: a clang that has shown that its inliner takes advice, and a linker."""
 
     request: str
     """What `find_toolchain` takes to find this clang again, on another machine too."""
@@ -52,6 +58,16 @@ class Clang:
     @property
     def major_version(self) -> int | None:
         return major_in(self.version)
+
+    def catalogue(self, kind: Kind, triple: str) -> Catalogue:
+        return catalogue_for(kind, triple)
+
+    def adapt(self, policy: Policy) -> tuple[Policy, str]:
+        tuning, warning = adapted(policy.tuning, policy.compiler, self.clang)
+        return dataclasses.replace(policy, tuning=tuning), warning
+
+    def builtin(self, kind: Kind, triple: str) -> Policy:
+        return self.adapt(Policy.load(file_of(kind, target_of(triple))))[0]
 
     def __str__(self) -> str:
         place = "the ziglang wheel" if self.request == "wheel" else self.clang[0]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import functools
 import math
 import shutil
 
@@ -12,16 +11,13 @@ import pytest
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits, open_corpus
 from mlcompopt.measure.worker import InliningCompiler
-from mlcompopt.optimizers.gradient.calls import Failures
 from mlcompopt.optimizers.gradient.collector import Collector
+from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import select_modules
 from mlcompopt.optimizers.gradient.settings import Collection, WarmStart
 from mlcompopt.optimizers.gradient.warm_start import Demonstrator, samples
-from mlcompopt.pool import CallTimeoutError, LocalWorkerPool, SharedFile
-from mlcompopt.run.folder import RunFolder
-from mlcompopt.run.frame import RunFrame
-from mlcompopt.run.lending import Scheduler
-from mlcompopt.toolchains import faults
+from mlcompopt.pool import CallTimeoutError, LocalWorkerPool
+from tests.measuring import drive, evaluators_on
 from tests.optimizers.gradient.runs import default_settings
 from tests.programs import cost_policy
 from tests.run.kit import corpus_of, files_of
@@ -55,27 +51,35 @@ class Troubled(InliningCompiler):
 
 
 @pytest.fixture(scope="module")
-def run_tasks():
+def troubled():
     with LocalWorkerPool(Troubled, count=1) as pool:
-        yield functools.partial(faults.settle, Scheduler(pool, None).run)
+        yield pool
 
 
 @pytest.fixture
-def collector(run_tasks):
+def measure_on(troubled, wheel, tmp_path):
+    return lambda corpus: evaluators_on(troubled, corpus, wheel, tmp_path).measure
+
+
+@pytest.fixture
+def collector(measure_on):
     def make(corpus, modules=3):
         settings = dataclasses.replace(
             default_settings(Collection), modules_per_round=modules, samples_per_module=1
         )
-        return Collector(settings, run_tasks, select_modules([corpus], None), Failures(), seed=0)
+        made = Collector(settings, select_modules([corpus], None), Failures(), seed=0)
+        made.measure = measure_on(corpus)
+        return made
 
     return make
 
 
 @pytest.fixture
-def collect(tmp_path):
-    cost_policy(40).save(tmp_path / "policy")
-    policy = SharedFile(tmp_path / "policy/policy.json")
-    return lambda collector, step=0: collector.collect(policy, step, math.inf)
+def collect():
+    def run(collector, step=0):
+        return drive(collector.collect(cost_policy(40), step, math.inf), collector.measure)
+
+    return run
 
 
 @pytest.fixture
@@ -124,16 +128,12 @@ def test_remarks_that_match_nothing_are_told(collector, collect, good, tmp_path,
         collect(collector(corpus_of(tmp_path / "b", {"nameless": good["unit1"]})))
 
 
-def test_a_module_that_hangs_is_waited_for_once(collector, collect, wheel, good, tmp_path):
+def test_a_module_that_hangs_is_waited_for_once(collector, collect, measure_on, good, tmp_path):
     corpus = corpus_of(tmp_path / "c", {"fine": good["unit0"], "hangs": good["unit1"]})
     collect(collector(corpus))
     assert (corpus.path / "hangs.waits").read_text() == "."
-    with (
-        RunFolder(tmp_path / "run").claim() as folder,
-        RunFrame(folder, lambda *_: LocalWorkerPool(Troubled, 2), wheel, None, ()) as frame,
-    ):
-        demonstrator = Demonstrator(default_settings(WarmStart), frame, Failures())
-        shown = demonstrator.record(select_modules([corpus], None), 0, lambda: None)
+    demonstrator = Demonstrator(default_settings(WarmStart), Failures())
+    shown = drive(demonstrator.record(select_modules([corpus], None), 0), measure_on(corpus))
     assert len(shown.decisions) == 1 and (corpus.path / "hangs.waits").read_text() == ".."
 
 

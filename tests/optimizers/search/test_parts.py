@@ -1,28 +1,22 @@
 """The search's own reasoning, without a run around it."""
 
-import functools
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlcompopt.measure.program_scoring import ProgramScorer
-from mlcompopt.measure.programs import ProgramBuilder
-from mlcompopt.measure.report import Problem
-from mlcompopt.measure.worker import InliningCompiler
-from mlcompopt.measure.worker.checking import Check, CheckFailedError
-from mlcompopt.optimizers.search import catalogue
+from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.trial import Trial
 from mlcompopt.optimizers.search.choices import changed, choices_of, name_of, policy_of
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
-from mlcompopt.optimizers.search.lever import Candidate
-from mlcompopt.optimizers.search.offers import _culprit
-from mlcompopt.pool import Call, CallTiming, LocalWorkerPool
-from mlcompopt.run.lending import Scheduler
-from mlcompopt.toolchains import faults
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.optimizers.search.lever import Solution, Subject
+from mlcompopt.optimizers.search.optimizer import culprit
+from mlcompopt.toolchains.llvm import catalogue
+from mlcompopt.toolchains.policy import Policy, empty_policy
 from mlcompopt.toolchains.tuning import Tuning
 from tests.deploy.helpers import run
+from tests.measuring import drive, measuring
 from tests.projects import Project
 
 _OPTIONS = ["-a", "-b=1", "-b=2", "-opt-disable=x", "-opt-disable=y"]
@@ -56,43 +50,38 @@ def test_bisection_finds_the_change_that_breaks_the_check(bad):
     changes = {("option", "-gone"): None} | {("answer", str(n)): True for n in range(5)}
     key = list(changes)[bad]
 
-    def passes(choices):
-        return choices.get(key) == sound.get(key)
+    def passes(choices, works=lambda choices: choices.get(key) == sound.get(key)):
+        yield from ()
+        return works(choices)
 
-    assert _culprit(sound, changed(sound, changes), passes) == (key, changes[key])
-    assert _culprit(sound, changed(sound, changes), lambda _: True) is None
-
-
-@pytest.mark.parametrize("paused", [0.0, 1.0])
-def test_a_check_that_failed_after_a_pause_is_run_again_unpaused(built, clang22, tmp_path, paused):
-    def settled(error):
-        call = Call()
-        call.timing = CallTiming(running_seconds=2.0, paused_seconds=paused if error else 0.0)
-        call.set_exception(error) if error else call.set_result(2.0)
-        return lambda _: [(0, call)]
-
-    builder = ProgramBuilder(built("plain").corpus, clang22, tmp_path)
-    scorer = ProgramScorer(builder, settled(None), Check(("{program}",), "."))
-    outcome = scorer.check(None, settled(CheckFailedError("too slow")))
-    assert outcome == 2.0 if paused else isinstance(outcome, Problem)
+    broken = changed(sound, changes)
+    assert drive(culprit(sound, broken, passes), None) == (key, changes[key])
+    assert drive(culprit(sound, broken, lambda each: passes(each, bool)), None) is None
 
 
-@pytest.mark.parametrize("lever_type", [AnswerLever, LevelLever])
-def test_a_find_that_is_never_confirmed_is_not_tried_again(built, clang22, tmp_path, lever_type):
-    builder = ProgramBuilder(built("plain").corpus, clang22, tmp_path)
-    with LocalWorkerPool(InliningCompiler.factory(clang22), 1) as pool:
-        settle = functools.partial(faults.settle, Scheduler(pool, None).run)
-        (plain,) = builder.build([builder.plain], settle)
-        best, lever = Candidate({}, plain), lever_type(builder, plain, ())
-        tried, finds = set(), []
-        while lever.promise(best):
-            (trial,) = lever.propose(best)
-            names = {flip.name for flip in trial.notes}
-            assert tried.isdisjoint(names)
-            tried |= names
-            (build,) = builder.build([policy_of(trial.change, builder.plain)], settle)
-            finds += lever.judge(trial, best, build, 1.0)
-    assert finds
+def levers_for(corpus, measure):
+    """The levers for single functions, and the baseline that they start from."""
+    baseline = measure([Trial(corpus.path)])[0].build
+    empty = empty_policy("", corpus.kind)
+    subject = Subject(corpus.path, corpus.kind, Objective(), baseline, empty, {}, 1.0)
+    return [AnswerLever(subject), LevelLever(subject, "-Oz")], Solution({}, baseline)
+
+
+def test_a_candidate_that_is_never_confirmed_is_not_tried_again(built, clang22, tmp_path):
+    corpus = built("plain").corpus
+    with measuring(corpus, clang22, tmp_path) as measure:
+        levers, best = levers_for(corpus, measure)
+        for lever in levers:
+            tried, candidates = set(), []
+            while lever.expected_gain_per_second(best):
+                (proposal,) = lever.propose(best)
+                names = {flip.name for flip in proposal.notes}
+                assert tried.isdisjoint(names)
+                tried |= names
+                policy = policy_of(proposal.change, empty_policy("", corpus.kind))
+                (result,) = measure([Trial(corpus.path, policy)])
+                candidates += lever.judge(proposal, best, result.build, 1.0)
+            assert candidates
 
 
 _PROMOTED = """
@@ -108,15 +97,14 @@ def test_no_choice_is_keyed_by_a_name_that_thinlto_made(clang22, tmp_path):
     project = Project(tmp_path / "source", "thin")
     (project.folder / "support.c").write_text(_PROMOTED)
     project.build()
-    builder = ProgramBuilder(project.extract(tmp_path / "corpus"), clang22, tmp_path)
-    with LocalWorkerPool(InliningCompiler.factory(clang22), 1) as pool:
-        settle = functools.partial(faults.settle, Scheduler(pool, None).run)
-        (plain,) = builder.build([builder.plain], settle)
-    assert any(name.startswith("mix.llvm.") for name in plain.weights)
-    for lever in (AnswerLever(builder, plain, ()), LevelLever(builder, plain, ())):
+    corpus = project.extract(tmp_path / "corpus")
+    with measuring(corpus, clang22, tmp_path) as measure:
+        levers, best = levers_for(corpus, measure)
+    assert any(name.startswith("mix.llvm.") for name in best.build.weights)
+    for lever in levers:
         names = set()
-        while trials := lever.propose(Candidate({}, plain)):
-            names |= {key[1] for key in trials[0].change}
+        while proposals := lever.propose(best):
+            names |= {key[1] for key in proposals[0].change}
         assert "note" in names and not any(name.startswith("mix") for name in names)
 
 

@@ -9,10 +9,10 @@ import sys
 import psutil
 import pytest
 
+from mlcompopt.api.shrinking import Shrinking, shrink
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.measure.worker.checking import Check
-from mlcompopt.optimizers.search import Shrinking, shrink
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
 from mlcompopt.toolchains.functions import places_of
@@ -91,7 +91,7 @@ def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, 
 
 
 def test_a_check_that_hangs_is_killed_with_its_children(built, clang22, tmp_path, monkeypatch):
-    monkeypatch.setattr("mlcompopt.measure.program_scoring._SLOWEST", 1)
+    monkeypatch.setattr("mlcompopt.measure.programs._SLOWEST_CHECK", 1)
     project, pids = built("full"), tmp_path / "pids"
     check = script(
         tmp_path,

@@ -9,7 +9,7 @@ import sys
 from mlcompopt.run.reporting import Progress
 
 _BARS = """
-from mlcompopt.reporting import Progress
+from mlcompopt.run.reporting import Progress
 with Progress() as progress, progress.bar("[/outer]", 10) as update:
     update(5, "half [way]")
     with Progress.counter("inner") as tick:

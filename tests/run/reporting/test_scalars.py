@@ -9,7 +9,7 @@ from tests.run.reporting.kit import report
 
 _FULL_DISK = """
 import pathlib, resource, sys
-from mlcompopt.reporting import Scalars
+from mlcompopt.run.reporting import Scalars
 resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
 with Scalars(pathlib.Path(sys.argv[1])) as scalars:
     for step in range(100):

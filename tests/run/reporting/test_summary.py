@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.measure.report import Problem
+from mlcompopt.measure.trial import Problem
 from mlcompopt.run.reporting import print_summary
 from tests.run.reporting.kit import report, write_run
 

@@ -1,15 +1,12 @@
-"""The options and passes that the search tries, each with the percent that it is hoped to save.
+"""The options and passes that the search tries, each with the percent that it usually saves.
 
 The figures only order the trials. They come from the tuning programs of docs/benchmarks.md.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 
-from mlcompopt.measure.programs import ProgramBuilder
-from mlcompopt.optimizers.search.choices import PIPELINE, Change, name_of
-from mlcompopt.optimizers.search.settings import Shrinking
+from mlcompopt.toolchains.protocols import Catalogue
+from mlcompopt.toolchains.tuning import Kind
 
 # Each of these turns an optimisation off, or moves a limit or a cost that it goes by.
 IR_OPTIONS = {
@@ -103,64 +100,36 @@ EXPERIMENTAL = {
 
 _USUAL = ("-enable-pre=false", "-disable-machine-licm", "-disable-phi-elim-edge-splitting")
 _PIPELINES = {
-    "full": {
+    Kind.FULL: {
         "default<Oz>": 1.0,
         "default<Oz>,lto<Oz>": 0.15,
         "default<Oz>,default<Oz>": 0.1,
     },
-    "thin": {"thinlto<Oz>": 0.5, "thinlto<Oz>,thinlto<Oz>": 0.1},
+    Kind.THIN: {"thinlto<Oz>": 0.5, "thinlto<Oz>,thinlto<Oz>": 0.1},
 }
 _RAW = ("-opt-bisect-limit=0", "-opt-bisect-verbose=false")
 # With LTO, each of these leaves work from the compiles to the link, where the search has a say.
-_DEFERRALS = {
+_DEFERRALS: dict[tuple[str, ...], float] = {
     _RAW: 0.2,
     ("-inline-threshold=-20000",): 0.8,
     ("-enable-pre=false", "-enable-load-pre=false"): 0.5,
     ("-opt-disable=licm", "-opt-disable=reassociate", "-opt-disable=indvars"): 0.4,
 }
-_USERS_OWN = 1.0
-
-
-@dataclass(frozen=True)
-class Move:
-    name: str
-    change: Change
-    hope: float
-    """As a share of the program."""
-    slows: bool = False
-    """Whether builds take much longer with it."""
-
-    @property
-    def is_single(self) -> bool:
-        return len(self.change) == 1
 
 
 def options_for(triple: str) -> dict[str, float]:
-    hopes = IR_OPTIONS | CODE_OPTIONS
+    options = IR_OPTIONS | CODE_OPTIONS
     for pattern, own in _BY_TARGET.items():
-        hopes |= own if re.match(pattern, triple) else {}
-    return hopes
+        options |= own if re.match(pattern, triple) else {}
+    return options
 
 
-def moves_for(request: Shrinking, builder: ProgramBuilder) -> list[Move]:
-    hopes = options_for(request.corpus.triple)
-    hopes |= EXPERIMENTAL if request.experimental else {}
-    hopes |= dict.fromkeys(request.search.options, _USERS_OWN)
-    moves = [_move("option", _USUAL, 0.9), *(_move("option", [o], h) for o, h in hopes.items())]
-    if builder.kind.has_lto:
-        moves += [
-            Move(p, {PIPELINE: p}, h / 100, "," in p) for p, h in _PIPELINES[builder.kind].items()
-        ]
-        moves += [_move("prelink", options, hope) for options, hope in _DEFERRALS.items()]
-    return moves
-
-
-def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:
-    """The other values of the same option."""
-    return (other.name for other in moves if other.change.keys() == move.change.keys())
-
-
-def _move(sort: str, options: Collection[str], percent: float) -> Move:
-    change: Change = {(sort, name_of(option)): option for option in options}
-    slows = any(option in _RAW for option in options)
-    return Move(" ".join([sort, *change.values()]), change, percent / 100, slows)
+def catalogue_for(kind: Kind, triple: str) -> Catalogue:
+    pipelines = _PIPELINES.get(kind, {})
+    return Catalogue(
+        options={_USUAL: 0.9, **{(name,): gain for name, gain in options_for(triple).items()}},
+        experimental=EXPERIMENTAL,
+        pipelines=pipelines,
+        prelink_options=_DEFERRALS if kind.has_lto else {},
+        slow={*_RAW, *(passes for passes in pipelines if "," in passes)},
+    )

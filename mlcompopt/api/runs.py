@@ -1,0 +1,198 @@
+"""The commands that make a policy in a run's folder, and the one that reports on such a run."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mlcompopt.api import shrinking, training
+from mlcompopt.api.corpora import extract
+from mlcompopt.api.resources import (
+    DEFAULT_WORKERS,
+    Place,
+    Places,
+    Workers,
+    as_path,
+    configure,
+    open_corpora,
+)
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus.builds import toolchain_for
+from mlcompopt.corpus.demo import demo_corpora
+from mlcompopt.measure.report import Report
+from mlcompopt.measure.worker.checking import Check
+from mlcompopt.run.folder import RunFolder
+from mlcompopt.run.reporting import Progress, print_next_step, print_summary, write_report
+from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.run.reporting.summary import print_build_lines, print_switches
+from mlcompopt.toolchains.llvm.clang import find_toolchain
+from mlcompopt.toolchains.policy import Policy
+
+_log = logging.getLogger(__name__)
+
+
+def shrink(
+    data_path: Place | None = None,
+    root_dir: Place | None = None,
+    *,
+    compile_commands: Place | None = None,
+    program: Place | None = None,
+    check_command: str | None = None,
+    time_budget: float = 600,
+    exempt_functions: Sequence[str] = (),
+    exempt_files: Sequence[str] = (),
+    experimental: bool = False,
+    network: bool = True,
+    policy_path: Place | None = None,
+    seed: int = 0,
+    link_command: str | None = None,
+    link_directory: Place | None = None,
+    opt_level: str | None = None,
+    clang_path: str | None = None,
+    delete_flags: Sequence[str] = (),
+    add_flags: Sequence[str] = (),
+    workers: Workers = DEFAULT_WORKERS,
+    gin: Sequence[str] = (),
+    gin_files: Sequence[Place] = (),
+    quiet: bool = True,
+) -> Report | None:
+    """Searches a program's corpus or build, and returns the report of `root_dir/best_policy`."""
+    started = time.monotonic()
+    if root_dir is None:
+        raise UserError("root_dir is required. It is the run's folder.")
+    names_build = compile_commands and (program or link_command)
+    if bool(data_path) == bool(compile_commands) or not (data_path or names_build):
+        raise UserError(
+            "Name one program: --compile_commands with --program or --link_command, or --data_path."
+        )
+    configure(gin_files, gin)
+    folder = RunFolder(as_path(root_dir).absolute())
+    check = None if check_command is None else Check.parse(check_command)
+    if policy_path:
+        Policy.load(as_path(policy_path))  # A wrong path is refused before the extraction.
+    if compile_commands:
+        with folder.claim():
+            extract(
+                compile_commands,
+                folder.corpus,
+                program=program,
+                link_command=link_command,
+                link_directory=link_directory,
+                opt_level=opt_level,
+                delete_flags=delete_flags,
+                add_flags=add_flags,
+                clang_path=clang_path,
+                workers=workers,
+                quiet=quiet,
+            )
+    (corpus,) = open_corpora(data_path or folder.corpus)
+    toolchain = toolchain_for([corpus], clang_path)
+    request = shrinking.Shrinking(
+        root_dir=folder.root,
+        toolchain=toolchain,
+        corpus=corpus,
+        time_budget=time_budget,
+        cpus=workers.cpu_plan(),
+        seed=seed,
+        check=check,
+        experimental=experimental,
+        network=network,
+        exempt_functions=exempt_functions,
+        exempt_files=exempt_files,
+        start=Policy.load(as_path(policy_path), corpus.kind, corpus.triple)
+        if policy_path
+        else None,
+        started=started,
+    )
+    if data_path:
+        _log.info("Compiler: %s", toolchain)
+    if check is None:
+        _log.info("There is no --check_command, so test the result yourself.")
+    with _on_interrupt(f"{folder.best_policy} has the best so far. The same command resumes."):
+        advise = (lambda _: None) if quiet else print_switches
+        shrinking.shrink(request, workers.pool_maker(toolchain), advise)
+    if not quiet:
+        print_summary(folder.root)
+        print_build_lines(folder.root)
+    return RunRecord.read(folder.root).best
+
+
+def train(
+    data_path: Places,
+    root_dir: Place,
+    *,
+    validation_data_path: Places = (),
+    test_data_path: Places = (),
+    time_budget: float = 600,
+    seed: int = 0,
+    clang_path: str | None = None,
+    workers: Workers = DEFAULT_WORKERS,
+    gin: Sequence[str] = (),
+    gin_files: Sequence[Place] = (),
+    quiet: bool = True,
+) -> Report | None:
+    """Trains, and returns the report of `root_dir/best_policy` if anything scored it."""
+    started, root = time.monotonic(), as_path(root_dir)
+    configure(gin_files, gin)
+    data, held_out, test = map(open_corpora, (data_path, validation_data_path, test_data_path))
+    if not data:
+        raise UserError("There is no corpus to train on. Give at least one.")
+    toolchain, cpus = toolchain_for(data, clang_path), workers.cpu_plan()
+    run = training.Run(
+        root.absolute(), toolchain, data, held_out, test, time_budget, seed, cpus, started=started
+    )
+    _log.info("Compiler: %s", toolchain)
+    with _on_interrupt("Run the same command again to resume."):
+        training.train(run, workers.pool_maker(toolchain))
+    if not quiet:
+        print_summary(root)
+        print_next_step(root)
+    return RunRecord.read(root).best
+
+
+def demo(
+    root_dir: Place = "mlcompopt-demo",
+    *,
+    time_budget: float = 180,
+    seed: int = 0,
+    workers: Workers = DEFAULT_WORKERS,
+    clang_path: str = "wheel",
+    gin: Sequence[str] = (),
+    gin_files: Sequence[Place] = (),
+    quiet: bool = True,
+) -> Report | None:
+    """Trains on the C++ libraries that come with the wheel's clang, with a quarter held out."""
+    configure(gin_files, gin)  # A wrong binding is refused before the corpus is built.
+    with Progress.counter("Building the corpus") as tick:
+        corpus, held_out = demo_corpora(find_toolchain(clang_path), tick)
+    return train(
+        corpus,
+        root_dir,
+        validation_data_path=held_out,
+        time_budget=time_budget,
+        seed=seed,
+        clang_path=clang_path,
+        workers=workers,
+        gin=gin,
+        gin_files=gin_files,
+        quiet=quiet,
+    )
+
+
+def report(root_dir: Place, *, quiet: bool = True) -> Path:
+    """Writes the report.html of a run, which may be under way, and returns its path."""
+    path = write_report(as_path(root_dir))
+    if not quiet:
+        print_summary(as_path(root_dir))
+        print(f"\nReport: {path}")
+    return path
+
+
+@contextlib.contextmanager
+def _on_interrupt(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        _log.info("%s", advice)
+        raise

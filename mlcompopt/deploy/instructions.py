@@ -1,0 +1,45 @@
+"""What to do with an export, as the command says it."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlcompopt.deploy.build_files import cmake_lines, flag_lines, has_flags
+from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind
+
+
+def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Iterator[str]:
+    path = shlex.quote(str(folder))
+    advice = {
+        "cmake": f"Add to CMakeLists.txt, after the target:\n{cmake_lines(folder)}",
+        "flags": f"Add to the build:\n{flag_lines(policy.tuning, folder)}",
+        "plugin": "Build it for the clang that your project uses:\n"
+        f"  {shlex.quote(str(folder / 'build.sh'))} CLANG",
+        "saved_model": f"Configure LLVM with:\n  -DLLVM_INLINER_MODEL_PATH={path}",
+        "tflite": "Give a clang that was built with TFLite:\n"
+        f"  -mllvm -enable-ml-inliner=development -mllvm -ml-inliner-model-under-training={path}",
+    }
+    trained = f", made with {policy.compiler}" if policy.compiler else ""
+    tuning = policy.tuning
+    if builtin.is_named(source):
+        what = "options of the builtin policy" if form == "flags" else "builtin policy"
+        kind, target = builtin.chosen(source, Kind.NO_LTO, "")
+        yield f"Exported the {what} for a build with {kind.label}, and the target `{target}`."
+        if source.name.count(":") < 2:
+            names = f"builtin:{{{','.join(builtin.KIND_NAMES)}}}:{{{','.join(builtin.TARGETS)}}}"
+            yield f"For the one that fits your build best, name it: {names}"
+    else:
+        yield f"Exported the policy of round {policy.step}{trained}."
+    yield advice[form]
+    if form == "plugin" and tuning.has_lto:
+        plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
+        yield f"The policy decides in the link, so that is where it goes:\n  {plugin}"
+    if form == "plugin" and has_flags(tuning):
+        yield advice["flags"]
+    elif form in ("saved_model", "tflite"):
+        if policy.skips_c:
+            yield "The policy is not for C, and LLVM can't tell: turn it on for C++ files only."
+        if has_flags(tuning) or tuning.has_lto:
+            yield "This holds the network alone. The launcher and the plugin apply the rest too."

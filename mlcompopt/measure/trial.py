@@ -1,0 +1,130 @@
+"""What is asked of an evaluator, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, Self
+
+from mlcompopt.corpus import Corpus, Module
+from mlcompopt.measure.work import Plan
+from mlcompopt.measure.worker import Decisions, Episode, Exploration
+from mlcompopt.measure.worker.checking import Check
+from mlcompopt.measure.worker.survey import Survey
+from mlcompopt.pool import SharedFile
+from mlcompopt.toolchains.functions import Weight
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind
+
+NO_SURVEY = Survey.merged([])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A compile that failed, or a corpus's link, for which `module` is None."""
+
+    corpus: str
+    module: str | None
+    error: str
+
+    @classmethod
+    def of(cls, corpus: str, module: str | None, error: BaseException) -> Self:
+        return cls(corpus, module, (str(error).strip() or type(error).__name__)[:400])
+
+    @property
+    def subject(self) -> str:
+        return f"{self.corpus}/{self.module}" if self.module else f"the link of {self.corpus}"
+
+
+@dataclass(frozen=True, eq=False)
+class Object:
+    """A compiled module. Its file stays for as long as something holds this."""
+
+    file: SharedFile
+    size: int
+    key: str = ""
+    """Equal in two objects of one module only if their content is."""
+    survey: Survey = NO_SURVEY
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    """A corpus, compiled and linked. Only a program has a binary, a survey and weights."""
+
+    size: int
+    """Of the linked result, or of the objects together if they aren't `linked`."""
+    objects: Mapping[str, Object]
+    object_size: int
+    policy: Policy | None = None
+    linked: bool = True
+    binary: SharedFile | None = None
+    overflow: Mapping[str, int] = field(default_factory=dict)
+    survey: Survey = NO_SURVEY
+    """Of the step that makes machine code, over all modules."""
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+
+    def bytes_of(self, symbol: str) -> float:
+        weight = self.weights.get(symbol)
+        return weight.size / weight.copies if weight else 0.0
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A change to a program's own flags, as its owner might make. No policy holds one."""
+
+    kind: Kind | None = None
+    compile_flags: tuple[str, ...] = ()
+    link_flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A corpus, by its path, under a policy. With nothing else given, it is the baseline."""
+
+    corpus: Path
+    policy: Policy | None = None
+    threshold: int | None = None
+    """Without a policy, the `-inline-threshold` of the compiler's own heuristic."""
+    modules: Sequence[Module] | None = None
+    """Only these are compiled. A program's other objects stay as they were extracted."""
+    linked: bool = True
+    fallback: Build | None = None
+    """In a corpus without a program, a module or a link that fails counts as it does here."""
+    variant: Variant | None = None
+    check: Check | None = None
+    """A test that the program must pass."""
+    trace: Exploration | None = None
+    """Asks for the inliner's decisions in place of a build: in the one module, or the LTO link.
+
+    With a policy that gives an episode, in which the exploration overrules some of them.
+    """
+
+
+@dataclass(eq=False)
+class Measurement:
+    """What came of a trial."""
+
+    build: Build | None = None
+    failures: list[Problem] = field(default_factory=list)
+    timed_out: bool = False
+    """Whether a trace failed by running for too long."""
+    decisions: Decisions | None = None
+    episode: Episode | None = None
+    cpu_seconds: float = 0.0
+    reused: int = 0
+    """The modules whose recorded decisions showed that they needed no compile."""
+    check_seconds: float | None = None
+
+
+class Evaluator(Protocol):
+    """Measures one corpus. It caches by content, and reruns only the steps that changed."""
+
+    @property
+    def corpus(self) -> Corpus: ...
+
+    def measure(self, trial: Trial) -> Plan[Measurement]:
+        """An `Executor` carries the plan out. Several threads may each have plans under way."""
+        ...
+
+    def fingerprint(self, baseline: Build) -> str:
+        """Stands for the modules, commands and tools. Sizes compare only where it is equal."""
+        ...

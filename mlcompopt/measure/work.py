@@ -1,0 +1,150 @@
+"""Runs the plans of many trials side by side, so that together they keep the pool busy.
+
+A plan is a generator. It yields the work that it needs next, such as all of a build's compiles, and
+is sent the results. The work of all plans goes to the pool as one batch, the longest first.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from mlcompopt.measure.worker import Compiler
+from mlcompopt.pool import Call, Worker
+from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.faults import RunTasks, Task
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+OnProgress = Callable[[int, int], object]
+"""Takes the number of compiles done, and their total."""
+
+
+class OutOfTimeError(Exception):
+    """The deadline came before all plans had ended."""
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One call of a worker."""
+
+    start: Task[Any]
+    keep: Callable[[Call[Any]], Any] = lambda call: call
+    """Makes the result as soon as the call has settled, so that large ones can go to disk."""
+    cost: int = 0
+    """For a compile, a guess at its length."""
+    key: Hashable = None
+    """Work of one batch that has the same key is done once."""
+    minds_pauses: bool = False
+    """If it fails after a pause, as a test with a time limit may, it is run again unpaused."""
+
+
+Plan = Generator[Sequence[Work], list[Any], T]
+
+
+def task(
+    method: Callable[Concatenate[Compiler, P], T], /, *args: P.args, **kwargs: P.kwargs
+) -> Task[T]:
+    """A call that the scheduler gives to whichever worker is free."""
+    return lambda worker: worker.submit(method, *args, **kwargs)
+
+
+class Executor:
+    """For one thread. A call that a plan sees can have failed only by its own input's fault."""
+
+    def __init__(self, run: RunTasks, run_unpaused: RunTasks | None = None) -> None:
+        self.progress: OnProgress | None = None
+        self._run, self._run_unpaused = run, run_unpaused
+        self.expect(0)
+        self.reset_seconds()
+
+    def expect(self, compiles: int) -> None:
+        """Starts the progress anew. Its total grows if the plans ask for more."""
+        self._done, self._total = 0, compiles
+
+    def reset_seconds(self) -> None:
+        self.active_seconds = self.paused_seconds = self.cpu_seconds = 0.0
+
+    def carry_out(self, plans: Sequence[Plan[T]], deadline: float = math.inf) -> list[T]:
+        """Raises `OutOfTimeError` as soon as `time.monotonic()` passes `deadline`."""
+        results: dict[int, T] = {}
+        replies: dict[int, Any] = dict.fromkeys(range(len(plans)))
+        with contextlib.ExitStack() as stack:
+            for plan in plans:
+                stack.callback(plan.close)
+            while replies:
+                wanted = {}
+                for number, reply in replies.items():
+                    try:
+                        wanted[number] = plans[number].send(reply)
+                    except StopIteration as end:
+                        results[number] = end.value
+                distinct = {w.key or w: w for works in wanted.values() for w in works}
+                done = self._do(sorted(distinct.values(), key=lambda w: -w.cost), deadline)
+                replies = {n: [done[w.key or w] for w in works] for n, works in wanted.items()}
+        return [results[number] for number in range(len(plans))]
+
+    def _do(self, works: Sequence[Work], deadline: float) -> dict[Hashable, Any]:
+        self._total = max(self._total, self._done + sum(bool(work.cost) for work in works))
+        done: dict[Hashable, Any] = {}
+        again = []
+        for work, call in self._settle(self._run, works, deadline):
+            done[work.key or work] = work.keep(call)
+            if work.minds_pauses and call.exception() and call.timing.paused_seconds:
+                again.append(work)
+            self._done += bool(work.cost)
+            if progress := self.progress:
+                progress(self._done, self._total)
+        if self._run_unpaused:
+            calls = self._settle(self._run_unpaused, again, deadline)
+            done |= {work.key or work: work.keep(call) for work, call in calls}
+        return done
+
+    def _settle(
+        self, run: RunTasks, works: Sequence[Work], deadline: float
+    ) -> Iterator[tuple[Work, Call[Any]]]:
+        with _cancelling_at(deadline) as watched:
+            tasks = [watched(work.start) for work in works]
+            with contextlib.closing(faults.settle(run, tasks)) as calls:
+                for index, call in calls:
+                    self.active_seconds += call.timing.running_seconds
+                    self.paused_seconds += call.timing.paused_seconds
+                    self.cpu_seconds += call.timing.cpu_seconds
+                    yield works[index], call
+
+
+@contextlib.contextmanager
+def _cancelling_at(deadline: float) -> Iterator[Callable[[Task[Any]], Task[Any]]]:
+    """Yields a wrapper for tasks, whose calls are cancelled once the deadline has passed."""
+    running: set[Call[Any]] = set()
+
+    def cancel() -> None:
+        for call in list(running):
+            call.cancel()
+
+    def watched(inner: Task[Any]) -> Task[Any]:
+        def start(worker: Worker) -> Call[Any]:
+            running.add(call := inner(worker))
+            call.add_done_callback(running.discard)
+            if time.monotonic() >= deadline:  # After `add`, or the timer might just miss it.
+                call.cancel()
+            return call
+
+        return start
+
+    timer = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), cancel)
+    try:
+        if deadline < math.inf:
+            timer.start()
+        yield watched
+    except CancelledError:
+        if time.monotonic() < deadline:
+            raise
+        raise OutOfTimeError from None
+    finally:
+        timer.cancel()

@@ -1,0 +1,184 @@
+"""The policy-gradient optimizer, with its two kinds of round: the warm start and an update."""
+
+import ctypes
+import dataclasses
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlcompopt.corpus import Corpus
+from mlcompopt.measure.objective import reduction
+from mlcompopt.measure.report import Report
+from mlcompopt.optimizers.gradient.checkpoint import Checkpoint, Manifest
+from mlcompopt.optimizers.gradient.collector import Collector
+from mlcompopt.optimizers.gradient.failures import Failures
+from mlcompopt.optimizers.gradient.languages import select_modules
+from mlcompopt.optimizers.gradient.learner import Learner
+from mlcompopt.optimizers.gradient.links import in_link
+from mlcompopt.optimizers.gradient.replay import Replay
+from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
+from mlcompopt.optimizers.gradient.sharing import Sharing
+from mlcompopt.optimizers.gradient.teacher import teacher_logits
+from mlcompopt.optimizers.gradient.warm_start import Demonstrator, best_threshold
+from mlcompopt.optimizers.protocol import Budget, InRounds, Round, Steps, Stop
+from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy_file import StoredTuning
+from mlcompopt.toolchains.tuning import Tuning
+
+_log = logging.getLogger(__name__)
+
+
+class PolicyGradient(InRounds):
+    """An `Optimizer`. Nothing that it learns depends on timing, on the workers or on validation."""
+
+    def __init__(
+        self,
+        corpora: Sequence[Corpus],
+        toolchain: Clang,
+        budget: Budget,
+        seed: int,
+        settings: tuple[WarmStart, Collection, Learning],
+    ) -> None:
+        self._corpora, self._toolchain, self._budget, self._seed = corpora, toolchain, budget, seed
+        self._warm_start, self._collection, self._learning = settings
+        self._learner = Learner(self._learning, toolchain, seed)
+        self._data = select_modules(corpora, self._learning.skip_c)
+        self._failures = Failures()
+        for module, error in self._data.unreadable.items():
+            self._failures.add(module, error)
+        self._collector = Collector(self._collection, self._data, self._failures, seed)
+        width, window = len(toolchain.features), self._learning.window
+        self._replay = Replay(width, window, Sharing.count(self._data), self._learning.sharing)
+        self._origin = f"{toolchain.identity} {self._collector.fingerprint}"
+        self.tuning = Tuning(self._data.kind, pipeline=self._data.kind.network_pipeline)
+        """What the network works beside. It may be changed between rounds."""
+        self._taken: Tuning | None = None
+        self._step = self._compiles = 0
+        self._thresholds: dict[int, float] = {}
+        self._best: Policy | None = None
+
+    def best(self) -> Policy | None:
+        """The latest snapshot. Validation knows whether an earlier one was better."""
+        return self._best
+
+    def review(self, report: Report) -> bool:
+        return False
+
+    def facts(self) -> Mapping[str, Any]:
+        return {
+            "corpora": [corpus.name for corpus in self._corpora],
+            "seed": self._seed,
+            "threshold": best_threshold(self._thresholds),
+            "thresholds": self._thresholds,
+        }
+
+    def _round(self) -> Steps[Round | Stop]:
+        if self._best is not None:
+            if self._collection.rounds is not None and self._step >= self._collection.rounds:
+                return Stop("rounds")
+            if self._budget.left <= 0:
+                return Stop("time budget")
+        return (yield from self.train())
+
+    def train(self) -> Steps[Round]:
+        """One round. If it runs out of time, nothing has been learnt."""
+        metrics = yield from (self._update() if self._best else self._start())
+        self._best = self._snapshot()
+        return Round(self._step, self._compiles, metrics)
+
+    def _snapshot(self) -> Policy:
+        policy = self._learner.policy(self._step, self._data.mostly_c)
+        return dataclasses.replace(policy, skips_c=self._data.skips_c, tuning=self.tuning)
+
+    def _start(self) -> Steps[Mapping[str, float | None]]:
+        rival, data = self._builtin(), self._data
+        # TensorFlow takes seconds to load, which the workers needn't wait for.
+        demonstrator = Demonstrator(
+            self._warm_start, self._failures, rival, lambda: self._learner.network
+        )
+        shown = yield from demonstrator.record(data, self._seed)
+        self._thresholds, self._compiles = shown.reductions, shown.compiles
+        bonus = 0 if data.mostly_c or in_link(self._corpora) else self._warm_start.last_call_bonus
+        examples = teacher_logits(shown.decisions, bonus)
+        if rival and shown.rival_wins:
+            _log.info("Starting from the builtin policy, which beats every threshold here.")
+            passes = rival.tuning.pipeline or self.tuning.pipeline
+            self.tuning = self._taken = rival.tuning._replace(pipeline=passes)
+            # Its network may not be meant for all of this code.
+            if rival.skips_c <= data.skips_c and self._learner.adopt(rival, examples[0]):
+                return {}
+        return self._learner.imitate(*examples)
+
+    def _builtin(self) -> Policy | None:
+        """For a corpus without a link, the network alone: there no binary vouches for options."""
+        if not self._warm_start.builtin:
+            return None
+        policy = self._toolchain.builtin(self._data.kind, self._corpora[0].triple)
+        if not set(policy.features) <= set(self._toolchain.features):
+            return None
+        if not all(corpus.program for corpus in self._corpora):
+            return dataclasses.replace(policy, tuning=self.tuning)
+        return policy
+
+    def _update(self) -> Steps[Mapping[str, float | None]]:
+        started, deadline = time.monotonic(), self._budget.deadline
+        collected = yield from self._collector.collect(self._snapshot(), self._step, deadline)
+        updating = time.monotonic()
+        self._replay.add(collected.flips)
+        metrics = self._learner.update(*self._replay.examples(), self._step + 1)
+        _return_free_memory()
+        self._step += 1
+        self._compiles += collected.compiles
+        before, after = collected.default_size, collected.greedy_size
+        return {
+            "failed": collected.failed,
+            "reduction": reduction(before, after) if before else None,
+            "flips": sum(len(flips.actions) for flips in collected.flips),
+            **metrics,
+            "collect_seconds": updating - started,
+            "update_seconds": time.monotonic() - updating,
+        }
+
+    def state(self) -> Checkpoint:
+        manifest = Manifest(
+            step=self._step,
+            compiles=self._compiles,
+            elapsed_seconds=self._budget.elapsed_seconds,
+            features=list(self._learner.features),
+            hidden_layers=list(self._learning.hidden_layers),
+            thresholds=self._thresholds,
+            origin=self._origin,
+            tuning=StoredTuning.of(self._taken) if self._taken else None,
+        )
+        parts = {
+            "learner": self._learner.state(),
+            "collector": self._collector.state(),
+            "replay": self._replay.state(),
+        }
+        return Checkpoint(manifest, parts)
+
+    def restore(self, state: Checkpoint) -> None:
+        manifest = state.manifest
+        state.check_fits(list(self._learner.features), list(self._learning.hidden_layers))
+        _log.info("Resuming after round %d", manifest.step)
+        self._step, self._compiles = manifest.step, manifest.compiles
+        self._thresholds = manifest.thresholds
+        if manifest.tuning and manifest.tuning.build == self.tuning.build:
+            self.tuning = self._taken = manifest.tuning.tuning()
+        self._learner.restore(state.parts["learner"])
+        if manifest.origin == self._origin and self._collector.restore(state.parts["collector"]):
+            self._replay.restore(state.parts["replay"])
+        else:
+            _log.warning(
+                "The compiler, the training modules or their commands have changed since the last "
+                "round. The network is kept, and its examples are collected afresh."
+            )
+        self._best = self._snapshot()
+
+
+def _return_free_memory() -> None:
+    """glibc would keep an update's working arrays, which grow with the window, for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,46 @@
+"""A toolchain's catalogue as changes that the search can make."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from mlcompopt.optimizers.search.choices import PIPELINE, Change, name_of
+from mlcompopt.toolchains.protocols import Catalogue
+
+
+@dataclass(frozen=True)
+class Move:
+    name: str
+    change: Change
+    prior_gain: float
+    """As a share of the program."""
+    slows: bool = False
+    """Whether builds take much longer with it."""
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.change) == 1
+
+
+def moves_of(catalogue: Catalogue, more: Mapping[str, float]) -> list[Move]:
+    """`more` has further options, each with the percent that it may save."""
+
+    def move(sort: str, options: Collection[str], percent: float) -> Move:
+        change: Change = {(sort, name_of(option)): option for option in options}
+        slows = any(option in catalogue.slow for option in options)
+        return Move(" ".join([sort, *change.values()]), change, percent / 100, slows)
+
+    options = dict(catalogue.options)
+    options.update({(option,): percent for option, percent in more.items()})
+    return [
+        *(move("option", *each) for each in options.items()),
+        *(
+            Move(p, {PIPELINE: p}, n / 100, p in catalogue.slow)
+            for p, n in catalogue.pipelines.items()
+        ),
+        *(move("prelink", *each) for each in catalogue.prelink_options.items()),
+    ]
+
+
+def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:
+    """The other values of the same option."""
+    return (other.name for other in moves if other.change.keys() == move.change.keys())

@@ -1,0 +1,53 @@
+"""How the search spends its budget: by the clock, or by rounds, when nothing depends on timing."""
+
+import math
+import time
+
+from mlcompopt.measure.trial import Build, Measurement
+from mlcompopt.optimizers.protocol import Budget
+
+_LATE_SHARE = 0.25
+_BYTES_PER_SECOND = 500_000
+"""Of bitcode, through a typical compiler."""
+_LTO_LINK_SHARE, _LINK_SHARE = 0.6, 0.02
+"""What the link takes of a whole build's time, with LTO and without."""
+
+
+class Pace:
+    """With `rounds`, a build's cost is worked out from what it compiles, and isn't measured."""
+
+    def __init__(
+        self, budget: Budget, rounds: int | None, costs: dict[str, int], lto: bool
+    ) -> None:
+        self.budget, self.rounds, self._costs = budget, rounds, costs
+        self._link_share = _LTO_LINK_SHARE if lto else _LINK_SHARE
+        self._done, self._round_seconds = 0, 0.0
+
+    def seconds(self, measurement: Measurement, before: Build | None = None) -> float:
+        """The CPU time that a build took, when `before` was at hand."""
+        if self.rounds is None:
+            return measurement.cpu_seconds
+        old, new = (build.objects if build else {} for build in (before, measurement.build))
+        same = {name for name in old.keys() & new.keys() if old[name].key == new[name].key}
+        compiled = sum(cost for name, cost in self._costs.items() if name not in same)
+        linked = self._link_share * sum(self._costs.values())
+        return (linked + (1 - self._link_share) * compiled) / _BYTES_PER_SECOND
+
+    def count_round(self, started: float) -> None:
+        self._done += 1
+        longest = 3 * self._round_seconds or math.inf  # One slow round says little of the next.
+        self._round_seconds = (self._round_seconds + min(time.monotonic() - started, longest)) / 2
+
+    @property
+    def has_rounds_left(self) -> bool:
+        return self.rounds is None or self._done < self.rounds
+
+    @property
+    def is_early(self) -> bool:
+        """Until the last quarter, choices that slow every later build are put off."""
+        if self.rounds is not None:
+            return self._done < (1 - _LATE_SHARE) * self.rounds
+        return self.budget.left > _LATE_SHARE * self.budget.seconds
+
+    def has_time_for(self, rounds: float) -> bool:
+        return self.budget.left > rounds * self._round_seconds

@@ -1,0 +1,42 @@
+"""Scores one policy at once, with no loop around it."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlcompopt.corpus import Corpus
+from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.overlap import HeldOut
+from mlcompopt.measure.report import Report
+from mlcompopt.measure.scoring import Scorer, mismatch
+from mlcompopt.measure.work import Executor, OnProgress
+from mlcompopt.pool import WorkerPool
+from mlcompopt.run.lending import Scheduler
+from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.policy import Policy
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    pool: WorkerPool,
+    toolchain: Clang,
+    corpora: Sequence[Corpus],
+    policy: Policy,
+    *,
+    threshold: int | None = None,
+    training_corpora: Sequence[Corpus] = (),
+    progress: OnProgress | None = None,
+) -> Report:
+    """Scores one policy, with all of a pool of `Compiler` workers."""
+    policy.columns(toolchain.features)
+    policy, warning = toolchain.adapt(policy)
+    for sentence in filter(None, [warning, *(mismatch(policy.tuning, each) for each in corpora)]):
+        _log.warning("%s", sentence)
+    held_out = HeldOut(corpora, training_corpora)
+    executor = Executor(Scheduler(pool, None).run)
+    executor.progress = progress
+    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as folder:
+        scorer = Scorer(executor, toolchain, held_out, Objective(), Path(folder), Path(folder))
+        return scorer.score(policy, threshold)

@@ -1,0 +1,81 @@
+"""What `extract` and `check` say of a corpus, on standard output."""
+
+import logging
+from pathlib import Path
+
+from mlcompopt.corpus.check import Verdict
+from mlcompopt.corpus.command import SIZE_LEVELS
+from mlcompopt.corpus.extract import RECORD, Extraction
+from mlcompopt.corpus.inspection import Flaw
+from mlcompopt.corpus.rebuild import Rebuilt
+
+_SHOWN = 10
+
+_log = logging.getLogger(__name__)
+
+
+def print_extraction(result: Extraction, output_dir: Path, has_other_flags: bool) -> None:
+    for skipped in result.skipped[:_SHOWN]:
+        print(f"Skipped {skipped.file}: {skipped.reason}")
+    if len(result.skipped) > _SHOWN:
+        where = f"; {output_dir / RECORD} has them all" * bool(result.modules)
+        print(f"Skipped {len(result.skipped) - _SHOWN:,} more{where}.")
+    if not result.modules:
+        return
+    _warn(result)
+    entries = result.modules + len(result.skipped)
+    print(f"Extracted {result.modules:,} of {entries:,} entries to {output_dir}")
+    if result.program:
+        _compare(result.program, has_other_flags or bool(result.dropped_flags))
+
+
+def print_verdict(verdict: Verdict, modules: int, examples: int) -> None:
+    for flaw in Flaw:
+        if found := [finding for finding in verdict.findings if finding.flaw is flaw]:
+            title, advice = flaw.value
+            print(f"{'error' if flaw.is_fatal else 'note'}: {title} ({len(found):,}). {advice}")
+            for finding in found[:examples]:
+                detail = finding.detail.partition("\n")[0]
+                print(f"  {finding.module}: {detail}" if detail else f"  {finding.module}")
+            if len(found) > examples > 0:
+                print(f"  and {len(found) - examples:,} more; --examples shows them")
+    print(
+        f"{verdict.usable:,} of {modules:,} modules can be trained on, "
+        f"with {verdict.decisions:,} inlining decisions."
+    )
+
+
+def _warn(result: Extraction) -> None:
+    if result.dropped_flags:
+        _log.warning("Left out flags that this clang lacks: %s", " ".join(result.dropped_flags))
+    if result.translated_flags:
+        pairs = (f"{old} as {new}" for old, new in result.translated_flags.items())
+        _log.warning("Gave clang %s", ", ".join(pairs))
+    others = {level: n for level, n in result.levels.items() if level not in SIZE_LEVELS}
+    if others:
+        _log.warning(
+            "The build isn't optimised for size: %s. Build at -Oz or -Os, or pass --opt_level=Oz.",
+            ", ".join(f"{n:,} of {result.modules:,} at {level}" for level, n in others.items()),
+        )
+
+
+def _compare(program: Rebuilt, has_other_flags: bool) -> None:
+
+    size, own = program.size, program.own_size
+    said = f"Rebuilt {program.name} ({program.kind.label}): {size:,} bytes of text and data"
+    print(said + (", the same as yours." if size == own else "."))
+    for region, excess in program.overflow.items():
+        print(f"It overflows {region} by {excess:,} bytes, so it is measured with more room there.")
+    if own is None and not program.overflow:
+        _log.warning("There is no %s of your own to compare it with.", program.name)
+    elif own and size != own:
+        causes = [*program.differences]
+        causes += ["this one has other flags"] * has_other_flags
+        _log.warning(
+            "That is %s bytes (%s) %s than your own %s, %s. All figures are this build's.",
+            f"{abs(size - own):,}",
+            f"{abs(size - own) / own:.2%}",
+            "larger" if size > own else "smaller",
+            program.name,
+            f"since {'; '.join(causes)}" if causes else "which may be out of date",
+        )

@@ -1,0 +1,48 @@
+"""What the rest of the package asks of a compiler, whichever it is."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The choices for a whole program, each with the percent that it usually saves."""
+
+    options: Mapping[tuple[str, ...], float]
+    """For the step that makes machine code. Those in one tuple are tried together."""
+    experimental: Mapping[str, float] = field(default_factory=dict)
+    """Options that may break a program."""
+    pipelines: Mapping[str, float] = field(default_factory=dict)
+    """Passes for an LTO link."""
+    prelink_options: Mapping[tuple[str, ...], float] = field(default_factory=dict)
+    """For the compiles of an LTO build."""
+    slow: Collection[str] = ()
+    """The options and pipelines under which a build takes much longer."""
+
+
+class Toolchain(Protocol):
+    """A policy's `Tuning` says how it changes each step's command."""
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def identity(self) -> str:
+        """Differs between compilers whose sizes can't be compared."""
+        ...
+
+    def catalogue(self, kind: Kind, triple: str) -> Catalogue:
+        """Which choices exist for this kind of build and this target."""
+        ...
+
+    def adapt(self, policy: Policy) -> tuple[Policy, str]:
+        """The policy less what this compiler lacks, and a warning if it was made with another."""
+        ...
+
+    def builtin(self, kind: Kind, triple: str) -> Policy | None:
+        """The policy that ships for this build, if there is one."""
+        ...
