@@ -24,6 +24,11 @@ class _Section(NamedTuple):
     info: int
 
     @property
+    def is_stored(self) -> bool:
+        """Whether the program has it in memory, and the file has its content."""
+        return bool(self.flags & _ALLOC) and self.kind != _NOBITS
+
+    @property
     def is_text(self) -> bool:
         return bool(self.flags & _ALLOC and (self.flags & EXECUTE or not self.flags & _WRITE))
 

@@ -1,0 +1,117 @@
+"""All that the guards need to know of one linked file."""
+
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from mlcompopt.toolchains.binary import linkage
+from mlcompopt.toolchains.binary.graph import Node, call_graph, isa_of
+from mlcompopt.toolchains.elf import Elf
+
+_ORDINARY_CODE = re.compile(r"\.(text(\..*)?|init|fini|i?plt(\..*)?)")
+_NEARBY = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """It can be pickled."""
+
+    isa: str
+    """Empty if the machine's instructions aren't known, and so neither are the calls."""
+    word: int
+    nodes: Sequence[Node]
+    ordinary_sections: frozenset[str]
+    """Where code goes that nothing has placed."""
+    exported: frozenset[str]
+    """Less templates and inline functions, which any build may or may not emit."""
+    undefined: frozenset[str]
+    """The symbols that nothing is known to provide."""
+    hardening: frozenset[str]
+
+    @classmethod
+    def of(cls, binary: bytes) -> Self:
+        elf = Elf(binary)
+        symbols, dynamic = elf.symbols(), linkage.dynamic_symbols(elf)
+        nodes = call_graph(elf, symbols, dynamic)
+        # A dynamic executable's link has found all that it needs, and exports data for libraries.
+        is_executable = bool(elf.content(".interp"))
+        exported = {
+            each.name
+            for each in dynamic
+            if each.defined
+            and (each.info >> 4 == 1 or not each.name.startswith("_Z"))
+            and (each.info & 15 == linkage.FUNCTION or not is_executable)
+        }
+        needed = {s.name.partition("@")[0] for s in symbols if not s.section and s.info >> 4 == 1}
+        needed -= {each.name for each in dynamic if each.versioned or is_executable}
+        return cls(
+            isa_of(elf),
+            8 if elf.wide else 4,
+            nodes,
+            _ordinary_sections(elf, nodes),
+            frozenset(exported),
+            frozenset(needed),
+            linkage.declared_hardening(elf),
+        )
+
+    @functools.cached_property
+    def by_name(self) -> Mapping[str, list[int]]:
+        """The nodes that have each of the `keys`."""
+        found = defaultdict(list)
+        for number, own in enumerate(self.keys):
+            for key in own:
+                found[key].append(number)
+        return dict(found)
+
+    @functools.cached_property
+    def keys(self) -> Sequence[frozenset[str]]:
+        """For each node, the names by which another build knows it.
+
+        They lack the suffixes of clones and renamed statics, which change from build to build.
+        """
+        return [
+            frozenset(stem(name) + "@plt" * (not node.section) for name in node.names)
+            for node in self.nodes
+        ]
+
+    @functools.cached_property
+    def users(self) -> Sequence[list[int]]:
+        found: list[list[int]] = [[] for _ in self.nodes]
+        for number, node in enumerate(self.nodes):
+            for target in node.uses:
+                found[target].append(number)
+        return found
+
+    def place(self, number: int) -> str:
+        """The section that a function was placed in, or the empty string."""
+        section = self.nodes[number].section
+        return "" if section in self.ordinary_sections else section
+
+
+def stem(symbol: str) -> str:
+    return symbol[0:1] + symbol[1:].partition(".")[0]
+
+
+def _ordinary_sections(elf: Elf, nodes: Sequence[Node]) -> frozenset[str]:
+    """`.text`, or else the section with the most code, and their kin that lie beside it."""
+    sizes: defaultdict[str, int] = defaultdict(int)
+    for node in nodes:
+        sizes[node.section] += len(node.code)
+    main = ".text" if ".text" in sizes else max(sizes, key=sizes.__getitem__, default="")
+    titled = ((os.fsdecode(elf.string(elf.names, each.name)), each) for each in elf.sections)
+    kin = sorted(
+        (each.address, each.size, title)
+        for title, each in titled
+        if title == main or _ORDINARY_CODE.fullmatch(title)
+    )
+    runs: list[set[str]] = []
+    end = -_NEARBY
+    for address, size, title in kin:
+        runs += [set()] * (address - end >= _NEARBY)
+        runs[-1].add(title)
+        end = address + size
+    return frozenset(next((run for run in runs if main in run), ()))

@@ -1,0 +1,180 @@
+"""The functions of a linked file, and which of them calls which."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mlcompopt.toolchains.binary import branches, frames, linkage
+from mlcompopt.toolchains.binary.branches import POINTER, Matches, Numbers, Use
+from mlcompopt.toolchains.elf import ARM, EXECUTE, Elf, Symbol
+
+_ISAS = {linkage.X86: "x86", linkage.X86_64: "x86-64", linkage.AARCH64: "aarch64", ARM: "arm"}
+_VENEER = re.compile(r"__\w+?Thunk_(.*)|__(.+)_(?:veneer|from_arm|from_thumb)")
+_OUTLINED = re.compile(r"OUTLINED_FUNCTION_|outlined_ir_func_|__riscv_(save|restore)_")
+_HOLDS_NO_POINTERS = (".eh_frame", ".ARM.ex", ".dynsym", ".gnu", ".hash", ".gcc_except", ".note")
+_LONGEST_PROLOGUE, _LONGEST_INSTRUCTION = 1024, 15
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A function, or an entry of the PLT. The link may have folded several functions into one."""
+
+    names: tuple[str, ...]
+    """Empty for an outliner's function, whose name means nothing in another build."""
+    section: str = ""
+    """Empty for an entry of the PLT."""
+    start: int = 0
+    code: bytes = b""
+    isa: str = ""
+    weak: bool = False
+    prologue: int = _LONGEST_PROLOGUE
+    """The offset of its first call."""
+    uses: Counter[int] = field(default_factory=Counter)
+    """How often it calls each node, jumps to it or loads its address."""
+    calls: set[int] = field(default_factory=set)
+    """The nodes that return to it. `POINTER` stands for a call through a pointer."""
+    jumps: set[int] = field(default_factory=set)
+    address_taken: bool = False
+    _frame: int | None = None
+
+    @property
+    def frame(self) -> int:
+        """Its bytes of stack."""
+        if self._frame is None:
+            known = self.isa and self.code
+            arguments = self.code, self.prologue, self.isa, self.start & 3
+            self._frame = frames.frame_size(*arguments) if known else 0
+        return self._frame
+
+
+def isa_of(elf: Elf) -> str:
+    """Empty for a machine whose instructions aren't known."""
+    if elf.machine == linkage.RISCV:
+        return "riscv64" if elf.wide else "riscv32"
+    return _ISAS.get(elf.machine, "")
+
+
+def call_graph(elf: Elf, symbols: list[Symbol], dynamic: list[linkage.Dynamic]) -> list[Node]:
+    """Nodes go by their place in the list. A call through a veneer counts as a direct one."""
+    nodes = _functions(elf, symbols)
+    functions = len(nodes)
+    leads_to = {node.start: number for number, node in enumerate(nodes)}
+    named = {name: number for number, node in enumerate(nodes) for name in node.names}
+    for node in nodes:
+        if node.names and (veneer := _VENEER.fullmatch(node.names[0])):
+            literal = int.from_bytes(node.code[-8 if elf.wide else -4 :], "little") & ~1
+            target = named.get(veneer[1] or veneer[2], leads_to.get(literal or node.start))
+            node.names = ()
+            if target is not None:
+                leads_to[node.start], node.code = target, b""
+    indirect = {s.value: s.name for s in symbols if s.info & 15 == linkage.INDIRECT_FUNCTION}
+    entries: dict[str, int] = {}
+    for address, name in linkage.table_entries(elf, dynamic, indirect).items():
+        if name not in entries:
+            entries[name] = len(nodes)
+            nodes.append(Node((name,), jumps={named[name]} if name in named else set()))
+        leads_to[address] = entries[name]
+    if not functions:
+        return nodes
+
+    starts = np.array([node.start for node in nodes[:functions]], np.uint64).view(np.int64)
+    ends = starts + [len(node.code) for node in nodes[:functions]]
+    known = np.array([*leads_to], np.uint64).view(np.int64)
+    leads_to = dict(zip(known.tolist(), leads_to.values(), strict=True)) | {POINTER: POINTER}
+    known = np.sort(np.append(known, POINTER))
+    order = np.argsort(starts)
+    for use, sites, targets, isa in _matches(elf, starts):
+        hit = known[np.searchsorted(known, targets).clip(max=len(known) - 1)] == targets
+        sites, targets = sites[hit], targets[hit]
+        owners = order[np.searchsorted(starts[order], sites, "right") - 1]
+        inside = (starts[owners] <= sites) & (sites < ends[owners])
+        rows = (each.tolist() for each in (owners, inside, sites - starts[owners], targets))
+        for owner, is_inside, offset, address in zip(*rows, strict=True):
+            target = leads_to[address]
+            if use is Use.ADDRESS and target != POINTER:
+                nodes[target].address_taken = True
+            if is_inside and isa in ("", nodes[owner].isa):
+                _record(nodes, owner, offset, use, target)
+    return nodes
+
+
+def _record(nodes: list[Node], owner: int, offset: int, use: Use, target: int) -> None:
+    node = nodes[owner]
+    if use is Use.SHORT_JUMP:
+        decoded = frames.instructions(node.code[: offset + _LONGEST_INSTRUCTION], node.isa)
+        if target == owner or not any(each[:2] == (offset, 2) for each in decoded):
+            return
+    if target != POINTER:
+        node.uses[target] += 1
+    if use is Use.CALL:
+        node.calls.add(target)
+        if target != POINTER and nodes[target].names:
+            node.prologue = min(node.prologue, offset)
+    elif use is not Use.ADDRESS:
+        node.jumps.add(target)
+
+
+def _functions(elf: Elf, symbols: list[Symbol]) -> list[Node]:
+    titles = [os.fsdecode(elf.string(elf.names, section.name)) for section in elf.sections]
+    at: dict[int, list[Symbol]] = {}
+    for symbol in symbols:
+        if symbol.info & 15 == linkage.FUNCTION and 0 < symbol.section < len(titles):
+            at.setdefault(elf.start_of(symbol), []).append(symbol)
+    nodes, starts, isa = [], sorted(at), isa_of(elf)
+    for start, following in zip(starts, [*starts[1:], 1 << 64], strict=False):
+        aliases = at[start]
+        section = elf.sections[aliases[0].section]
+        # Functions in assembly often state no size.
+        size = max(each.size for each in aliases) or following - start
+        size = min(size, section.address + section.size - start)
+        place = section.offset + start - section.address
+        nodes.append(
+            Node(
+                tuple(each.name for each in aliases if not _OUTLINED.match(each.name)),
+                titles[aliases[0].section],
+                start,
+                elf.data[place : place + size],
+                "thumb" if start != aliases[0].value else isa,
+                all(each.info >> 4 == linkage.WEAK for each in aliases),
+            )
+        )
+    return nodes
+
+
+def _matches(elf: Elf, starts: Numbers) -> Iterator[tuple[Use, Numbers, Numbers, str]]:
+    """By address, each with the instruction set that it assumes. Pointers in data assume none."""
+    isa, is_movable = isa_of(elf), elf.data[16:18] in (b"\3\0", b"\0\3")
+    for section in elf.sections:
+        title = os.fsdecode(elf.string(elf.names, section.name))
+        if not section.is_stored or title.startswith(_HOLDS_NO_POINTERS):
+            continue
+        content = elf.data[section.offset : section.offset + section.size]
+        base = int(np.uint64(section.address).view(np.int64))
+        entries = starts[(base <= starts) & (starts < base + section.size)] - base
+        for own, matches in _in_code(content, base, entries, isa) if len(entries) else ():
+            for use, sites, targets, absolute in matches:
+                if not (own == "x86-64" and is_movable and absolute and use is Use.ADDRESS):
+                    yield use, sites + base, targets if absolute else targets + base, own
+        if isa == "arm" or not section.flags & EXECUTE or not is_movable:
+            width = 8 if elf.wide else 4
+            words = np.frombuffer(content, f"{elf.order}u{width}", len(content) // width)
+            at = np.flatnonzero(words)
+            yield Use.ADDRESS, base + width * at, words[at].astype(np.int64) & ~(isa == "arm"), ""
+
+
+def _in_code(
+    code: bytes, base: int, entries: Numbers, isa: str
+) -> Iterator[tuple[str, Iterator[Matches]]]:
+    if isa.startswith("x86"):
+        yield isa, branches.x86(code, base, isa == "x86-64")
+    elif isa.startswith("riscv"):
+        yield isa, branches.riscv(code, entries, isa == "riscv64")
+    elif isa == "aarch64":
+        yield isa, branches.aarch64(code, base)
+    elif isa == "arm":
+        yield "arm", branches.arm(code)
+        yield "thumb", branches.thumb(code, entries)
