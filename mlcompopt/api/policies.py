@@ -1,6 +1,5 @@
 """The commands that take a stored policy."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -94,7 +93,6 @@ def export(
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     policy = Policy.load(source)
     if builtin.is_named(source) and format == "flags":
-        policy = dataclasses.replace(policy, tuning=builtin.for_heuristic(policy.tuning))
         policy = policy.without_network()
     exporting.export(policy, format, folder)
     if not quiet:

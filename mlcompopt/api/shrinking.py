@@ -36,7 +36,7 @@ from mlcompopt.pool import CpuPlan
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.loop import optimize
-from mlcompopt.toolchains import builtin, faults
+from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy, empty_policy
 
@@ -204,5 +204,4 @@ def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
 def _builtin_start(request: Shrinking) -> Choices:
     """Its options. Its network would slow every trial, so that is left to the network's lever."""
     policy = request.toolchain.builtin(request.corpus.kind, request.corpus.triple)
-    policy = dataclasses.replace(policy, tuning=builtin.for_heuristic(policy.tuning))
     return choices_of(policy.without_network())

@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from mlcompopt.deploy import scanning
 from mlcompopt.deploy.command_line import Request, for_compiler, for_linker
+from mlcompopt.toolchains.llvm import costs, traits
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy_file import StoredNetwork
 from mlcompopt.toolchains.tuning import Kind, Tuning
@@ -12,14 +15,20 @@ Wrap = Callable[[Sequence[str], list[str]], list[str]]
 _TYPE_TESTS = (b"llvm.type.test", b"llvm.public.type.test", b"llvm.type.checked.load")
 
 
+class Applied(NamedTuple):
+    flags: list[str]
+    wrap: Wrap | None = None
+    """If the network is to decide, how to spell the channel's flags."""
+    has_costs: bool = False
+
+
 def apply(
     network: StoredNetwork,
     tuning: Tuning,
     argv: Sequence[str],
     request: Request,
     say: Callable[[str], None],
-) -> tuple[list[str], Wrap | None]:
-    """The flags to add, and if the network is to decide, how to spell the channel's flags."""
+) -> Applied:
     kind = request.build or (tuning.build if tuning.has_lto and tuning.build else Kind.FULL)
     if tuning.build is None:
         if kind.has_lto and not request.is_back_end:
@@ -32,32 +41,59 @@ def apply(
             f"The policy is for a build with {tuning.build.label}, and this command has "
             f"{kind.label}, so it steps aside."
         )
-        return [], None
+        return Applied([])
     tuning, warning = adapted(tuning, network.compiler, clang_of(argv))
     if warning:
         say(f"warning: {warning}")
 
-    flags, wrap = [], None
-    if request.is_back_end:
-        flags, wrap = for_compiler(argv, tuning.back_end_flags()), for_compiler
-    elif request.sources:
+    applied = Applied([])
+    if request.sources:
         # With several sources there is one set of flags, that for a file of no special name.
         source = "" if request.sources[1:] else os.path.realpath(request.sources[0])
-        flags = for_compiler(argv, tuning.compile_flags(kind, source))
-        wrap = for_compiler if tuning.decides_in_compile(kind, source) else None
-    if wrap and network.skips_c and request.is_all_c():
-        wrap = None
+        if request.is_back_end:
+            flags, decides = tuning.back_end_flags(), True
+        else:
+            flags = tuning.compile_flags(kind, source)
+            decides = tuning.decides_in_compile(kind, source)
+        decides &= bool(network.layers) and not (network.skips_c and request.is_all_c())
+        applied = _for_step(argv, flags, decides, network, for_compiler, scanning.of_compile)
     if request.links and tuning.has_lto:
         if tuning.pipeline and (
             request.needs_own_passes or any(map(_tests_types, request.objects))
         ):
             say("CFI and whole-program vtables need lld's own passes, so the policy steps aside.")
-        elif _links_with_lld(argv):
-            flags += for_linker(argv, tuning.link_flags(kind, bool(network.layers)))
-            wrap = for_linker
+        elif scanning.links_with_lld(argv):
+            flags = tuning.link_flags(kind, decides := bool(network.layers))
+            link = _for_step(argv, flags, decides, network, for_linker, scanning.of_link)
+            applied = link._replace(flags=applied.flags + link.flags)
         else:
             say("The policy decides in lld, so it steps aside in this link. Add -fuse-ld=lld.")
-    return flags, wrap if network.layers else None
+    return applied
+
+
+def _for_step(
+    argv: Sequence[str],
+    flags: list[str],
+    advised: bool,
+    network: StoredNetwork,
+    wrap: Wrap,
+    scan: Callable[[Sequence[str]], traits.Traits],
+) -> Applied:
+    if advised or traits.matter_to(flags):
+        limits = traits.stack_limits(in_link=wrap is for_linker) if network.cautious else []
+        flags, advised = traits.restricted(flags, scan(argv), advised, limits)
+    flags, table = costs.separated(flags)
+    if table:
+        flags += costs.reading(in_memory(table), table)
+    return Applied(wrap(argv, flags), wrap if advised else None, bool(table))
+
+
+def in_memory(content: bytes) -> str:
+    """The path of a file that the compiler can read, and that needs no cleaning up."""
+    descriptor = os.memfd_create("mlcompopt", 0)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return f"/proc/self/fd/{descriptor}"
 
 
 def clang_of(argv: Sequence[str]) -> Sequence[str]:
@@ -77,13 +113,3 @@ def _tests_types(name: str) -> bool:
     with content:
         has_bitcode = content[:4] in (b"BC\xc0\xde", b"!<ar")
         return has_bitcode and any(content.find(call) >= 0 for call in _TYPE_TESTS)
-
-
-def _links_with_lld(argv: Sequence[str]) -> bool:
-    from mlcompopt.base.errors import UserError
-    from mlcompopt.toolchains.driver import is_lld, planned_jobs
-
-    try:
-        return all(is_lld(job[0]) for job in planned_jobs(argv)[-1:])
-    except UserError:
-        return True  # The command fails by itself, with its own message.

@@ -1,19 +1,24 @@
 """A policy as files that a build reads by itself: response files, or one for CMake to include."""
 
+import hashlib
+import os
 import posixpath
 import shlex
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import response_file_bytes
 from mlcompopt.deploy.command_line import for_compiler, for_linker
+from mlcompopt.toolchains.llvm import costs
 from mlcompopt.toolchains.llvm.versions import majors_in
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Kind, Tuning
 
 CMAKE_FILE = "mlcompopt.cmake"
 FILE_FLAGS = "files"
+ANSWERS, COSTS = "answers.flags", "answers.csv"
 _DRIVER = ("clang",)
 
 
@@ -21,39 +26,69 @@ def has_flags(tuning: Tuning) -> bool:
     return tuning != Tuning(tuning.build)
 
 
-def write_flags(policy: Policy, folder: Path) -> None:
-    """Writes `compile.flags`, `link.flags`, and under `files/` those of sources with their own."""
+def write_flags(policy: Policy, folder: Path, home: Path, also: Sequence[str] = ()) -> None:
+    """Writes `compile.flags`, `link.flags`, and under `files/` those of sources with their own.
+
+    The files name each other by `home`, where they will be. `also` is for the deciding step.
+    """
     tuning = policy.tuning
-    (folder / "link.flags").write_text(_link_text(tuning))
-    (folder / "compile.flags").write_text(_compile_text(tuning, ""))
+    answers, table = _answers(tuning)
+    answers += [*costs.reading(str(home / COSTS), table), *also]
+    if table:
+        (folder / COSTS).write_bytes(table)
+    link = _link_options(tuning) + (answers if tuning.has_lto else [])
+    (folder / "link.flags").write_bytes(_text(for_linker(_DRIVER, link)))
+    shared = b"" if tuning.has_lto else _text(for_compiler(_DRIVER, answers))
+    (folder / "compile.flags").write_bytes(_text(_compile_options(tuning, "")) + shared)
+    if shared and tuning.file_options:
+        (folder / ANSWERS).write_bytes(shared)
+        shared = response_file_bytes([f"@{home / ANSWERS}"])
     for source in _special(tuning):
         if posixpath.normpath(source).startswith(("/", "../")):
             raise UserError(f"The policy names the file {source!r}. Make that a relative path.")
         path = folder / FILE_FLAGS / f"{source}.flags"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(_compile_text(tuning, source))
+        own = _text(_compile_options(tuning, source))
+        path.write_bytes(b"" if tuning.exempts(source) else own + shared)
 
 
 def write_cmake(policy: Policy, folder: Path) -> None:
-    import jinja2
+    """Only a build's own commands show what CMake made of its settings, so a launcher applies it.
 
+    That is `mlcompopt-cc` for a network, and otherwise a shell script that the file holds.
+    """
     tuning = policy.tuning
-    engine = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
-    )
-    engine.filters.update(literal=_literal)
-    template = resources.files("mlcompopt.deploy") / "templates" / f"{CMAKE_FILE}.jinja"
-    text = engine.from_string(template.read_text()).render(
-        kind=(tuning.build or Kind.NO_LTO).label,
-        lto=tuning.has_lto,
-        build=tuning.build or Kind.NO_LTO,
+    kind = tuning.build or Kind.NO_LTO
+    files = {"policy.json": policy.to_bytes()}
+    if not policy.layers:
+        answers, table = _answers(tuning)
+        link = _link_options(tuning)
+        script = _render(
+            "apply.sh.jinja",
+            words=shlex.join,
+            kind=kind,
+            common=_compile_options(tuning, ""),
+            files=[
+                (source, tuning.exempts(source), _compile_options(tuning, source))
+                for source in reversed(_special(tuning))
+            ],
+            pipeline=link[: bool(tuning.pipeline)],
+            link=link[bool(tuning.pipeline) :],
+            costs=costs.reading(COSTS, table)[2:],
+            noise=costs.NOISE.decode(),
+        )
+        answers = answers if kind.has_lto else for_compiler(_DRIVER, answers)
+        files = {"mlcompopt-apply": os.fsencode(script), ANSWERS: _text(answers), COSTS: table}
+    text = _render(
+        f"{CMAKE_FILE}.jinja",
+        literal=_literal,
+        kind=kind,
         majors=majors_in(policy.compiler),
-        stored=policy.to_bytes().decode() if policy.layers else "",
-        link=_link_text(tuning),
-        compile=_compile_text(tuning, ""),
-        files=[(source, _compile_text(tuning, source)) for source in _special(tuning)],
+        has_network=bool(policy.layers),
+        digest=hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16],
+        files={name: os.fsdecode(content) for name, content in files.items()},
     )
-    (folder / CMAKE_FILE).write_text(text, errors="surrogateescape")
+    (folder / CMAKE_FILE).write_bytes(os.fsencode(text))
 
 
 def cmake_lines(folder: Path) -> str:
@@ -68,33 +103,56 @@ def flag_lines(tuning: Tuning, folder: Path) -> str:
     if special := _special(tuning):
         own = f"@{folder / FILE_FLAGS}/SOURCE.flags"
         lines.append(f"  # {len(special)} of the sources take {own} in place of compile.flags.")
+    if (folder / COSTS).exists() or (folder / ANSWERS).exists():
+        lines.append("  # The files name their folder, so export them again if it moves.")
     return "\n".join(lines)
 
 
 def _special(tuning: Tuning) -> list[str]:
-    """Shorter names first, so that a longer one that also matches has the last word."""
+    """Shorter names first."""
     return sorted({*tuning.file_options, *tuning.exempt_files}, key=lambda name: (len(name), name))
 
 
-def _compile_text(tuning: Tuning, source: str) -> str:
-    return _text(for_compiler(_DRIVER, tuning.compile_flags(tuning.build or Kind.NO_LTO, source)))
+def _answers(tuning: Tuning) -> tuple[list[str], bytes]:
+    """The flags for answers and levels, and the costs that go with them."""
+    kind = tuning.build or Kind.NO_LTO
+    alone = Tuning(tuning.build, answers=tuning.answers, levels=tuning.levels)
+    return costs.separated(alone.link_flags(kind) + alone.compile_flags(kind))
 
 
-def _link_text(tuning: Tuning) -> str:
-    return _text(for_linker(_DRIVER, tuning.link_flags(tuning.build or Kind.NO_LTO)))
+def _compile_options(tuning: Tuning, source: str) -> list[str]:
+    rest = tuning._replace(answers={}, levels={})
+    return for_compiler(_DRIVER, rest.compile_flags(tuning.build or Kind.NO_LTO, source))
 
 
-def _text(words: list[str]) -> str:
+def _link_options(tuning: Tuning) -> list[str]:
+    return tuning._replace(answers={}, levels={}).link_flags(tuning.build or Kind.NO_LTO)
+
+
+def _text(words: list[str]) -> bytes:
     """A response file with each option on a line, together with the words that pass it on."""
-    text = response_file_bytes(words).decode(errors="surrogateescape")
-    for word in ("-Xclang", "-Xlinker", "-mllvm"):
-        text = text.replace(f'"{word}"\n', f"{word} ")
-    return text
+    passing = ("-Xclang", "-Xlinker", "-mllvm")
+    return b"".join(
+        f"{word} ".encode() if word in passing else response_file_bytes([word]) for word in words
+    )
+
+
+def _render(name: str, **values: object) -> str:
+    import jinja2
+
+    engine = jinja2.Environment(
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        comment_start_string="{##",
+    )
+    template = resources.files("mlcompopt.deploy") / "templates" / name
+    return engine.from_string(template.read_text()).render(**values)
 
 
 def _literal(text: str) -> str:
     """A bracket argument of CMake, in which nothing is special."""
     marks = "="
     while f"]{marks}" in text:
-        marks += "="
+        marks += marks
     return f"[{marks}[" + "\n" * ("\n" in text) + f"{text}]{marks}]"

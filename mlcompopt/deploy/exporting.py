@@ -3,11 +3,12 @@
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
-from mlcompopt.deploy.build_files import FILE_FLAGS
+from mlcompopt.deploy.build_files import ANSWERS, COSTS, FILE_FLAGS, write_cmake, write_flags
 from mlcompopt.toolchains.policy import Policy
 
 __all__ = ["FORMATS", "export"]
@@ -35,19 +36,9 @@ def export(policy: Policy, form: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
         # Made elsewhere first: a failure leaves nothing, and TensorFlow never sees an odd path.
-        if form == "plugin":
-            from mlcompopt.deploy.plugin import write_plugin as write
-        elif form == "cmake":
-            from mlcompopt.deploy.build_files import write_cmake as write
-        elif form == "flags":
-            from mlcompopt.deploy.build_files import write_flags as write
-        elif form == "saved_model":
-            from mlcompopt.deploy.tensorflow_models import write_saved_model as write
-        else:
-            from mlcompopt.deploy.tensorflow_models import write_tflite as write
-        write(policy, Path(scratch))
-        for stale in folder.glob(f"{FILE_FLAGS}/**/*.flags") if form in ("flags", "plugin") else ():
-            stale.unlink()
+        _write(policy, form, Path(scratch), folder.absolute())
+        for stale in _leftovers(form, folder, Path(scratch)):
+            stale.unlink(missing_ok=True)
         for path in sorted(Path(scratch).rglob("*")):
             target = folder / path.relative_to(scratch)
             if path.is_dir():
@@ -55,3 +46,28 @@ def export(policy: Policy, form: str, folder: Path) -> None:
             else:
                 write_atomically(target, path.read_bytes())
                 shutil.copymode(path, target)
+
+
+def _write(policy: Policy, form: str, scratch: Path, home: Path) -> None:
+    if form == "plugin":
+        from mlcompopt.deploy.plugin import write_plugin
+
+        write_plugin(policy, scratch, home)
+    elif form == "cmake":
+        write_cmake(policy, scratch)
+    elif form == "flags":
+        write_flags(policy, scratch, home)
+    else:
+        from mlcompopt.deploy.tensorflow_models import write_saved_model, write_tflite
+
+        (write_saved_model if form == "saved_model" else write_tflite)(policy, scratch)
+
+
+def _leftovers(form: str, folder: Path, scratch: Path) -> Iterator[Path]:
+    """What an earlier export left that would pass for part of this one."""
+    if form in ("flags", "plugin"):
+        yield from (folder / ANSWERS, folder / COSTS, *folder.glob(f"{FILE_FLAGS}/**/*.flags"))
+    if form == "plugin":
+        old, new = (each / "InlinerSizeModel.h" for each in (folder, scratch))
+        if old.is_file() and old.read_bytes() != new.read_bytes():
+            yield folder / "plugin.so"

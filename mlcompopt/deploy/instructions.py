@@ -36,7 +36,7 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
     if form == "plugin" and tuning.has_lto:
         plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
         yield f"The policy decides in the link, so that is where it goes:\n  {plugin}"
-    if form == "plugin" and has_flags(tuning):
+    if form == "plugin" and tuning.build:
         yield advice["flags"]
     elif form in ("saved_model", "tflite"):
         if policy.skips_c:

@@ -56,6 +56,10 @@ def _launch(argv: list[str]) -> int:
     request = command_line.read(argv)
     if not (request.sources or (setting and _is_lto_link(request))):
         return _become(argv)
+    if request.links and not request.sources:
+        from mlcompopt.deploy.scanning import kind_of_objects
+
+        request = request._replace(kind=kind_of_objects(request.objects, request.kind))
     program = command_line.real_name(argv[0])
     if builtin.is_named(setting):
         from mlcompopt.deploy.targets import triple_of
@@ -81,12 +85,18 @@ def _launch(argv: list[str]) -> int:
 
     from pathlib import Path
 
-    from mlcompopt.deploy.applying import apply, clang_of
+    from mlcompopt.base.words import response_file_bytes
+    from mlcompopt.deploy.applying import apply, clang_of, in_memory
     from mlcompopt.toolchains.policy_file import read_policy
 
     network, tuning = read_policy(Path(file))
-    flags, wrap = apply(network, tuning, argv, request, _say)
-    argv = command_line.with_flags(argv, _in_memory(flags))
+    flags, wrap, has_costs = apply(network, tuning, argv, request, _say)
+    if flags:  # Answers can be too many for a command line.
+        argv = command_line.with_flags(argv, [f"@{in_memory(response_file_bytes(flags))}"])
+    if has_costs:
+        from mlcompopt.deploy.quiet import hide_noise
+
+        argv = hide_noise(argv)
     if wrap is None:
         return _become(argv)
 
@@ -136,18 +146,6 @@ def _is_lto_link(request: command_line.Request) -> bool:
     from mlcompopt.toolchains.llvm.bitcode import is_bitcode
 
     return any(os.path.isfile(name) and is_bitcode(Path(name)) for name in request.objects)
-
-
-def _in_memory(flags: list[str]) -> list[str]:
-    """A response file that needs no cleaning up: answers can be too many for a command line."""
-    if not flags:
-        return []
-    from mlcompopt.base.words import response_file_bytes
-
-    descriptor = os.memfd_create("flags", 0)
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(response_file_bytes(flags))
-    return [f"@/proc/self/fd/{descriptor}"]
 
 
 def _say(message: str) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 import jinja2
 
 from mlcompopt.deploy.build_files import write_flags
+from mlcompopt.toolchains.llvm import costs
+from mlcompopt.toolchains.llvm.traits import stack_limits
 from mlcompopt.toolchains.policy import Policy
 
 
-def write_plugin(policy: Policy, folder: Path) -> None:
+def write_plugin(policy: Policy, folder: Path, home: Path) -> None:
     """Writes `InlinerSizeModel.h`, `plugin.cpp` and `build.sh`, and the policy's flags."""
     templates = resources.files("mlcompopt.deploy") / "templates"
     engine = jinja2.Environment(
@@ -19,12 +21,14 @@ def write_plugin(policy: Policy, folder: Path) -> None:
     )
     engine.filters.update(string=_string, numbers=_numbers)
     model = engine.from_string((templates / "InlinerSizeModel.h.jinja").read_text())
-    (folder / "InlinerSizeModel.h").write_text(model.render(policy=policy))
+    limits = stack_limits(policy.tuning.has_lto) if policy.cautious else []
+    header = model.render(policy=policy, forced=costs.FORCED, limits=limits)
+    (folder / "InlinerSizeModel.h").write_text(header)
     for name in ("plugin.cpp", "build.sh"):
         (folder / name).write_bytes((templates / name).read_bytes())
     (folder / "build.sh").chmod(0o755)
-    if policy.tuning.build:
-        write_flags(policy, folder)
+    if policy.tuning.build:  # A cache's key has the flags, but nothing of a plugin's content.
+        write_flags(policy, folder, home, costs.for_llvm([costs.fingerprint(header.encode())]))
 
 
 def _string(text: str) -> str:

@@ -205,4 +205,4 @@ class ProgramEvaluator:
 
 def _network(policy: Policy) -> str:
     weights = (array.tobytes() for layer in policy.layers for array in layer)
-    return digest(policy.skips_c, *policy.features, *weights)
+    return digest(policy.skips_c, policy.cautious, *policy.features, *weights)

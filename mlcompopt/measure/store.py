@@ -103,7 +103,8 @@ class _Recording:
 
 @functools.lru_cache(2)
 def _rest(policy: Policy) -> str:
-    return digest(policy.skips_c, bool(policy.layers), StoredTuning.of(policy.tuning))
+    tuning = StoredTuning.of(policy.tuning)
+    return digest(policy.skips_c, policy.cautious, bool(policy.layers), tuning)
 
 
 class Recordings:

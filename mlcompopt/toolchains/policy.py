@@ -42,6 +42,9 @@ class Policy:
     skips_c: bool = False
     """Whether C sources are left to clang's own inliner."""
     tuning: Tuning = field(default_factory=Tuning)
+    cautious: bool = False
+    """For a network that is used on code it was never measured on. It inlines no large stack
+    frame, and steps aside where the code's `Traits` depend on inlining."""
 
     def __post_init__(self) -> None:
         if self.tuning.build:  # Callers may name the kind by its string.
@@ -111,7 +114,7 @@ class Policy:
         """The content of the policy's file."""
         layers = [StoredLayer(weights.tolist(), biases.tolist()) for weights, biases in self.layers]
         network = StoredNetwork(
-            self.compiler, int(self.step), self.features, layers, bool(self.skips_c)
+            self.compiler, int(self.step), self.features, layers, bool(self.skips_c), self.cautious
         )
         return format_policy(network, self.tuning)
 
@@ -142,9 +145,8 @@ class Policy:
         """Checks and takes the parsed content of `file`."""
         network, tuning = parse_policy(stored, file)
         layers = tuple((np.array(each.weights), np.array(each.biases)) for each in network.layers)
-        return cls(
-            network.features, layers, network.compiler, network.step, network.skips_c, tuning
-        )
+        about = network.compiler, network.step, network.skips_c
+        return cls(network.features, layers, *about, tuning, network.cautious)
 
 
 def empty_policy(compiler: str, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:

@@ -63,6 +63,7 @@ class StoredNetwork(msgspec.Struct):
     features: tuple[str, ...]
     layers: list[StoredLayer]
     skips_c: bool = False
+    cautious: bool = False
 
 
 def read_policy(file: Path) -> tuple[StoredNetwork, Tuning]:
@@ -87,6 +88,8 @@ def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
     Logs know a policy by the digest of these very bytes.
     """
     stored = msgspec.to_builtins(network)
+    if not network.cautious:
+        del stored["cautious"]
     bulk = json.dumps({key: stored.pop(key) for key in ("features", "layers")})
     if not tuning.build:
         return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()

@@ -5,8 +5,11 @@ every compile, so it imports next to nothing.
 """
 
 import enum
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from mlcompopt.toolchains.llvm import costs
 
 
 class Kind(enum.StrEnum):
@@ -34,10 +37,22 @@ class Kind(enum.StrEnum):
 
 _FOR_OWN_PASSES = ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-fthinlto-index")
 _LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
+# Each can turn a few stores into a call of `memset` or `memcpy`, even within those routines.
+_UNSAFE = re.compile(r"--?(max-store-mem|force-remove-attribute=minsize$)")
+
+RUNTIME_ROUTINE = re.compile(
+    r"mem(set|cpy|move|cmp|chr|pcpy)|b(cmp|zero)|strlen|wcslen|__aeabi_\w+|__mem(set|cpy|move)"
+    r"|__(u?(div|mod|divmod|mul|cmp)|ash[lr]|lshr|clz|ctz|popcount|bswap|add|sub|neg)[sdt][if]\d"
+    r"|__(fix|float|extend|trunc)\w+[sdthx][if]2?"
+)
+"""The routines that a compiler calls where the source has no call."""
 
 
 class Tuning(NamedTuple):
-    """Files go by the end of their path, and options are LLVM's, as they follow `-mllvm`."""
+    """Files go by the end of their path, and options are LLVM's, as they follow `-mllvm`.
+
+    Its flags take effect in full only after `costs.separated`.
+    """
 
     build: Kind | None = None
     """None in a policy of format 1, which acts on every compile and on no link."""
@@ -67,12 +82,12 @@ class Tuning(NamedTuple):
     def decides_in_compile(self, kind: Kind, source: str = "") -> bool:
         """Whether a network answers the inliner in a compile of this kind."""
         return self.build is None or (
-            self.build == kind == Kind.NO_LTO and not self._exempts(source)
+            self.build == kind == Kind.NO_LTO and not self.exempts(source)
         )
 
     def compile_flags(self, kind: Kind, source: str = "") -> list[str]:
         """For the driver or `-cc1`."""
-        if self.build != kind or self._exempts(source):
+        if self.build != kind or self.exempts(source):
             return []
         if kind != Kind.NO_LTO:
             return _for_llvm(self.prelink_options)
@@ -91,16 +106,22 @@ class Tuning(NamedTuple):
         flags += ["--thinlto-jobs=1"] * (advised and kind == Kind.THIN)
         return flags + _for_llvm([*self.options, *self._forced()])
 
-    def _exempts(self, source: str) -> bool:
+    def exempts(self, source: str) -> bool:
         return bool(_named(source, self.exempt_files))
 
     def _forced(self) -> list[str]:
-        answers = (
-            f"-force-attribute={symbol}:{'alwaysinline' if inline else 'noinline'}"
-            for symbol, inline in sorted(self.answers.items())
-        )
-        levels = (f"{_LEVELS[v]}={symbol}:minsize" for symbol, v in sorted(self.levels.items()))
-        return [*answers, *levels]
+        """LLVM takes the first colon of these options for the end of the symbol."""
+        options = []
+        for symbol, inline in sorted(self.answers.items()):
+            # `noinline` needs no file, but a link rejects it on an `always_inline` function.
+            if costs.can_name(symbol) and (inline or self.has_lto or ":" in symbol):
+                options.append(costs.option(symbol, inline))
+            elif not inline and ":" not in symbol:
+                options.append(f"-force-attribute={symbol}:noinline")
+        for symbol, level in sorted(self.levels.items()):
+            if ":" not in symbol and not RUNTIME_ROUTINE.fullmatch(symbol):
+                options.append(f"{_LEVELS[level]}={symbol}:minsize")
+        return options
 
 
 def kind_of(flags: Iterable[str]) -> Kind:
@@ -124,7 +145,7 @@ def needing_own_passes(flags: Iterable[str]) -> str | None:
 
 
 def _for_llvm(options: Iterable[str]) -> list[str]:
-    return [word for option in options for word in ("-mllvm", option)]
+    return costs.for_llvm(option for option in options if not _UNSAFE.match(option))
 
 
 def _named(source: str, files: Iterable[str]) -> str:

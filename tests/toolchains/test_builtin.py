@@ -40,7 +40,7 @@ def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
         tuning = Policy.load(f"builtin:{kind}:{target}").tuning
         assert tuning == Policy.load("builtin", kind, _TRIPLES[target]).tuning
         assert tuning.build == kind and tuning.options
-        assert {*tuning.options} <= {*options_for(_TRIPLES[target]), *builtin.AT_OS}
+        assert {*tuning.options} <= {*options_for(_TRIPLES[target])}
         assert adapted(tuning, "clang version 22", [require("clang-19")])[0] == tuning
 
 
@@ -57,6 +57,12 @@ def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
         (["clang-22", "--config=./flags"], "bare-metal"),
         (["clang-22", "--config", "./flags"], "bare-metal"),
         (["./arm-none-eabi-clang"], "bare-metal"),
+        (["clang-22", "--target=riscv32-esp-elf"], "bare-metal"),
+        (["clang-22", "--target=riscv64-zephyr-elf"], "bare-metal"),
+        (["clang-19", "--target=thumbv7em-st-none-eabi"], "bare-metal"),
+        (["clang-22", "--target=arm-rtems-eabi"], "bare-metal"),
+        (["clang-22", "--target=armv7-unknown-netbsd-eabihf"], "other"),
+        (["clang-22", "--target=x86_64-unknown-freebsd14"], "x86-64"),
         (["clang-22", "-cc1", "-triple", "thumbv7em-unknown-none-eabihf"], "bare-metal"),
         (["ld.lld-22"], "other"),
     ],
@@ -70,7 +76,14 @@ def test_a_commands_target_is_found_however_it_is_named(tmp_path, monkeypatch, w
 
 def test_ccache_is_looked_past(tmp_path, monkeypatch):
     monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "cache"))
-    (tmp_path / "a.c").write_text("int f(void) { return 7; }")  # -Os loads it otherwise than -Oz.
+    # Only the policy for x86-64 makes no jump table of so few cases.
+    cases = "".join(
+        f"case {n}: g({n * n}); h(); break;" if n % 2 else f"case {n}: h(); g({n}); break;"
+        for n in range(8)
+    )
+    (tmp_path / "a.c").write_text(
+        f"void g(int), h(void); void f(int x) {{ switch (x) {{ {cases} }} }}"
+    )
     clang = [require("clang-22"), "--target=x86_64-linux-gnu", "-Oz", "-c", "a.c"]
     made = []
     for cache, name in (([require("ccache")], "builtin"), ([], "builtin:x86-64")):

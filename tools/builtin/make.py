@@ -2,7 +2,7 @@
 
 It chooses options, trains networks with and without LTO, and puts together what validation likes
 best. Steps that are finished in --work_dir are not repeated. Needs clang-22 with
-its lld, clang-19, and what data.py names.
+its lld, clang-19, and what builtin_data.py names.
 """
 
 import argparse
@@ -11,22 +11,18 @@ import itertools
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.evaluators import Evaluators
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.trial import Trial
-from mlcompopt.measure.work import Executor
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import Compiler, InliningCompiler
+from mlcompopt.measure.worker.interface import Link
 from mlcompopt.optimizers.search.choices import name_of
-from mlcompopt.pool import LocalWorkerPool
+from mlcompopt.pool import LocalWorkerPool, SharedFile
 from mlcompopt.run.evaluation import evaluate
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import Target
 from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
@@ -42,7 +38,7 @@ FAMILIES: dict[str, tuple[Target, ...]] = {"hosted": ("other", "x86-64"), "bare"
 SECONDS = {"plain-hosted": 3600, "full-hosted": 1200, "plain-bare": 300, "full-bare": 300}
 """Of training, on one CPU."""
 
-_LEAST_PRIOR_GAIN = 0.04
+_LEAST_HOPE = 0.04
 _MAX_BITCODE = 600_000
 """Options are tried on the programs with less, whose links are quick."""
 _LEAST_MEAN, _HARM, _MOST_HARMED, _WORST = 0.0005, 0.001, 0.2, -0.005
@@ -93,7 +89,7 @@ class Maker:
 
     def choose(self, kind: Kind, family: str) -> dict[Target, Policy]:
         """The network's margin, the link's passes and then -Os, as validation ranks them."""
-        network = self.network(Kind.FULL if kind.has_lto else kind, family)
+        network = self.network("plain" if kind == "plain" else "full", family)
         targets, (usual, *others) = FAMILIES[family], _PASSES[kind]
         tuning = self.tuning(kind, targets[0])
         tried = {}
@@ -106,18 +102,12 @@ class Maker:
             tried = {passes: _with(best, tuning._replace(pipeline=passes)) for passes in others}
             best = self.best_of({"as it is": best, **tried}, targets)
         passes = best.tuning.pipeline
-        chosen = {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
-        if (
-            "x86-64" in targets and kind is not Kind.THIN
-        ):  # ThinLTO's passes take no forced attributes.
-            own = chosen["x86-64"].tuning
-            at_os = _with(best, own._replace(options=(*own.options, *builtin.AT_OS)))
-            chosen["x86-64"] = self.best_of({"-Oz": chosen["x86-64"], "-Os": at_os}, ["x86-64"])
-        return chosen
+        best = dataclasses.replace(best, cautious=bool(best.layers))
+        return {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
 
     def tuning(self, kind: Kind, target: Target) -> Tuning:
         options = self.options(target)
-        early = tuple(option for option in options if option in IR_OPTIONS and kind.has_lto)
+        early = tuple(option for option in options if option in IR_OPTIONS and kind != "plain")
         return Tuning(kind, options, prelink_options=early)
 
     def best_of(
@@ -136,7 +126,7 @@ class Maker:
         return best[1]
 
     def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
-        kind = policy.tuning.build or Kind.NO_LTO
+        kind = policy.tuning.build or "plain"
         corpora = [self.program(name, kind) for name in among(VALIDATION, targets)]
         if (key := (policy.to_bytes(), *targets)) not in self._reports:
             with self._pool() as pool:
@@ -148,26 +138,22 @@ class Maker:
 
     def _choose_options(self, names: Sequence[str], start: Sequence[str]) -> list[str]:
         """Adds shrink's likeliest options one by one, if they help on average and harm few."""
-        corpora = [self.program(name, Kind.FULL) for name in names]
+        corpora = [self.program(name, "full") for name in names]
         small = [c for c in corpora if sum(m.byte_size() for m in c.modules) < _MAX_BITCODE]
-        prior_gains = options_for(corpora[0].triple if start else "")
-        likely = sorted(
-            (o for o in prior_gains if prior_gains[o] >= _LEAST_PRIOR_GAIN),
-            key=lambda o: -prior_gains[o],
-        )
+        hopes = options_for(corpora[0].triple if start else "")
+        likely = sorted((o for o in hopes if hopes[o] >= _LEAST_HOPE), key=lambda o: -hopes[o])
         likely = [option for option in likely if not option.startswith("-inline-")]
-        known, _ = adapted(
-            Tuning(Kind.NO_LTO, tuple(likely)), self.toolchain.version, [OLDEST_CLANG]
-        )
-        with self._pool() as pool, tempfile.TemporaryDirectory() as scratch:
-            executor = Executor(Scheduler(pool, None).run)
-            measure = Evaluators(small, self.toolchain, Path(scratch), executor).measure
+        known, _ = adapted(Tuning("plain", tuple(likely)), self.toolchain.version, [OLDEST_CLANG])
+        with self._pool() as pool:
 
             def sizes(options: Sequence[str]) -> np.ndarray:
-                tuning = Tuning(Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline)
-                # With no module to compile, a trial links the stored objects.
-                trials = [Trial(c.path, Policy((), (), tuning=tuning), modules=()) for c in small]
-                return np.array([each.build.size for each in measure(trials)])
+                file = self.work / "trials" / f"{hash(tuple(options)):x}.json"
+                file.parent.mkdir(exist_ok=True)
+                tuning = Tuning("full", tuple(options), pipeline="default<Oz>")
+                file.write_bytes(Policy((), (), tuning=tuning).to_bytes())
+                links = [Link.of(corpus.program) for corpus in small if corpus.program]
+                calls = [pool.submit(Compiler.link_program, k, SharedFile(file)) for k in links]
+                return np.array([call.result().size for call in calls])
 
             chosen, best = list(start), sizes(start)
             for option in known.options:
@@ -208,7 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--num_workers", type=int, default=1)
-    parser.add_argument("--kinds", nargs="+", type=Kind, default=list(Kind))
+    parser.add_argument("--kinds", nargs="+", default=["plain", "full", "thin"])
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     flags = parser.parse_args()
     maker = Maker(flags.work_dir, flags.num_workers)

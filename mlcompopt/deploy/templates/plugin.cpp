@@ -10,6 +10,7 @@
 #include "llvm/Config/llvm-config.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/CommandLine.h"
 #include "llvm/Support/FileSystem.h"
 #if __has_include("llvm/Plugins/PassPlugin.h")
 #include "llvm/Plugins/PassPlugin.h"
@@ -28,6 +29,31 @@ namespace {
 // sets up and runs a pipeline on each of its threads.
 thread_local ModuleAnalysisManager *CurrentMAM = nullptr;
 
+// The network, overruled for the callees that the policy has an answer for.
+class Obeying : public InlinerModel {
+public:
+  int LookupArgIndex(const std::string &Name) {
+    int Index = InlinerModel::LookupArgIndex(Name);
+    if (Name != "feed_cost_estimate")
+      return Index;
+    return CostIndex = Index < 0 ? static_cast<int>(NumFeatures) : Index;
+  }
+  void *arg_data(int Index) {
+    return Index == static_cast<int>(NumFeatures) ? &Spare : InlinerModel::arg_data(Index);
+  }
+  bool Run() {
+    int64_t Cost = *static_cast<int64_t *>(arg_data(CostIndex));
+    if (!Cost || Cost % ForcedCost)
+      return InlinerModel::Run();
+    *static_cast<int64_t *>(result_data(0)) = Cost < 0;
+    return true;
+  }
+
+private:
+  int CostIndex = NumFeatures;
+  int64_t Spare = 0;
+};
+
 std::unique_ptr<MLModelRunner> makeRunner(LLVMContext &Ctx,
                                           const std::vector<TensorSpec> &Offered) {
   // LLVM would leave an input that it doesn't know at zero, without a word.
@@ -42,7 +68,7 @@ std::unique_ptr<MLModelRunner> makeRunner(LLVMContext &Ctx,
     Ctx.emitError("The policy needs features that this compiler lacks: " + Missing +
                   ". Use the compiler that it was trained with (" + InlinerModel::TrainedWith +
                   "), or train a policy with this one.");
-  return std::make_unique<ReleaseModeModelRunner<InlinerModel>>(Ctx, Offered, DecisionName);
+  return std::make_unique<ReleaseModeModelRunner<Obeying>>(Ctx, Offered, DecisionName);
 }
 
 // IR doesn't state its language, but only C++ has mangled names or must make progress.
@@ -58,6 +84,41 @@ bool isExempt(const Module &M) {
     Path = "/" + M.getSourceFileName();
   return any_of(InlinerModel::ExemptFiles,
                 [&](const char *End) { return End && Path.str().ends_with(End); });
+}
+
+bool isPlaced(const Function &F) {
+  return !F.isDeclaration() && !is_contained<StringRef>({"", ".text", ".text.startup", ".text.exit",
+                                                         ".text.hot", ".text.unlikely"},
+                                                        F.getSection());
+}
+
+bool isInterposable(const Function &F) {
+  return !F.isDeclaration() && F.hasExternalLinkage() && !F.isDSOLocal();
+}
+
+// LLVM would inline a function out of its section, and one that a program may interpose.
+// Returns whether the network may still decide.
+bool keepToSource(Module &M) {
+  bool IsAtStake = false;
+  for (Function &F : M) {
+    bool IsPinned = isPlaced(F) || isInterposable(F);
+    IsAtStake |= IsPinned || F.getName().starts_with("llvm.objectsize.");
+    if (IsPinned && F.getFnAttribute("function-inline-cost").getValueAsString().starts_with("-"))
+      F.removeFnAttr("function-inline-cost");
+  }
+  if (InlinerModel::Cautious && IsAtStake)
+    return false;
+  for (Function &F : M)
+    if (isPlaced(F))
+      F.addFnAttr("function-inline-cost", std::to_string(InlinerModel::ForcedCost));
+  static std::once_flag Set;
+  std::call_once(Set, [] {
+    for (const char *const *Limit = InlinerModel::Limits; *Limit; ++Limit) {
+      auto [Name, Value] = StringRef(*Limit).split('=');
+      cl::getRegisteredOptions()[Name]->addOccurrence(0, Name, Value);
+    }
+  });
+  return true;
 }
 
 void warnOnce(const Twine &Message) {
@@ -88,7 +149,7 @@ bool decides(const Module &M, ThinOrFullLTOPhase Phase) {
 
 InlineAdvisor *makeAdvisor(Module &M, FunctionAnalysisManager &FAM, InlineParams Params,
                            InlineContext IC) {
-  if (!decides(M, IC.LTOPhase))
+  if (!decides(M, IC.LTOPhase) || !keepToSource(M))
     return new DefaultInlineAdvisor(M, FAM, Params, IC);
   // Asked only under -ml-inliner-skip-policy, for the callers that the policy is to leave alone.
   auto AskHeuristic = [&M, &FAM, Params, IC](CallBase &Call) {

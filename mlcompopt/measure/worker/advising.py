@@ -7,7 +7,7 @@ import numpy as np
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Decisions
 from mlcompopt.toolchains.llvm.channel import Header
-from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Advisor, Decide
+from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Advisor, Decide, obeying
 from mlcompopt.toolchains.policy import Policy
 
 NO_DECISIONS = Decisions((), np.zeros((0, 0), np.int64), np.zeros(0, np.bool_))
@@ -46,7 +46,8 @@ def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> 
     """Appends the policy's logit for each question to `logits`."""
 
     def advisor(header: Header) -> Decide:
-        logit, answer = policy.bind(header.offsets), exploration.bind(header.offsets)
+        logit = obeying(policy.bind(header.offsets), header)
+        answer = exploration.bind(header.offsets)
 
         def decide(raw: bytes) -> bool:
             value = logit(raw)

@@ -99,15 +99,18 @@ class InliningCompiler:
         surveyed: bool = False,
     ) -> Linked:
         kind = link.recipe.kind
-        flags, advisor = _threshold_flags(threshold) if kind.has_lto else [], None
+        flags, applied = _threshold_flags(threshold) if kind.has_lto else [], None
         if policy:
             applied = self._load(policy.path)
             flags += applied.tuning.link_flags(kind)
-            if applied.layers and applied.tuning.build == kind != Kind.NO_LTO:
-                advisor = greedy(applied.bind)
+            applied = (
+                applied
+                if applied.layers and applied.tuning.has_lto and applied.tuning.fits(kind)
+                else None
+            )
         with _scratch() as folder:
             step = LinkStep(self._toolchain, folder, link)
-            self._run(step, flags, advisor, SURVEY_PASSES * surveyed)
+            self._decide(step, flags, applied, surveyed)
             binary, objects = step.binary(), step.objects()
             return Linked(
                 size=program_size(binary),
@@ -115,15 +118,15 @@ class InliningCompiler:
                 binary=binary,
                 overflow=step.overflow,
                 places=places_of(binary) if surveyed else {},
-                survey=Survey.of(objects, step.remarks()) if surveyed else None,
+                survey=Survey.of(objects, step.remarks(), step.withheld) if surveyed else None,
             )
 
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
         with _scratch() as folder:
             return run_check(check, binary.path, folder / name, limit)
 
-    def _applied(self, job: Job, policy: SharedFile) -> tuple[list[str], Advisor | None]:
-        """What the launcher would add to this compile."""
+    def _applied(self, job: Job, policy: SharedFile) -> tuple[list[str], Policy | None]:
+        """What the launcher would add to this compile, and the policy if its network decides."""
         applied = self._load(policy.path)
         tuning = applied.tuning
         if job.thinlto_index:
@@ -133,23 +136,34 @@ class InliningCompiler:
             decides = tuning.decides_in_compile(job.kind, job.name)
         if applied.skips_c:
             decides &= not (is_c(job.bitcode.path) if job.in_c is None else job.in_c)
-        return flags, greedy(applied.bind) if decides and applied.layers else None
+        return flags, applied if decides and applied.layers else None
 
     def _compile(
-        self, job: Job, flags: list[str], advisor: Advisor | None, surveyed: bool = False
+        self, job: Job, flags: list[str], network: Policy | None, surveyed: bool = False
     ) -> Compiled:
         with self._step(job) as step:
-            decisions = self._run(step, flags, advisor, SURVEY_PASSES * surveyed)
+            decisions = self._decide(step, flags, network, surveyed)
             object_file = (step.folder / OBJECT).read_bytes()
             native = [object_file] if job.kind == Kind.NO_LTO else []
-            survey = Survey.of(native, step.remarks()) if surveyed else None
+            survey = Survey.of(native, step.remarks(), step.withheld) if surveyed else None
         return Compiled(sum(map(object_size, native)), object_file, decisions, survey)
 
+    def _decide(
+        self, step: Step, flags: Sequence[str], network: Policy | None, surveyed: bool
+    ) -> Decisions:
+        advisor, cautious = (greedy(network.bind), network.cautious) if network else (None, False)
+        return self._run(step, flags, advisor, SURVEY_PASSES * surveyed, cautious)
+
     def _run(
-        self, step: Step, flags: Sequence[str], advisor: Advisor | None, passes: str = ""
+        self,
+        step: Step,
+        flags: Sequence[str],
+        advisor: Advisor | None,
+        passes: str = "",
+        cautious: bool = False,
     ) -> Decisions:
         recorder = advising.Recorder(advisor) if advisor else None
-        step.run(flags, recorder, passes)
+        step.run(flags, recorder, passes, cautious)
         return recorder.decisions(self._toolchain.features) if recorder else advising.NO_DECISIONS
 
     @contextlib.contextmanager

@@ -15,14 +15,14 @@ from mlcompopt.base.words import response_file_bytes
 from mlcompopt.corpus.program import for_kind
 from mlcompopt.measure.worker.interface import Job, Link
 from mlcompopt.pool import CancellationManager
-from mlcompopt.toolchains.llvm import remarks
+from mlcompopt.toolchains.llvm import costs, remarks, traits
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.inliner import Advisor, advised_compile
 from mlcompopt.toolchains.llvm.lld import OUTPUT, lay_out, link_program, program_linker
 from mlcompopt.toolchains.process import Process, ToolError, run_tool
 
 OBJECT = ".module.o"
-_REMARKS, _AHEAD = ".remarks", ".ahead.o"
+_REMARKS, _AHEAD, _COSTS = ".remarks", ".ahead.o", ".costs"
 
 
 class Step(abc.ABC):
@@ -30,11 +30,35 @@ class Step(abc.ABC):
 
     def __init__(self, toolchain: Clang, folder: Path, cpu_limit: int | None) -> None:
         self.folder = folder
+        self.withheld: dict[str, str] = {}
         self._toolchain, self._cpu_limit = toolchain, cpu_limit
 
+    def run(
+        self,
+        flags: Sequence[str],
+        advisor: Advisor | None = None,
+        passes: str = "",
+        cautious: bool = False,
+    ) -> None:
+        """Applies a policy's flags and network as the launcher does.
+
+        `passes` is a regular expression for those whose remarks to keep.
+        """
+        if advisor or traits.matter_to(flags):
+            limits = traits.stack_limits(isinstance(self, LinkStep)) if cautious else []
+            self.withheld = traits.overriding(flags, found := self._traits())
+            flags, advised = traits.restricted(flags, found, bool(advisor), limits)
+            advisor = advisor if advised else None
+        flags, table = costs.separated(flags)
+        if table:
+            (self.folder / _COSTS).write_bytes(table)
+        self._run([*flags, *costs.reading(_COSTS, table)], advisor, passes)
+
     @abc.abstractmethod
-    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
-        """`passes` is a regular expression for those whose remarks to keep."""
+    def _run(self, flags: Sequence[str], advisor: Advisor | None, passes: str) -> None: ...
+
+    @abc.abstractmethod
+    def _traits(self) -> traits.Traits: ...
 
     def objects(self) -> list[bytes]:
         return self._read(OBJECT)
@@ -67,7 +91,12 @@ class CompileStep(Step):
         super().__init__(toolchain, folder, job.cpu_limit)
         self._job = job
 
-    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+    def _traits(self) -> traits.Traits:
+        command = self._job.command
+        is_shared = traits.is_for_shared_library(["-cc1"] * command.is_cc1 + [*command.arguments])
+        return traits.traits_of([self._job.bitcode.path.read_bytes()], is_shared)
+
+    def _run(self, flags: Sequence[str], advisor: Advisor | None, passes: str) -> None:
         job, folder = self._job, self.folder
         is_cc1 = job.command.is_cc1
         index = Path(job.thinlto_index.path) if job.thinlto_index else None
@@ -99,7 +128,11 @@ class LinkStep(Step):
             (folder / _AHEAD).symlink_to(ahead[1])  # Lld looks for absolute paths in `folder`.
         lay_out(link.recipe, {name: f.path for name, f in link.files.items()}, objects, folder)
 
-    def run(self, flags: Sequence[str], advisor: Advisor | None = None, passes: str = "") -> None:
+    def _traits(self) -> traits.Traits:
+        is_shared = traits.is_for_shared_library(self._recipe.arguments)
+        return traits.traits_of(traits.modules_in(self.folder.rglob("*")), is_shared)
+
+    def _run(self, flags: Sequence[str], advisor: Advisor | None, passes: str) -> None:
         last = [*flags]
         if self._recipe.kind.has_lto:
             last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1"]

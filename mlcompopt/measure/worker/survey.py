@@ -1,11 +1,11 @@
 """A compile or an LTO link, function by function: sizes, calls, inlinings and stack frames."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from mlcompopt.toolchains.functions import Function, functions_of
-from mlcompopt.toolchains.llvm import remarks
+from mlcompopt.toolchains.llvm import costs, remarks
 
 SURVEY_PASSES = "^(inline|inline-ml|prologepilog)$"
 
@@ -22,9 +22,13 @@ class Survey:
     bound: frozenset[str]
     """The callees that the source or LLVM's rules have forced in or out, at some call."""
     frames: Mapping[str, int]
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    """The policy's options that would have overridden the source, each with its symbol if any."""
 
     @classmethod
-    def of(cls, objects: Iterable[bytes], text: bytes) -> Self:
+    def of(
+        cls, objects: Iterable[bytes], text: bytes, withheld: Mapping[str, str] | None = None
+    ) -> Self:
         functions: dict[str, Function] = {}
         for data in objects:
             functions = functions_of(data) | functions
@@ -34,6 +38,8 @@ class Survey:
             cost = remark.value("Cost")
             if cost is None:
                 cost = remark.value("cost_estimate")
+            if cost is not None and costs.answer_for(cost) is not None:
+                cost = None
             if remark.outcome == b"NoDefinition":
                 continue
             if remark.inlined:
@@ -42,7 +48,8 @@ class Survey:
                 refused.add(call)
             if cost is None:
                 bound.add(remark.callee)
-        return cls(functions, inlined, frozenset(refused), frozenset(bound), remarks.frames(text))
+        frames = remarks.frames(text)
+        return cls(functions, inlined, frozenset(refused), frozenset(bound), frames, withheld or {})
 
     @classmethod
     def merged(cls, parts: Sequence["Survey"]) -> Self:
@@ -57,4 +64,5 @@ class Survey:
                 if name not in functions:
                     functions[name], frames[name] = function, part.frames.get(name, 0)
         bound = frozenset[str]().union(*(part.bound for part in parts))
-        return cls(functions, inlined, frozenset(refused), bound, frames)
+        withheld = {option: name for part in parts for option, name in part.withheld.items()}
+        return cls(functions, inlined, frozenset(refused), bound, frames, withheld)

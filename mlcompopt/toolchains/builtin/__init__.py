@@ -4,17 +4,21 @@ The launcher reads this on every compile, so it imports next to nothing.
 """
 
 import os
+import re
 from typing import Literal
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.tuning import Kind
 
 __all__: list[str] = []
 
 NAME = "builtin"
 KIND_NAMES = tuple(kind.name.lower() for kind in Kind)
-AT_OS = ("-force-remove-attribute=minsize", "-inlinehint-threshold=5")
-"""Code as at -Os, which is often smaller on x86-64. C++ then needs the network to inline for it."""
+_HOSTED = re.compile(
+    "linux|android|ohos|bsd|dragonfly|darwin|macos|ios|tvos|watchos|windows|win32|mingw|cygwin"
+    "|solaris|aix|zos|fuchsia|haiku|hurd|serenity|managarm|nto|qnx|wasi|emscripten|ps[45]"
+)
+"""Systems with processes. A vendor's name or a real-time kernel's still means bare metal."""
 
 Target = Literal["x86-64", "bare-metal", "other"]
 TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
@@ -23,7 +27,7 @@ TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
 
 def target_of(triple: str) -> Target:
     architecture, *rest = triple.split("-")
-    if rest and set(rest) <= {"unknown", "none", "elf", "eabi", "eabihf"}:
+    if rest and not any(map(_HOSTED.search, rest)):
         return "bare-metal"
     return "x86-64" if architecture == "x86_64" else "other"
 
@@ -50,8 +54,3 @@ def chosen(name: str | os.PathLike[str], kind: Kind, triple: str) -> tuple[Kind,
             f"{NAME}:full:bare-metal."
         )
     return kinds[0] if kinds else kind, targets[0] if targets else target_of(triple)
-
-
-def for_heuristic(tuning: Tuning) -> Tuning:
-    """What is left of a builtin policy's tuning where its network is not used."""
-    return tuning._replace(options=tuple(each for each in tuning.options if each not in AT_OS))

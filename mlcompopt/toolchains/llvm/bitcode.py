@@ -1,10 +1,11 @@
 """What a bitcode file says of itself: that it is one, which LLVM wrote it, and from what source."""
 
+import io
 import os
 import re
 import struct
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 C_SUFFIXES = (".c", ".i")
 """Where nothing states the language, a source's name tells C."""
@@ -18,8 +19,28 @@ _WORDS = struct.Struct("<II")
 _SOURCE_NAME_AT = 52  # In the symbol table's header: a place in the string table, and a length.
 _SYMBOLS_AT = 28  # There too: their place in the symbol table, and their number.
 _SYMBOL = struct.Struct("<II12xI")  # A name's place and length, and flags.
-_UNDEFINED, _WEAK, _EXECUTABLE = 1 << 3, 1 << 4, 1 << 13
+_RARE = struct.Struct("<16xII")  # Ends with a section's name. The next range of the header.
+_VISIBILITY, _HAS_RARE, _UNDEFINED, _WEAK, _GLOBAL, _EXECUTABLE = 3, 4, 8, 16, 1 << 10, 1 << 13
 _CHAR6 = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._"
+
+
+class Symbol(NamedTuple):
+    name: str
+    flags: int
+    section: str
+
+    @property
+    def is_function(self) -> bool:
+        return bool(self.flags & _EXECUTABLE)
+
+    @property
+    def is_defined(self) -> bool:
+        return not self.flags & _UNDEFINED
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether it is global, not weak, and of default visibility."""
+        return self.flags & (_GLOBAL | _WEAK | _VISIBILITY) == _GLOBAL
 
 
 def is_bitcode(path: Path) -> bool:
@@ -69,22 +90,38 @@ def symbol_names(path: Path) -> str:
 
 def mergeable_functions(path: Path) -> list[str]:
     """Those that the module defines, and others may too. Empty if it has no symbol table."""
-    with path.open("rb") as file:
-        blobs = _blobs(file)
-        try:
-            file.seek(blobs[_STRING_TABLE_BLOCK])
-            names = file.read()
-            file.seek(blobs[_SYMBOL_TABLE_BLOCK])
-            table = file.read()
-            place, count = _WORDS.unpack_from(table, _SYMBOLS_AT)
-            symbols = _SYMBOL.iter_unpack(table[place : place + count * _SYMBOL.size])
-        except (KeyError, struct.error):
-            return []
-    return [
-        os.fsdecode(names[start : start + length])
-        for start, length, flags in symbols
-        if flags & (_UNDEFINED | _WEAK | _EXECUTABLE) == _WEAK | _EXECUTABLE
-    ]
+    found = symbols(path.read_bytes())
+    return [s.name for s in found if s.is_function and s.is_defined and s.flags & _WEAK]
+
+
+def symbols(data: bytes) -> list[Symbol]:
+    """Those of a module's symbol table. Empty if it has none, or is no bitcode."""
+    blobs = _blobs(io.BytesIO(data))
+    try:
+        names, table = blobs[_STRING_TABLE_BLOCK], blobs[_SYMBOL_TABLE_BLOCK]
+        place, count, rare, _ = struct.unpack_from("<4I", data, table + _SYMBOLS_AT)
+
+        def text(start: int, length: int) -> str:
+            return os.fsdecode(data[names + start : names + start + length])
+
+        found, rows = [], data[table + place : table + place + count * _SYMBOL.size]
+        for start, length, flags in _SYMBOL.iter_unpack(rows):
+            section = ""
+            if flags & _HAS_RARE:
+                section, rare = text(*_RARE.unpack_from(data, table + rare)), rare + _RARE.size
+            found.append(Symbol(text(start, length), flags, section))
+    except (KeyError, struct.error):
+        return []
+    return found
+
+
+def is_thin(data: bytes) -> bool | None:
+    """Whether clang made this for ThinLTO or for full LTO. None if it made it for neither."""
+    # Module flags tell. Their names are stored as plain bytes, ahead of the symbols' names.
+    end = _blobs(io.BytesIO(data)).get(_SYMBOL_TABLE_BLOCK, 0)
+    if data.find(b"EnableSplitLTOUnit", 0, end) < 0 or data.find(b"UnifiedLTO", 0, end) >= 0:
+        return None
+    return data.find(b"ThinLTOEnableSplitLTOUnit", 0, end) < 0
 
 
 def _blobs(file: BinaryIO) -> dict[int, int]:

@@ -66,8 +66,6 @@ CODE_OPTIONS = {
     "-disable-post-ra": 0.02,
     "-enable-shrink-wrap=false": 0.03,
     "-enable-misched=false": 0.02,
-    "-max-store-memcpy=2": 0.03,
-    "-max-store-memset=2": 0.02,
     "-min-bit-test-cmps=6": 0.01,
 }
 _BY_TARGET = {

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mlcompopt.toolchains.llvm import costs
 from mlcompopt.toolchains.llvm.channel import Channel, Header, Responder
 from mlcompopt.toolchains.process import Spawner, run_tool, spawn
 
@@ -12,6 +13,7 @@ INCLUDE_DEFAULT = ("-mllvm", "-inliner-interactive-include-default")
 """Makes clang add `DEFAULT_FEATURE`, the heuristic's own answer, to each observation."""
 
 REPLIES = (struct.pack("=q", 0), struct.pack("=q", 1))
+_CERTAIN = 30.0
 
 Decide = Callable[[bytes], bool]
 """Given an observation's raw tensors, says whether to inline."""
@@ -31,10 +33,23 @@ def greedy(bind: Callable[[dict[str, int]], Callable[[bytes], float]]) -> Adviso
     """Inlines where the logit is above zero. `bind` is a policy's, or its equivalent."""
 
     def advisor(header: Header) -> Decide:
-        logit = bind(header.offsets)
+        logit = obeying(bind(header.offsets), header)
         return lambda raw: logit(raw) > 0
 
     return advisor
+
+
+def obeying(logit: Callable[[bytes], float], header: Header) -> Callable[[bytes], float]:
+    """A network's logit, except where the policy has an answer for the callee."""
+    if (at := header.offsets.get("cost_estimate")) is None:
+        return logit
+    cost_of = struct.Struct(f"={at}xq").unpack_from
+
+    def overruled(raw: bytes) -> float:
+        answer = costs.answer_for(cost_of(raw)[0])
+        return logit(raw) if answer is None else _CERTAIN if answer else -_CERTAIN
+
+    return overruled
 
 
 def replying(advisor: Advisor) -> Responder:

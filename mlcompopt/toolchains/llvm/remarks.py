@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 # A remark of the ML inliner has some 1,500 bytes of YAML; a parser would outlast the compile.
 _HEAD = re.compile(rb"\nName: +(\w+)\n.*?Function: +([^\n]*)\n.*?- Callee: +([^\n]*)\n", re.DOTALL)
 _FRAME = re.compile(rb"Function: +([^\n]*)\nArgs:\n +- NumStackBytes: +'(\d+)'")
@@ -56,4 +58,7 @@ def frames(remarks: bytes) -> dict[str, int]:
 
 
 def _symbol(scalar: bytes) -> str:
-    return os.fsdecode(scalar.strip(b"'\"").removeprefix(b"\\x01"))
+    text = os.fsdecode(scalar)
+    if text.startswith(("'", '"')):  # Rare, so a parser's time doesn't matter.
+        text = yaml.load(text, yaml.BaseLoader)
+    return text.removeprefix("\x01")

@@ -1,0 +1,67 @@
+"""Answers for single callees, given to LLVM's inliner as costs.
+
+`alwaysinline` would override `weak`, `noinline` and a function's target features. A cost leaves all
+of LLVM's refusals in force. LLVM reads costs only from a file, so among a step's flags they are
+options that it ignores, until `separated` moves them into that file's content.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+
+FORCED = 99991
+"""The cost of a callee to leave as a call, and negated, of one to inline. A prime, so that it is
+still known after LLVM has multiplied it, as it does within a recursive cycle."""
+NOISE = rb"(Function in CSV file at line |[0-9]+| does not exist\.)+"
+"""A line that LLVM prints for a symbol that a module lacks. Threads can mix the pieces."""
+
+_START, _ATTRIBUTE = "-force-attribute=", "function-inline-cost="
+
+
+def can_name(symbol: str) -> bool:
+    """The file has no way to quote."""
+    return not any(mark in symbol for mark in ",\r\n")
+
+
+def option(symbol: str, inline: bool) -> str:
+    return f"{_START}{symbol}:{_ATTRIBUTE}{-FORCED if inline else FORCED}"
+
+
+def answer_in(word: str) -> tuple[str, bool] | None:
+    """The symbol and the answer, if a word is an `option`."""
+    symbol, found, cost = word.removeprefix(_START).rpartition(f":{_ATTRIBUTE}")
+    return (symbol, cost.startswith("-")) if found and word.startswith(_START) else None
+
+
+def answer_for(cost: int) -> bool | None:
+    """The answer that a call's `cost_estimate` stands for, if any. It overrules a network."""
+    return None if not cost or cost % FORCED else cost < 0
+
+
+def separated(flags: Sequence[str]) -> tuple[list[str], bytes]:
+    """The other flags, and the content of the file that `reading` names. Empty if none is due."""
+    rest, rows = list[str](), []
+    for word in flags:
+        if (answer := answer_in(word)) is None:
+            rest.append(word)
+        else:
+            rest.pop()  # Its `-mllvm`.
+            rows.append(f"{answer[0]},{_ATTRIBUTE}{-FORCED if answer[1] else FORCED}\n")
+    return rest, os.fsencode("".join(rows))
+
+
+def reading(path: str, content: bytes) -> list[str]:
+    """The flags that make LLVM read the file."""
+    # Otherwise the inliner gives up on a large callee before it looks at the given cost.
+    options = [f"-forceattrs-csv-path={path}", "-inline-cost-full", fingerprint(content)]
+    return for_llvm(options) if content else []
+
+
+def fingerprint(content: bytes) -> str:
+    """An option without effect, by which ccache and ThinLTO's cache notice that a file changed."""
+    import hashlib  # Here, since most of the launcher's runs don't need it.
+
+    return f"{_START}mlcompopt.{hashlib.sha256(content).hexdigest()[:16]}:cold"
+
+
+def for_llvm(options: Iterable[str]) -> list[str]:
+    return [word for each in options for word in ("-mllvm", each)]

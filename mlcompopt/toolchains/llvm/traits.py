@@ -1,0 +1,134 @@
+"""What a step's code says of itself that LLVM's inliner ignores, and the flags that keep to it.
+
+LLVM will inline a function out of its section, and one that a program may interpose. Workers and
+the launcher both pass a policy's flags through `restricted`, so that neither happens by a policy.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mlcompopt.toolchains.llvm import bitcode, costs
+
+_STACK_BYTES, _STACK_BYTES_IN_LINK = 64, 256
+
+HINTS = re.compile(rb"section(__)?\s*\(|clang\s+section|code_seg|object_size")
+"""A preprocessed source without one of these has no placed function and no FORTIFY check."""
+
+# Clang itself puts code in these.
+_USUAL_SECTIONS = ("", ".text", ".text.startup", ".text.exit", ".text.hot", ".text.unlikely")
+_RENAMED = re.compile(r"(\.llvm)?\.\d+$")
+_STOPS_INLINING = re.compile(r"--?inline-threshold=-\d{3,}")
+_NOINLINE = re.compile(r"-force-attribute=(.*):noinline")
+
+
+class Traits(NamedTuple):
+    defined: frozenset[str] = frozenset()
+    """The functions."""
+    placed: frozenset[str] = frozenset()
+    """Those that have a section of their own."""
+    interposable: frozenset[str] = frozenset()
+    """Those that a shared library would export, but for templates and inline functions."""
+    fortified: bool = False
+    """Whether it has FORTIFY checks whose limits depend on what is yet to be inlined."""
+
+    @property
+    def depends_on_inlining(self) -> bool:
+        return bool(self.placed or self.interposable or self.fortified)
+
+
+def traits_of(modules: Iterable[bytes], is_shared: bool) -> Traits:
+    """Of bitcode files. Other contents are passed over."""
+    symbols = [symbol for module in modules for symbol in bitcode.symbols(module)]
+    functions = [each for each in symbols if each.is_function and each.is_defined]
+    return Traits(
+        frozenset(each.name for each in functions),
+        frozenset(each.name for each in functions if each.section not in _USUAL_SECTIONS),
+        frozenset(each.name for each in functions if is_shared and each.is_exported),
+        any(each.name.startswith("llvm.objectsize.") for each in symbols),
+    )
+
+
+def modules_in(paths: Iterable[str | Path]) -> Iterator[bytes]:
+    """The content of the bitcode files among these, and of the members of libraries."""
+    from mlcompopt.toolchains.archive import is_archive, read_archive
+    from mlcompopt.toolchains.process import ToolError
+
+    for path in map(Path, filter(os.path.isfile, paths)):
+        try:
+            if bitcode.is_bitcode(path):
+                yield path.read_bytes()
+            elif is_archive(path):
+                yield from (member.content for member in read_archive(path))
+        except (OSError, ToolError):
+            continue
+
+
+def is_for_shared_library(words: Sequence[str]) -> bool:
+    """Of the words of a `-cc1` command, of a driver's compile of bitcode, or of a linker."""
+    if not {"-shared", "--shared", "-Bshareable"}.isdisjoint(words):
+        return not any(word.lstrip("-") in ("Bsymbolic", "Bsymbolic-functions") for word in words)
+    if "-cc1" in words:
+        return "-pic-level" in words and "-pic-is-pie" not in words
+    modes = [word.lower() for word in words if re.fullmatch(r"(?i)-f(no-)?pi[ce]", word)]
+    return modes[-1:] == ["-fpic"]
+
+
+def matter_to(flags: Iterable[str]) -> bool:
+    """Whether `restricted` may change these flags, in a step without a network."""
+    tests = costs.answer_in, _STOPS_INLINING.fullmatch, _NOINLINE.fullmatch
+    return any(test(word) for word in flags for test in tests)
+
+
+def restricted(
+    flags: Sequence[str], traits: Traits, advised: bool, limits: Sequence[str] = ()
+) -> tuple[list[str], bool]:
+    """The flags less what would override the source, and whether the network still decides.
+
+    `advised` says that the policy has a network for this step, and `limits` are the
+    `stack_limits` of one that is cautious.
+    """
+    if advised and limits and traits.depends_on_inlining:
+        own = [word for word in flags if not word.startswith("--lto-newpm-passes=")]
+        return restricted(own, traits, advised=False)
+    kept, withheld = list[str](), overriding(flags, traits)
+    for word in flags:
+        if word in withheld:
+            kept.pop()  # Its `-mllvm`.
+        else:
+            kept.append(word)
+    if advised:
+        placed = filter(costs.can_name, sorted(traits.placed))
+        kept += costs.for_llvm(costs.option(symbol, inline=False) for symbol in placed)
+        kept += costs.for_llvm(limits)
+    return kept, advised
+
+
+def stack_limits(in_link: bool) -> list[str]:
+    """A network can't tell a recursion, which would hold a callee's variables many times over.
+
+    LLVM knows only a function that calls itself. In a link, so low a limit for all the others
+    would also stop the inlining that LTO gains by.
+    """
+    return [
+        f"-recursive-inline-max-stacksize={_STACK_BYTES}",
+        f"-inline-max-stacksize={_STACK_BYTES_IN_LINK if in_link else _STACK_BYTES}",
+    ]
+
+
+def overriding(flags: Iterable[str], traits: Traits) -> dict[str, str]:
+    """The options that `restricted` withholds, each with its symbol or the empty string."""
+    found = {}
+    for word in flags:
+        if answer := costs.answer_in(word):
+            symbol = _RENAMED.sub("", answer[0])
+            if answer[1] and (symbol in traits.interposable or symbol in traits.placed):
+                found[word] = answer[0]
+        elif refusal := _NOINLINE.fullmatch(word):
+            if traits.placed and refusal[1] in traits.defined:  # A placed function may need it.
+                found[word] = refusal[1]
+        elif traits.fortified and _STOPS_INLINING.fullmatch(word):
+            found[word] = ""  # FORTIFY's limits are fixed before the link gets to inline.
+    return found
