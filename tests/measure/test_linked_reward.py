@@ -78,3 +78,17 @@ def test_an_episode_has_the_functions_that_the_link_keeps(built, clang22, tmp_pa
     unused = {key_of(name) for name in names if "f3_3" in name}
     assert "f3_3" in programs.source(3) and unused
     assert episode.functions and not unused & episode.functions.keys()
+
+
+@pytest.mark.parametrize("kind", ["thin", "full"])
+def test_a_traced_link_has_the_compile_options_that_validation_applies(
+    built, clang22, tmp_path, kind
+):
+    corpus = built(kind).corpus
+    choices = (), ("-inline-threshold=1000",)
+    policies = [projects.network_policy(kind, 5, prelink_options=each) for each in choices]
+    with measuring(corpus, clang22, tmp_path) as measure:
+        traced = measure([Trial(corpus.path, each, trace=Exploration()) for each in policies])
+        scored = measure([Trial(corpus.path, each) for each in policies])
+    without, with_them = (each.episode.size for each in traced)
+    assert without != with_them and [without, with_them] == [each.build.size for each in scored]
