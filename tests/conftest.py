@@ -7,6 +7,14 @@ from mlcompopt.toolchains.llvm.clang import find_toolchain
 from tests import programs, projects, support
 
 _SLOW = ("optimizers/gradient/test_train.py", "pool/cluster/", "optimizers/", "deploy/", "test_")
+_QUICK = (
+    *("base/", "cli/test_flags.py", "measure/test_objective.py", "measure/test_work.py"),
+    *(f"optimizers/gradient/test_{name}.py" for name in ("credit", "made_up", "probes")),
+    *("optimizers/search/test_made_up.py", "run/lending/test_planner.py", "run/test_history.py"),
+    *("run/test_runner.py", "run/reporting/test_summary.py", "pool/test_topology.py"),
+    *(f"toolchains/test_{name}.py" for name in ("policy", "elf", "bitcode")),
+    *(f"corpus/test_{name}.py" for name in ("command", "database", "reader")),
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -17,6 +25,9 @@ def pytest_collection_modifyitems(items):
         return next((n for n, start in enumerate(_SLOW) if name.startswith(start)), len(_SLOW))
 
     items.sort(key=rank)
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(_QUICK):
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.fixture(scope="session")

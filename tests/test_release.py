@@ -1,11 +1,14 @@
-"""What the first release exported and wrote must still work."""
+"""What each release exported and wrote must still work."""
 
 import ast
+import functools
 import importlib
 import inspect
 import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -17,85 +20,147 @@ import pytest
 from mlcompopt.base import config
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.toolchains.policy import Policy
-from tests.optimizers.gradient.runs import lines, train, train_arguments
+from tests.cli.test_flags import defaults_of
+from tests.optimizers.gradient.runs import latest, lines, train, train_arguments
 from tests.projects import network_policy
-from tests.support import MLCOMPOPT
+from tests.support import MLCOMPOPT, mlcompopt
 
-RELEASE = "4d3d4be"
+FIRST, SECOND = RELEASES = "4d3d4be", "7de27d1"
+
+# Prints the parameters and members of all that a release exports.
+_SURFACE = """
+import dataclasses, importlib, inspect, json, sys
+def parameters(value):
+    try:
+        return [(p.name, p.kind.name) for p in inspect.signature(value).parameters.values()]
+    except (TypeError, ValueError):
+        return []
+found = {}
+for module, name in json.loads(sys.argv[1]):
+    value = getattr(importlib.import_module(module), name)
+    found[f"{module}:{name}"] = parameters(value) if type(value).__module__ != "typing" else []
+    if inspect.isclass(value) and value.__module__.startswith("mlcompopt"):
+        own = (member for member in vars(value) if not member.startswith("_"))
+        found |= {f"{module}:{name}.{m}": parameters(getattr(value, m)) for m in own}
+print(json.dumps(found))
+"""
 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """A folder with the release's sources."""
-    archive = ["git", "archive", RELEASE, "mlcompopt", "gin_configs"]
-    try:
-        content = subprocess.check_output(archive, cwd=Path(__file__).parents[1])
-    except (OSError, subprocess.CalledProcessError):
-        reason = f"git's history doesn't reach {RELEASE}; try `git fetch --unshallow`"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(content)) as sources:
-        for member in filter(tarfile.TarInfo.isfile, sources):
-            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / member.name).write_bytes(sources.extractfile(member).read())
-    return folder
+    """Gives a folder with a release's sources."""
+
+    @functools.cache
+    def unpacked(commit):
+        archive = ["git", "archive", commit, "mlcompopt", "gin_configs"]
+        try:
+            content = subprocess.check_output(archive, cwd=Path(__file__).parents[1])
+        except (OSError, subprocess.CalledProcessError):
+            reason = f"git's history doesn't reach {commit}; try `git fetch --unshallow`"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        folder = tmp_path_factory.mktemp("release")
+        with tarfile.open(fileobj=io.BytesIO(content)) as sources:
+            for member in filter(tarfile.TarInfo.isfile, sources):
+                (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / member.name).write_bytes(sources.extractfile(member).read())
+        return folder
+
+    return unpacked
 
 
-def exports(release):
-    """Each exported name, with its module and the syntax trees of that module's part."""
-    yield "mlcompopt.policy", "Policy", [ast.parse((release / "mlcompopt/policy.py").read_text())]
-    for path in sorted(release.rglob("*.py")):
+def run_in(folder, *argv, check=True, **variables):
+    """Runs a command with the release in `folder` in place of this one, in its workers too."""
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path} | variables
+    done = subprocess.run(list(map(str, argv)), cwd=folder, env=env, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def exports(folder):
+    yield "mlcompopt.policy", "Policy"
+    yield "mlcompopt.errors", "UserError"
+    for path in sorted(folder.rglob("*.py")):
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-                module = ".".join(path.relative_to(release).with_suffix("").parts)
-                files = path.parent.rglob("*.py") if path.stem == "__init__" else [path]
-                trees = [ast.parse(file.read_text()) for file in files]
-                for name in ast.literal_eval(node.value):
-                    yield module.removesuffix(".__init__"), name, trees
+                module = ".".join(path.relative_to(folder).with_suffix("").parts)
+                yield from (
+                    (module.removesuffix(".__init__"), n) for n in ast.literal_eval(node.value)
+                )
 
 
-def parameters(name, trees):
-    """The positional and keyword parameters of the one function or `__init__` of that name."""
-    found = [node for tree in trees for node in tree.body if getattr(node, "name", "") == name]
-    if len(found) == 1 and isinstance(found[0], ast.ClassDef):
-        found = [node for node in found[0].body if getattr(node, "name", "") == "__init__"]
-    if len(found) != 1:
-        return None
-    arguments = found[0].args
-    positional = [each.arg for each in arguments.args if each.arg != "self"]
-    return positional, [each.arg for each in arguments.kwonlyargs]
-
-
-def test_every_exported_name_imports_and_takes_its_arguments(release):
-    names = list(exports(release))
-    assert {"train", "LocalWorkerPool", "find_toolchain"} < {name for _, name, _ in names}
-    for module, name, trees in names:
-        exported = getattr(importlib.import_module(module), name)
-        if taken := parameters(name, trees):
-            positional, keywords = taken
-            signature = inspect.signature(exported)
-            assert list(signature.parameters)[: len(positional)] == positional, name
+@pytest.mark.parametrize("commit", RELEASES)
+def test_every_exported_name_imports_and_takes_its_arguments(release, commit):
+    names = list(exports(release(commit)))
+    assert {"train", "LocalWorkerPool", "find_toolchain"} < {name for _, name in names}
+    surface = json.loads(
+        run_in(release(commit), sys.executable, "-c", _SURFACE, json.dumps(names)).stdout
+    )
+    for place, taken in surface.items():
+        module, path = place.split(":")
+        value = functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        positional = [name for name, kind in taken if kind.startswith("POSITIONAL")]
+        keywords = [name for name, kind in taken if kind == "KEYWORD_ONLY"]
+        if positional or keywords:
+            signature = inspect.signature(value)
+            assert list(signature.parameters)[: len(positional)] == positional, place
             signature.bind(*positional, **dict.fromkeys(keywords))
 
 
-def test_the_release_refuses_a_newer_policy(release, tmp_path):
+def test_a_moved_module_works_however_it_is_imported():
+    code = """
+import mlcompopt.policy, pickle
+from mlcompopt import validation
+from mlcompopt.training import *
+from mlcompopt.compilation import *
+assert pickle.loads(b"cmlcompopt.policy\\nPolicy\\n.") is mlcompopt.policy.Policy
+print(train.__name__, Run.__name__, Job.__name__, validation.evaluate.__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"train Run Job evaluate\n"
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_every_command_keeps_its_flags(release, commit):
+    listing = run_in(release(commit), *MLCOMPOPT, "--help").stdout
+    commands = re.findall(r"(?m)^  (\w+) ", listing)
+    assert "train" in commands
+    for command in commands:
+        said = run_in(release(commit), *MLCOMPOPT, command, "--help").stdout
+        assert set() < set(re.findall(r"(?m)^  --(\w+)$", said)) <= defaults_of(command).keys()
+
+
+@pytest.mark.parametrize(("commit", "max_advantage"), [(FIRST, 60), (SECOND, 200)])
+def test_the_releases_bindings_still_parse(release, commit, max_advantage):
+    try:
+        config.load([release(commit) / "gin_configs/defaults.gin"])
+        assert (Learning().max_advantage, Collection().samples_per_module) == (max_advantage, 5)
+        assert WarmStart().builtin
+    finally:
+        gin.clear_config()
+
+
+def test_the_first_release_refuses_a_newer_policy(release, tmp_path):
     network_policy("plain").save(tmp_path)
     launcher = "from mlcompopt.deploy.launcher import main; exit(main())"
     argv = [sys.executable, "-c", launcher, "wheel", "-c", "unit.c"]
-    env = os.environ | {"MLCOMPOPT_POLICY": str(tmp_path)}
-    done = subprocess.run(argv, cwd=release, env=env, capture_output=True, text=True)
-    assert done.returncode == 1 and "has format version 2" in done.stderr
+    done = run_in(release(FIRST), *argv, check=False, MLCOMPOPT_POLICY=str(tmp_path))
+    assert done.returncode == 1 and "has format version" in done.stderr
 
 
-def test_a_run_folder_of_the_release_resumes(release, train_corpus, held_out_corpus, tmp_path):
+def test_the_second_releases_builtin_policies_open_whole(release):
+    for path in (release(SECOND) / "mlcompopt/builtin").glob("*.json"):
+        assert Policy.load(path).to_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_training_run_resumes(release, commit, train_corpus, held_out_corpus, tmp_path):
     flags = f"--validation_data_path={held_out_corpus}", "--num_workers=1"
-    path = os.pathsep.join(filter(None, [str(release), os.environ.get("PYTHONPATH")]))
-    old = [*MLCOMPOPT, *train_arguments(tmp_path, train_corpus, *flags, rounds=1)]
-    subprocess.run(old, cwd=release, env=os.environ | {"PYTHONPATH": path}, check=True)
-    assert "validated" not in json.loads((tmp_path / "run.json").read_text()), "not the release"
+    run_in(release(commit), *MLCOMPOPT, *train_arguments(tmp_path, train_corpus, *flags, rounds=1))
+    assert ("validated" in json.loads((tmp_path / "run.json").read_text())) == (commit == SECOND)
     rounds, reports = lines(tmp_path / "training.jsonl"), lines(tmp_path / "validation.jsonl")
     best = [line for line in reports if line["best"]][-1]
     assert Policy.load(tmp_path / "best_policy").step == best["step"]
+    assert Policy.load(tmp_path / "latest_policy").to_bytes() == latest(tmp_path) or commit == FIRST
 
     said = train(tmp_path, train_corpus, *flags, rounds=2).stderr
     assert "Resuming after round 1" in said and "warning" not in said, said
@@ -108,11 +173,25 @@ def test_a_run_folder_of_the_release_resumes(release, train_corpus, held_out_cor
     assert Policy.load(tmp_path / "best_policy").step == new_best["step"]
 
 
-def test_the_releases_bindings_still_parse(release):
-    importlib.import_module("mlcompopt.api")  # Gin knows only the settings that are imported.
-    try:
-        config.load([release / "gin_configs/defaults.gin"])
-        assert (Learning().max_advantage, Collection().samples_per_module) == (60, 5)
-        assert WarmStart().builtin
-    finally:
-        gin.clear_config()
+def test_a_search_resumes_on_the_corpus_that_its_release_extracted(release, built, tmp_path):
+    project = built("plain")
+    flags = f"--root_dir={tmp_path}", "--nonetwork", "--gin_bindings=Search.rounds=3"
+    flags += (f"--check_command={project.check_command()}", "--num_workers=1")
+    build = f"--compile_commands={project.folder}", f"--link_command={shlex.join(project.link)}"
+    run_in(release(SECOND), *MLCOMPOPT, "shrink", *build, *flags)
+    before, rounds = (
+        json.loads((tmp_path / "search.json").read_text()),
+        lines(tmp_path / "training.jsonl"),
+    )
+    best = [line for line in lines(tmp_path / "validation.jsonl") if line["best"]][-1]
+    assert f"{best['policy_linked_size']:,}" in mlcompopt("report", f"--root_dir={tmp_path}").stdout
+
+    done = mlcompopt("shrink", f"--data_path={tmp_path / 'corpus'}", *flags)
+    after = json.loads((tmp_path / "search.json").read_text())
+    assert "warning" not in done.stderr and after["switches"] == before["switches"]
+    assert after["round"] > before["round"] and after["levers"].keys() == before["levers"].keys()
+    assert lines(tmp_path / "training.jsonl")[: len(rounds)] == rounds
+    new_best = [line for line in lines(tmp_path / "validation.jsonl") if line["best"]][-1]
+    assert (
+        new_best["policy_linked_size"] <= best["policy_linked_size"] < best["default_linked_size"]
+    )

@@ -14,21 +14,16 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from mlcompopt.pool import job_control, pickling
-from mlcompopt.pool.call import Call
+from mlcompopt.pool.base_pool import BasePool
 from mlcompopt.pool.checks import check_cpus, check_settings
 from mlcompopt.pool.protocols import Worker
-from mlcompopt.pool.stats import PoolStats
 from mlcompopt.pool.supervisor import Supervisor
 from mlcompopt.pool.topology import cpu_order, usable_cpu_count
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-class LocalWorkerPool:
+class LocalWorkerPool(BasePool):
     """Runs `count` objects that `factory` makes, each in a process of its own. See WorkerPool.
 
     `count` defaults to the number of usable CPUs. `timeout` limits each call's running seconds.
@@ -66,11 +61,6 @@ class LocalWorkerPool:
     def workers(self) -> Sequence[Worker]:
         return tuple(worker for worker in self._supervisor.workers if worker.failure is None)
 
-    def submit(
-        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Call[T]:
-        return self._router.submit(None, method, args, kwargs)
-
     def pause(self) -> None:
         with self._router:
             for worker in self._supervisor.workers:
@@ -88,12 +78,6 @@ class LocalWorkerPool:
         for worker in self.workers:
             worker.set_affinity(chosen)
 
-    def cancel_all(self) -> None:
-        self._router.cancel_all()
-
-    def stats(self) -> PoolStats:
-        return self._router.stats()
-
     def close(self) -> None:
         if self._router.forked:
             return  # A forked copy of the program is exiting.
@@ -105,12 +89,6 @@ class LocalWorkerPool:
             self._supervisor.thread.join()
         job_control.leave(self._supervisor)
         atexit.unregister(self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         state = "closed" if self._router.closed else f"of {len(self.workers)}"

@@ -1,6 +1,6 @@
 """What answering the inliner from Python costs, beside a file of recorded answers and plain clang.
 
-    tools/bench_compile.py --policy_path=DIR [--data_path=CORPUS] [--repeats=5]
+    python -m tools.benchmarks.compile --policy_path=DIR [--data_path=CORPUS] [--repeats=5]
 
 Everything runs on one CPU, as in a training worker. The ways alternate module by module.
 """

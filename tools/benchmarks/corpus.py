@@ -1,7 +1,4 @@
-"""Measures opening large corpora, and how faithfully extraction keeps real projects' sizes.
-
-tools/bench_corpus.py [--modules N...] [--cache_dir=DIR --projects NAME...]
-"""
+"""Measures the time and the memory that it takes to open a large corpus."""
 
 import argparse
 import json
@@ -10,13 +7,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.database import invocation_of
-from mlcompopt.corpus.extract import extract
-from mlcompopt.toolchains.elf import object_size
-from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
-from tools.programs import debian
 
 # A process of its own, so that the peak is that of opening alone, with Python's start included.
 _OPEN = """
@@ -37,46 +27,14 @@ def opening(count: int, folder: Path) -> str:
     return f"| {count:,} | {time.perf_counter() - start:.2f} | {kibibytes * 1024 / 1e6:.0f} |"
 
 
-def extraction(name: str, cache_dir: Path, toolchain: Clang, folder: Path) -> str:
-    entries = debian.entries_of(name, cache_dir)
-    start = time.perf_counter()
-    extract(entries, folder / name, toolchain, level="-Oz")
-    seconds = time.perf_counter() - start
-    output = folder / "out.o"
-
-    def size(argv: list[str], directory: str | Path) -> int:
-        subprocess.run(argv, cwd=directory, check=True)
-        return object_size(output.read_bytes())
-
-    own, ours = [], []
-    for entry, module in zip(entries, open_corpus(folder / name).modules, strict=True):
-        flags = [*invocation_of(entry).flags, "-Oz", "-w", "-o", str(output)]
-        own.append(size([*toolchain.driver, *flags], entry.directory))
-        argv = module.command().argv(module.bitcode, None, output)
-        ours.append(size([*toolchain.clang, *argv], folder))
-    same = sum(a == b for a, b in zip(own, ours, strict=True))
-    return f"| {name} | {seconds:.1f} | {same} of {len(own)} | {sum(own):,} | {sum(ours):,} |"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--modules", type=int, nargs="*", default=[30_000, 100_000, 300_000])
-    parser.add_argument("--projects", nargs="*", default=[], choices=debian.PROJECTS)
-    parser.add_argument("--cache_dir", type=Path, help="keeps the projects' sources")
-    parser.add_argument("--clang_path", default="wheel")
-    flags = parser.parse_args()
+    counts = parser.parse_args().modules
+    print("| modules | seconds to start and open | peak MB |\n| ---: | ---: | ---: |")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        if flags.modules:
-            print("| modules | seconds to start and open | peak MB |\n| ---: | ---: | ---: |")
-        for count in flags.modules:
-            print(opening(count, folder), flush=True)
-        if flags.projects:
-            print("\n| project | seconds to extract | same size | from source | from the corpus |")
-            print("| --- | ---: | ---: | ---: | ---: |")
-        for name in flags.projects:
-            toolchain = find_toolchain(flags.clang_path)
-            print(extraction(name, flags.cache_dir or folder / "cache", toolchain, folder))
+        for count in counts:
+            print(opening(count, Path(scratch)), flush=True)
 
 
 if __name__ == "__main__":

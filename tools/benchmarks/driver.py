@@ -1,6 +1,6 @@
 """Watches the trainer's own process through a run: its first report, its memory and its CPU time.
 
-    tools/bench_driver.py --root_dir=DIR [--modules=30000] [--time_budget=3600] [TRAIN FLAGS...]
+    python -m tools.benchmarks.driver --root_dir=DIR [--modules=30000] [TRAIN FLAGS...]
 
 It trains on the demo's corpus, whose modules are linked under as many names as --modules asks for.
 """

@@ -1,6 +1,6 @@
 """What `mlcompopt-cc` adds to a compile. Prints a Markdown table.
 
-Usage: python tools/bench_launcher.py [--clang=clang-22] [--repeats=9]
+Usage: python -m tools.benchmarks.launcher [--clang=clang-22] [--repeats=9]
 
 The yardstick is the same clang reading the same answers from a file, so both make the same object
 and the difference is the launcher's alone. Plain clang is shown too; it inlines other calls.

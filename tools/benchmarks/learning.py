@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.toolchains.tuning import Kind
 from tools.builtin.make import Maker
 
 
@@ -22,7 +23,7 @@ def main() -> None:
     gin = [f"--gin_bindings={binding}" for binding in flags.gin_bindings]
     maker = Maker(flags.work_dir, flags.num_workers)
 
-    run = RunRecord.read(maker.train("plain", "hosted", "", *gin))
+    run = RunRecord.read(maker.train(Kind.NO_LTO, "hosted", "", *gin))
     seconds = {each.step: each.elapsed_seconds for each in run.rounds}
     print("| minutes | round | saved | by the worst program |\n| --: | --: | --: | --: |")
     for report in run.reports:
@@ -35,7 +36,7 @@ def main() -> None:
     for seed in flags.seeds:
         more = [f"--seed={seed}", f"--gin_bindings=Collection.rounds = {first.step}"]
         more.append("--gin_bindings=ValidationRunner.cpu_share = 0")
-        root = maker.train("plain", "hosted", f"-seed-{seed}", *gin, *more)
+        root = maker.train(Kind.NO_LTO, "hosted", f"-seed-{seed}", *gin, *more)
         last = RunRecord.read(root).reports[-1]
         print(f"At round {last.step}, seed {seed} saves {last.linked_reduction:.2%}.", flush=True)
 

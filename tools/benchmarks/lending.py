@@ -1,7 +1,7 @@
 """Simulates the lending of CPUs on a large machine: the real planner, on a fake clock.
 
-Compile times come from a file that `tools/bench_validation.py --record` wrote. Without one, they
-are measured now on the demo's modules. Memory bandwidth and the driver's own CPU are not modelled.
+Compile times come from a file that validation.py's --record wrote. Without one, they are measured
+now on the demo's modules. Memory bandwidth and the driver's own CPU are not modelled.
 """
 
 import argparse

@@ -8,6 +8,7 @@ Needs libstdc++-12-dev-arm64-cross, libstdc++-12-dev-riscv64-cross, gcc-arm-none
 libstdc++-arm-none-eabi-dev for their headers, and llvm-nm.
 """
 
+import argparse
 import os
 import random
 import shutil
@@ -23,7 +24,7 @@ from mlcompopt.corpus.program import INPUTS, Program, for_kind
 from mlcompopt.corpus.reader import DESCRIPTION, Layout
 from mlcompopt.corpus.writer import write_description
 from mlcompopt.toolchains.builtin import Target, target_of
-from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.lld import Recipe
 from mlcompopt.toolchains.tuning import Kind
 from tools.programs.debian import source_of
@@ -195,7 +196,7 @@ def _write_program(
         assert module.command_file and copy.command_file
         copy.bitcode.parent.mkdir(parents=True, exist_ok=True)
         os.link(module.bitcode, copy.bitcode)
-        lto = f"-flto={kind}\0" * (kind != "plain")
+        lto = f"-flto={kind}\0" * kind.has_lto
         copy.command_file.write_bytes(module.command_file.read_bytes() + lto.encode())
         argv = copy.command().argv(copy.bitcode, None, folder / INPUTS / objects[module.name])
         run([*toolchain.clang, *for_kind(argv, kind)])
@@ -221,3 +222,17 @@ def _roots(modules: Sequence[Module], toolchain: Clang) -> set[str]:
     listing = run([nm, "--format=posix", "--quiet", *(module.bitcode for module in modules)])
     rows = [words for line in listing.splitlines() if len(words := line.split()) > 1]
     return {row[0] for row in rows if row[1] == "T"} - {row[0] for row in rows if row[1] == "U"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=PACKAGES)
+    parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
+    parser.add_argument("--kind", type=Kind, default=Kind.NO_LTO)
+    flags = parser.parse_args()
+    for name in flags.names:
+        print(program_of(name, flags.kind, flags.work_dir, find_toolchain("clang-22")).path)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@
 
 It chooses options, trains networks with and without LTO, and puts together what validation likes
 best. Steps that are finished in --work_dir are not repeated. Needs clang-22 with
-its lld, clang-19, and what builtin_data.py names.
+its lld, clang-19, and what data.py names.
 """
 
 import argparse
@@ -11,18 +11,22 @@ import itertools
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mlcompopt.corpus import Corpus
+from mlcompopt.measure.evaluators import Evaluators
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.worker import Compiler, InliningCompiler
-from mlcompopt.measure.worker.interface import Link
+from mlcompopt.measure.trial import Trial
+from mlcompopt.measure.work import Executor
+from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.optimizers.search.choices import name_of
-from mlcompopt.pool import LocalWorkerPool, SharedFile
+from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.evaluation import evaluate
+from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import Target
 from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
@@ -38,7 +42,7 @@ FAMILIES: dict[str, tuple[Target, ...]] = {"hosted": ("other", "x86-64"), "bare"
 SECONDS = {"plain-hosted": 3600, "full-hosted": 1200, "plain-bare": 300, "full-bare": 300}
 """Of training, on one CPU."""
 
-_LEAST_HOPE = 0.04
+_LEAST_PRIOR_GAIN = 0.04
 _MAX_BITCODE = 600_000
 """Options are tried on the programs with less, whose links are quick."""
 _LEAST_MEAN, _HARM, _MOST_HARMED, _WORST = 0.0005, 0.001, 0.2, -0.005
@@ -89,7 +93,7 @@ class Maker:
 
     def choose(self, kind: Kind, family: str) -> dict[Target, Policy]:
         """The network's margin, the link's passes and then -Os, as validation ranks them."""
-        network = self.network("plain" if kind == "plain" else "full", family)
+        network = self.network(Kind.FULL if kind.has_lto else kind, family)
         targets, (usual, *others) = FAMILIES[family], _PASSES[kind]
         tuning = self.tuning(kind, targets[0])
         tried = {}
@@ -107,7 +111,7 @@ class Maker:
 
     def tuning(self, kind: Kind, target: Target) -> Tuning:
         options = self.options(target)
-        early = tuple(option for option in options if option in IR_OPTIONS and kind != "plain")
+        early = tuple(option for option in options if option in IR_OPTIONS and kind.has_lto)
         return Tuning(kind, options, prelink_options=early)
 
     def best_of(
@@ -126,7 +130,7 @@ class Maker:
         return best[1]
 
     def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
-        kind = policy.tuning.build or "plain"
+        kind = policy.tuning.build or Kind.NO_LTO
         corpora = [self.program(name, kind) for name in among(VALIDATION, targets)]
         if (key := (policy.to_bytes(), *targets)) not in self._reports:
             with self._pool() as pool:
@@ -138,22 +142,26 @@ class Maker:
 
     def _choose_options(self, names: Sequence[str], start: Sequence[str]) -> list[str]:
         """Adds shrink's likeliest options one by one, if they help on average and harm few."""
-        corpora = [self.program(name, "full") for name in names]
+        corpora = [self.program(name, Kind.FULL) for name in names]
         small = [c for c in corpora if sum(m.byte_size() for m in c.modules) < _MAX_BITCODE]
-        hopes = options_for(corpora[0].triple if start else "")
-        likely = sorted((o for o in hopes if hopes[o] >= _LEAST_HOPE), key=lambda o: -hopes[o])
+        prior_gains = options_for(corpora[0].triple if start else "")
+        likely = sorted(
+            (o for o in prior_gains if prior_gains[o] >= _LEAST_PRIOR_GAIN),
+            key=lambda o: -prior_gains[o],
+        )
         likely = [option for option in likely if not option.startswith("-inline-")]
-        known, _ = adapted(Tuning("plain", tuple(likely)), self.toolchain.version, [OLDEST_CLANG])
-        with self._pool() as pool:
+        known, _ = adapted(
+            Tuning(Kind.NO_LTO, tuple(likely)), self.toolchain.version, [OLDEST_CLANG]
+        )
+        with self._pool() as pool, tempfile.TemporaryDirectory() as scratch:
+            executor = Executor(Scheduler(pool, None).run)
+            measure = Evaluators(small, self.toolchain, Path(scratch), executor).measure
 
             def sizes(options: Sequence[str]) -> np.ndarray:
-                file = self.work / "trials" / f"{hash(tuple(options)):x}.json"
-                file.parent.mkdir(exist_ok=True)
-                tuning = Tuning("full", tuple(options), pipeline="default<Oz>")
-                file.write_bytes(Policy((), (), tuning=tuning).to_bytes())
-                links = [Link.of(corpus.program) for corpus in small if corpus.program]
-                calls = [pool.submit(Compiler.link_program, k, SharedFile(file)) for k in links]
-                return np.array([call.result().size for call in calls])
+                tuning = Tuning(Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline)
+                # With no module to compile, a trial links the stored objects.
+                trials = [Trial(c.path, Policy((), (), tuning=tuning), modules=()) for c in small]
+                return np.array([each.build.size for each in measure(trials)])
 
             chosen, best = list(start), sizes(start)
             for option in known.options:
@@ -194,7 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--num_workers", type=int, default=1)
-    parser.add_argument("--kinds", nargs="+", default=["plain", "full", "thin"])
+    parser.add_argument("--kinds", nargs="+", type=Kind, default=list(Kind))
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     flags = parser.parse_args()
     maker = Maker(flags.work_dir, flags.num_workers)

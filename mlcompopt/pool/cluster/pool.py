@@ -15,10 +15,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import cast
 
 from mlcompopt.pool import job_control, pickling, profiler
-from mlcompopt.pool.call import Call
+from mlcompopt.pool.base_pool import BasePool
 from mlcompopt.pool.checks import check_cpus, check_settings
 from mlcompopt.pool.cluster.fleet import Fleet
 from mlcompopt.pool.cluster.link import WorkerSettings
@@ -27,11 +27,7 @@ from mlcompopt.pool.cluster.runtime import Connection
 from mlcompopt.pool.cluster.worker import RemoteWorker
 from mlcompopt.pool.errors import NodeLostError
 from mlcompopt.pool.protocols import Worker, WorkerPool
-from mlcompopt.pool.stats import PoolStats
 from mlcompopt.pool.topology import usable_cpu_count
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _WATCH_SECONDS = 1.0
 _CLOSE_SECONDS = 10.0
@@ -39,7 +35,7 @@ _CLOSE_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
-class RayWorkerPool:
+class RayWorkerPool(BasePool):
     """LocalWorkerPool's counterpart on a cluster. See WorkerPool.
 
     `address` is HOST:PORT or "auto" to join a cluster, or "local" to start Ray for this process.
@@ -90,12 +86,6 @@ class RayWorkerPool:
     def _workers(self) -> tuple[RemoteWorker, ...]:
         return cast(tuple[RemoteWorker, ...], tuple(self._router.workers))
 
-    def submit(
-        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Call[T]:
-        """A call whose node is lost runs again on another, so it should be safe to repeat."""
-        return self._router.submit(None, method, args, kwargs)
-
     def pause(self) -> None:
         self._set_paused(True)
 
@@ -120,12 +110,6 @@ class RayWorkerPool:
             receipts = [worker.pin(chosen) for worker in self._workers()]
         for receipt in receipts:
             receipt.wait()
-
-    def cancel_all(self) -> None:
-        self._router.cancel_all()
-
-    def stats(self) -> PoolStats:
-        return self._router.stats()
 
     def files_sent(self) -> dict[str, int]:
         """How many shared files each living node has been sent."""
@@ -179,12 +163,6 @@ class RayWorkerPool:
                 link.abandon(NodeLostError("the pool is closed"))
             for link in (*links, *self._fleet.ended):
                 link.join(_CLOSE_SECONDS)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         state = "closed" if self._router.closed else f"of {len(self.workers)}"
