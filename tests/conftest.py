@@ -59,9 +59,9 @@ def built(tmp_path_factory):
     """Gives the built `Project` of a kind, with its `corpus`. Don't change either."""
 
     @functools.cache
-    def project(kind, firmware=False, clang="clang-22"):
+    def project(kind, firmware=False, clang="clang-22", more_c=""):
         folder = tmp_path_factory.mktemp(kind)
-        made = projects.Project(folder / "source", kind, clang, firmware=firmware)
+        made = projects.Project(folder / "source", kind, clang, firmware=firmware, more_c=more_c)
         made.build()
         made.extract(folder / "extracted")
         # Moved, as to another machine.

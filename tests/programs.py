@@ -26,6 +26,7 @@ template <class T> struct Vec {
   T sum() { T total = 0; for (long i = 0; i < size; ++i) total += at(i); return total; }
 };
 """
+_KEPT = "__attribute__((used, retain))"
 
 
 def source(seed):
@@ -63,6 +64,25 @@ def c_source(seed):
     """The helpers of `source` as C, whose bodies stay however often they are inlined."""
     helpers = [line for line in source(seed).splitlines() if line.startswith("inline ")]
     return "\n".join(["void sink(long);", *(h.removeprefix("inline ") for h in helpers), ""])
+
+
+def sparse_switches(count=8):
+    """C in which -Oz makes jump tables that are mostly holes, as in many a protocol's parser."""
+    cases = "".join(f"case {n * n}: note(x + {n}); break;" for n in range(7))
+    return "".join(
+        f"{_KEPT} void parse{n}(int kind, long x) {{ switch (kind) {{ {cases} }} note({n}); }}\n"
+        for n in range(count)
+    )
+
+
+def small_helpers(count=16):
+    """C with helpers that -Oz leaves, and that are smaller inlined, where a constant folds them."""
+    terms = "(x * {0} + y) ^ (x >> 3) ^ (y * y + {0}) ^ (x / (y | 1)) ^ (x << (y & 7))"
+    return "".join(
+        f"static long help{n}(long x, long y) {{ return {terms.format(n + 3)}; }}\n"
+        f"{_KEPT} void user{n}(long x) {{ note(help{n}(x, 2)); note(help{n}(7, x)); }}\n"
+        for n in range(count)
+    )
 
 
 def make_corpus(folder, toolchain, seeds, c_seeds=()):

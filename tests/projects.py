@@ -65,11 +65,13 @@ class Project:
     flags: list = dataclasses.field(default_factory=lambda: SECTIONS)
     link_flags: list = dataclasses.field(default_factory=lambda: COLLECTED)
     firmware: bool = False
+    more_c: str = ""
 
     def __post_init__(self):
         require(self.clang)
         if not (self.folder / "lib").exists():
             write_sources(self.folder)
+            (self.folder / "support.c").write_text(_SUPPORT + self.more_c)
         self.common = [self.clang, *COMMON, *KINDS[self.kind], *self.flags]
         self.sources = ["main.cpp", "support.c", "unit1.cpp", "seven.s"]
         if self.firmware:

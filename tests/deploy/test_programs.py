@@ -58,7 +58,9 @@ def flags_policy(kind, inline=True):
 
 
 def copy_of(project, folder):
-    return Project(folder, project.kind, project.clang, firmware=project.firmware)
+    return Project(
+        folder, project.kind, project.clang, firmware=project.firmware, more_c=project.more_c
+    )
 
 
 @pytest.mark.parametrize(

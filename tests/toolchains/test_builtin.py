@@ -20,6 +20,7 @@ from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_programs import copy_of, foretold
 from tests.optimizers.gradient.runs import lines, train
 from tests.optimizers.search.test_shrink import search
+from tests.programs import sparse_switches
 from tests.projects import KINDS, network_policy, size
 from tests.support import mlcompopt, require
 
@@ -102,23 +103,22 @@ def test_ccache_is_looked_past(tmp_path, monkeypatch):
     ],
 )
 def test_the_launcher_picks_the_one_for_the_build(built, tmp_path, kind, firmware, clang):
-    project = built(kind, firmware, clang)
+    project = built(kind, firmware, clang, sparse_switches())
     again = copy_of(project, tmp_path)
     assert "mlcompopt" not in again.build("builtin")
     shipped = Policy.load("builtin", kind, project.corpus.triple)
     assert (builtin.target_of(project.corpus.triple) == "bare-metal") == firmware
-    assert size(again.app) == foretold(project, shipped)
-    assert firmware or size(again.app) != size(project.app)
+    assert size(again.app) == foretold(project, shipped) < size(project.app)
     assert again.result() == project.result()
 
 
 def test_evaluate_picks_it_too(built, tmp_path):
-    project, output = built("full"), tmp_path / "a.json"
+    project, output = built("full", False, "clang-22", sparse_switches()), tmp_path / "a.json"
     flags = f"--data_path={project.corpus.path}", f"--output_path={output}"
-    done = mlcompopt("evaluate", "--policy_path=builtin", "--num_workers=1", *flags)
+    done = mlcompopt("evaluate", "--policy_path=builtin", "--strict", "--num_workers=1", *flags)
     assert "warning" not in done.stderr
     expected = foretold(project, Policy.load("builtin:full:x86-64"))
-    assert json.loads(output.read_text())["policy_linked_size"] == expected != size(project.app)
+    assert json.loads(output.read_text())["policy_linked_size"] == expected < size(project.app)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("plain", "builtin"), ("full", "builtin:other")])

@@ -8,12 +8,17 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.optimizers.gradient.links import kind_of
 from mlcompopt.toolchains.policy import Policy
 from tests.optimizers.gradient.runs import lines, train
+from tests.programs import small_helpers
 from tests.projects import Project, size
 
 
-@pytest.mark.parametrize(("kind", "gain"), [("plain", 0.05), ("full", 0.01)])
-def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind, gain):
-    original, root = built(kind), tmp_path / "run"
+@pytest.mark.parametrize(
+    ("kind", "more_c", "gain"),
+    [("plain", "", 0.05), ("full", small_helpers(), 0.02)],
+    ids=["no LTO", "full LTO"],
+)
+def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind, more_c, gain):
+    original, root = built(kind, more_c=more_c), tmp_path / "run"
     # The warm start only clones -Oz, so any gain is the rounds' own.
     settings = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0", "WarmStart.builtin=False"]
     settings += ["Collection.temperature=1.3", "Collection.samples_per_module=4"]
@@ -26,7 +31,7 @@ def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind, gain):
     assert reports[1]["policy_digest"] != reports[0]["policy_digest"]
     assert best["step"] > 0 and best["linked_reduction"] > gain
     assert Policy.load(root / "best_policy").tuning.build == kind
-    project = Project(tmp_path / "source", kind)
+    project = Project(tmp_path / "source", kind, more_c=original.more_c)
     project.build(root / "best_policy")
     assert size(project.app) == best["policy_linked_size"]
     assert project.result() == original.result()
