@@ -5,7 +5,7 @@ but progress, unless `quiet` is False.
 """
 
 from mlcompopt.api.corpora import check, extract, split
-from mlcompopt.api.policies import evaluate, export
+from mlcompopt.api.policies import evaluate, export, run
 from mlcompopt.api.resources import Workers
 from mlcompopt.api.runs import demo, report, shrink, train
 from mlcompopt.base.errors import UserError
@@ -19,6 +19,7 @@ __all__ = [
     "export",
     "extract",
     "report",
+    "run",
     "shrink",
     "split",
     "train",

@@ -9,19 +9,22 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits, open_corpus
 from mlcompopt.corpus import check as checking
 from mlcompopt.corpus import split as splitting
-from mlcompopt.corpus.builds import DatabaseCapture
+from mlcompopt.corpus.builds import Capture, DatabaseCapture
+from mlcompopt.corpus.watching.capture import WatchingCapture
 from mlcompopt.pool import usable_cpu_count
 from mlcompopt.run.reporting import Progress
-from mlcompopt.run.reporting.extraction import print_extraction, print_verdict
+from mlcompopt.run.reporting.extraction import print_extraction, print_verdict, print_watched
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 
 _log = logging.getLogger(__name__)
 
 
 def extract(
-    compile_commands: Place,
-    output_dir: Place,
+    compile_commands: Place | None = None,
+    output_dir: Place | None = None,
     *,
+    build_command: str | None = None,
+    clean_command: str | None = None,
     program: Place | None = None,
     link_command: str | None = None,
     link_directory: Place | None = None,
@@ -33,20 +36,40 @@ def extract(
     quiet: bool = True,
 ) -> Path:
     """Makes a corpus, and returns its folder. Its extraction.json says what was skipped."""
+    if output_dir is None:
+        raise UserError("output_dir is required. It is where the corpus goes.")
     folder = as_path(output_dir)
-    capture = DatabaseCapture(
-        as_path(compile_commands),
-        None if program is None else as_path(program),
-        link_command,
-        None if link_directory is None else as_path(link_directory),
-        opt_level,
-        FlagEdits(add_flags, delete_flags),
-        clang_path,
-    )
+    capture: Capture
+    if build_command is not None:
+        others = compile_commands, link_command, link_directory, opt_level, clang_path
+        if program is None or any([*others, *add_flags, *delete_flags]):
+            raise UserError(
+                "--build_command takes the build as it is. Give it with --program and "
+                "--clean_command, and with none of the flags that go with --compile_commands."
+            )
+        capture = WatchingCapture(build_command, clean_command, as_path(program))
+    elif compile_commands is None or clean_command is not None:
+        raise UserError(
+            "Name one build: --build_command with --clean_command and --program, or "
+            "--compile_commands."
+        )
+    else:
+        capture = DatabaseCapture(
+            as_path(compile_commands),
+            None if program is None else as_path(program),
+            link_command,
+            None if link_directory is None else as_path(link_directory),
+            opt_level,
+            FlagEdits(add_flags, delete_flags),
+            clang_path,
+        )
     with Progress.counter("Extracting") as progress:
         result = capture.extract(folder, workers.count, progress)
     if not quiet:
-        print_extraction(result, folder, bool(opt_level or add_flags or delete_flags))
+        if build_command is not None:
+            print_watched(result, folder)
+        else:
+            print_extraction(result, folder, bool(opt_level or add_flags or delete_flags))
     if not result.modules:
         first = result.skipped[0]
         reasons = f"{first.file}: {first.reason}" if quiet else "The reasons are above."

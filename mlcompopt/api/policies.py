@@ -1,7 +1,9 @@
 """The commands that take a stored policy."""
 
+import contextlib
 import logging
 import os
+import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,8 +19,9 @@ from mlcompopt.api.resources import (
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.builds import toolchain_for
 from mlcompopt.corpus.freshness import staleness
-from mlcompopt.deploy import exporting
+from mlcompopt.deploy import exporting, running
 from mlcompopt.deploy.instructions import instructions
+from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.scoring import mismatch
 from mlcompopt.run import evaluation
@@ -26,6 +29,8 @@ from mlcompopt.run.reporting import Progress, print_report, write_scores
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.llvm.bitcode import is_c
 from mlcompopt.toolchains.policy import Policy
+
+_GRACE_SECONDS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +57,7 @@ def evaluate(
     """
     output = None if output_path is None else _output(as_path(output_path))
     configure(gin_files, gin)
-    corpora = open_corpora(data_path)
+    corpora = open_corpora(data_path, watched=True)
     build = (corpora[0].kind, corpora[0].triple) if corpora else ()
     policy, toolchain = (
         Policy.load(as_path(policy_path), *build),
@@ -61,8 +66,9 @@ def evaluate(
     _log.info("Compiler: %s", toolchain)
     if policy.skips_c and any(is_c(m.bitcode) for corpus in corpora for m in corpus.modules):
         _log.info("This policy leaves C to clang's own inliner. For a policy for C, train on C.")
-    policy.columns(toolchain.features)
-    with workers.open(toolchain) as pool, Progress.counter("Evaluating") as progress:
+    watched = corpora[0].watched if corpora else None
+    tree = restoring(watched) if watched and watched.obstacle else contextlib.nullcontext()
+    with tree, workers.open(toolchain) as pool, Progress.counter("Evaluating") as progress:
         report = evaluation.evaluate(
             pool, toolchain, corpora, policy, threshold=inline_threshold, progress=progress
         )
@@ -100,11 +106,28 @@ def export(
     return folder
 
 
+def run(command: Sequence[str], policy_path: Place) -> int:
+    """Runs a build under a policy, with this process's streams, and returns its exit status."""
+    if isinstance(command, str) or not command:
+        raise UserError("Give the build's command as words: mlcompopt run --policy_path=P -- make")
+    Policy.load(path := as_path(policy_path))
+    # Make hands its job slots down as open files.
+    with subprocess.Popen(running.command(str(path), command), close_fds=False) as process:
+        try:
+            return process.wait()
+        finally:  # After Ctrl-C, a build takes a moment to delete its half-made files.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+            process.kill()
+
+
 def _excesses(report: Report, max_size: int | None, strict: bool) -> Iterator[str]:
     for name, sizes in report.corpora.items():
         size = sizes.policy_linked_size
         if max_size is not None and size > max_size:
             yield f"{name} has {size:,} bytes, which is {size - max_size:,} over --max_size."
+        overflow = report.programs[name].overflow if strict and name in report.programs else {}
+        yield from (f"{name} is {n:,} bytes too large for {part}." for part, n in overflow.items())
         if strict and sizes.linked_reduction < 0:
             yield (
                 f"{name} is {size - sizes.default_linked_size:,} bytes larger than with no policy. "

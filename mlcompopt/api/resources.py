@@ -15,7 +15,7 @@ from mlcompopt.corpus.freshness import warn_if_stale
 from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
 from mlcompopt.run.frame import PoolMaker
-from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.protocols import Toolchain
 
 Place = str | os.PathLike[str]
 Places = Place | Sequence[Place]
@@ -47,11 +47,11 @@ def as_path(value: Place) -> Path:
     return Path(value).expanduser()
 
 
-def open_corpora(paths: Places) -> list[Corpus]:
+def open_corpora(paths: Places, watched: bool = False) -> list[Corpus]:
     """These corpora, each once, with gin's edits to their commands."""
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     edits = flag_edits()
-    corpora = [open_corpus(as_path(path), edits) for path in listed]
+    corpora = [open_corpus(as_path(path), edits, watched) for path in listed]
     warn_if_stale(corpora)
     return list({corpus.path.resolve(): corpus for corpus in corpora}.values())
 
@@ -79,7 +79,7 @@ class Workers:
             ) from error
 
     def open(
-        self, toolchain: Clang, count: int | None = None, beside: WorkerPool | None = None
+        self, toolchain: Toolchain, count: int | None = None, beside: WorkerPool | None = None
     ) -> WorkerPool:
         """Starts `count` compile workers or the usual number, on the CPUs of `beside` if given."""
         factory = InliningCompiler.factory(toolchain)
@@ -92,7 +92,7 @@ class Workers:
         count = count if beside else self.count
         return RayWorkerPool(factory, count, self.timeout, address=self.ray_address, beside=beside)
 
-    def pool_maker(self, toolchain: Clang) -> PoolMaker:
+    def pool_maker(self, toolchain: Toolchain) -> PoolMaker:
         return functools.partial(self.open, toolchain)
 
 

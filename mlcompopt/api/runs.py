@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mlcompopt.api import shrinking, training
+from mlcompopt.api import confirming, shrinking, training
 from mlcompopt.api.corpora import extract
 from mlcompopt.api.resources import (
     DEFAULT_WORKERS,
@@ -18,8 +18,9 @@ from mlcompopt.api.resources import (
     open_corpora,
 )
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus.builds import toolchain_for
+from mlcompopt.corpus.builds import clang_for, toolchain_for
 from mlcompopt.corpus.demo import demo_corpora
+from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.run.folder import RunFolder
@@ -37,6 +38,8 @@ def shrink(
     root_dir: Place | None = None,
     *,
     compile_commands: Place | None = None,
+    build_command: str | None = None,
+    clean_command: str | None = None,
     program: Place | None = None,
     check_command: str | None = None,
     time_budget: float = 600,
@@ -61,21 +64,24 @@ def shrink(
     started = time.monotonic()
     if root_dir is None:
         raise UserError("root_dir is required. It is the run's folder.")
-    names_build = compile_commands and (program or link_command)
-    if bool(data_path) == bool(compile_commands) or not (data_path or names_build):
+    names_build = bool(compile_commands) or build_command is not None
+    if bool(data_path) == names_build or not (data_path or program or link_command):
         raise UserError(
-            "Name one program: --compile_commands with --program or --link_command, or --data_path."
+            "Name one program: --build_command with --program, --compile_commands with --program "
+            "or --link_command, or --data_path."
         )
     configure(gin_files, gin)
     folder = RunFolder(as_path(root_dir).absolute())
     check = None if check_command is None else Check.parse(check_command)
     if policy_path:
         Policy.load(as_path(policy_path))  # A wrong path is refused before the extraction.
-    if compile_commands:
+    if names_build:
         with folder.claim():
             extract(
                 compile_commands,
                 folder.corpus,
+                build_command=build_command,
+                clean_command=clean_command,
                 program=program,
                 link_command=link_command,
                 link_directory=link_directory,
@@ -86,7 +92,7 @@ def shrink(
                 workers=workers,
                 quiet=quiet,
             )
-    (corpus,) = open_corpora(data_path or folder.corpus)
+    (corpus,) = open_corpora(data_path or folder.corpus, watched=True)
     toolchain = toolchain_for([corpus], clang_path)
     request = shrinking.Shrinking(
         root_dir=folder.root,
@@ -109,13 +115,24 @@ def shrink(
         _log.info("Compiler: %s", toolchain)
     if check is None:
         _log.info("There is no --check_command, so test the result yourself.")
-    with _on_interrupt(f"{folder.best_policy} has the best so far. The same command resumes."):
+    advice = f"{folder.best_policy} has the best so far. The same command resumes."
+    with _on_interrupt(advice), contextlib.ExitStack() as tree:
+        if corpus.watched and corpus.watched.obstacle:
+            tree.enter_context(restoring(corpus.watched))
         advise = (lambda _: None) if quiet else print_switches
         shrinking.shrink(request, workers.pool_maker(toolchain), advise)
+        best, confirmation = RunRecord.read(folder.root).best, ""
+        if corpus.watched and best and best.linked_reduction > 0:
+            if reason := confirming.obstacle_to_confirming(corpus):
+                _log.warning("Your own build can't confirm the result. %s", reason)
+            else:
+                if not corpus.watched.obstacle:
+                    tree.enter_context(restoring(corpus.watched))
+                confirmation = confirming.confirm(corpus, folder.best_policy, best, check)
     if not quiet:
-        print_summary(folder.root)
-        print_build_lines(folder.root)
-    return RunRecord.read(folder.root).best
+        print_summary(folder.root, confirmation)
+        print_build_lines(folder.root, corpus.watched.commands if corpus.watched else None)
+    return best
 
 
 def train(
@@ -138,7 +155,7 @@ def train(
     data, held_out, test = map(open_corpora, (data_path, validation_data_path, test_data_path))
     if not data:
         raise UserError("There is no corpus to train on. Give at least one.")
-    toolchain, cpus = toolchain_for(data, clang_path), workers.cpu_plan()
+    toolchain, cpus = clang_for(data, clang_path), workers.cpu_plan()
     run = training.Run(
         root.absolute(), toolchain, data, held_out, test, time_budget, seed, cpus, started=started
     )

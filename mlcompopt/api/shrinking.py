@@ -11,7 +11,9 @@ from pathlib import Path
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
+from mlcompopt.corpus.command import optimization_level
 from mlcompopt.measure.exemptions import Exemptions
+from mlcompopt.measure.fitting import Fitting
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.scoring import mismatch, own_build
 from mlcompopt.measure.store import digest
@@ -38,7 +40,8 @@ from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.loop import optimize
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.policy import Policy, empty_policy
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Toolchain
 
 _SWITCHES_SHARE, _SWITCHES_SECONDS = 0.15, 30
 """The LTO builds for advice get this share of the budget, or these seconds if they are more."""
@@ -54,7 +57,7 @@ class Shrinking:
     """Which program to shrink, where, for how long, and within what bounds."""
 
     root_dir: Path
-    toolchain: Clang
+    toolchain: Toolchain
     corpus: Corpus
     time_budget: float
     cpus: CpuPlan
@@ -72,7 +75,7 @@ class Shrinking:
     builtin: bool = field(default_factory=lambda: configured(WarmStart).builtin)
 
     def __post_init__(self) -> None:
-        if self.corpus.program is None:
+        if not self.corpus.program_name:
             raise UserError(
                 f"{self.corpus.path} has no link, so there is no binary to shrink. Extract it "
                 "with --program or --link_command."
@@ -109,12 +112,14 @@ def shrink(
             bounds = _bounds(request)
             chosen = request.experimental, request.network, [*patterns[0]], [*exempt.files]
             settings = request.check and request.check.argv, chosen
-            objective = Objective(guards=[bounds, exempt], check=request.check, settings=settings)
+            objective = Objective(
+                guards=[bounds, exempt, Fitting()], check=request.check, settings=settings
+            )
             frame.validate([corpus], objective, fitted=True, baseline=measured)
             fingerprint = frame.evaluators[corpus.path].fingerprint(baseline)
             state = state.valid_for(digest(fingerprint, *settings))
 
-            if request.search.switches and not state.switches:
+            if request.search.switches and corpus.program and not state.switches:
                 limit = time.monotonic() + max(_SWITCHES_SHARE * budget.seconds, _SWITCHES_SECONDS)
                 state.switches.extend(try_switches(corpus, measured, frame.measure, limit))
             if state.switches[1:]:
@@ -122,8 +127,9 @@ def shrink(
             frame.describe(command="shrink", switches=state.switches[1:] and state.switches)
 
             costs = {module.name: faults.retry(module.byte_size) for module in corpus.modules}
+            costs |= corpus.watched.costs if corpus.watched else {}
             pace = Pace(budget, request.search.rounds, costs, corpus.kind.has_lto)
-            empty = empty_policy(toolchain.version, corpus.kind, exempt.files)
+            empty = toolchain.empty_policy(corpus.kind, exempt.files)
             seconds = pace.seconds(measured)
             subject = Subject(
                 corpus.path,
@@ -139,6 +145,7 @@ def shrink(
             levers = _levers(request, subject, pace, workers)
             # An LTO link keeps one worker busy, and a build without LTO one for every few modules.
             width = workers if corpus.kind.has_lto else -(-workers * 4 // max(len(costs), 4))
+            width = 1 if corpus.watched and corpus.watched.obstacle else width
             shipped = _builtin_start(request) if request.builtin and "options" in levers else None
             search = LocalSearch(
                 subject, levers, pace, width, [*map(bounds.permitted, starts)], shipped
@@ -165,20 +172,25 @@ def _levers(request: Shrinking, subject: Subject, pace: Pace, workers: int) -> d
         moves = moves_of(
             catalogue, more | dict.fromkeys(request.search.options, _USERS_OWN_PERCENT)
         )
-        levers["options"] = OptionLever(subject, pace, moves, "files" in wanted, request.seed)
+        per_file = "files" in wanted and (catalogue.per_file_under_lto or not corpus.kind.has_lto)
+        levers["options"] = OptionLever(subject, pace, moves, per_file, request.seed)
     if "answers" in wanted:
         levers["answers"] = AnswerLever(subject)
+    if not isinstance(toolchain := request.toolchain, Clang):
+        return levers
     if "levels" in wanted:
         levels = faults.retry(
             lambda: Counter(m.command().optimization_level for m in corpus.modules)
         )
+        steps = corpus.watched.steps if corpus.watched else ()
+        levels.update(optimization_level(step.argv) for step in steps if step.sources)
         levers["levels"] = LevelLever(subject, levels.most_common(1)[0][0])
-    if "network" in wanted and request.network:
+    if "network" in wanted and request.network and corpus.modules:
 
         def make_trainer() -> PolicyGradient:
             warm_start = dataclasses.replace(configured(WarmStart), builtin=request.builtin)
             settings = warm_start, configured(Collection), configured(Learning)
-            return PolicyGradient([corpus], request.toolchain, pace.budget, request.seed, settings)
+            return PolicyGradient([corpus], toolchain, pace.budget, request.seed, settings)
 
         in_cxx = sum(subject.costs[m.name] for m in corpus.modules if not faults.retry(m.is_c))
         share = in_cxx / sum(subject.costs.values())
@@ -192,16 +204,19 @@ def _starts(request: Shrinking, folder: RunFolder) -> list[Choices]:
     """What earlier runs in the folder have left, and the policy that the user has named."""
     stored = [Policy.load(p) for p in (folder.best_policy, folder.latest_policy) if p.exists()]
     starts: list[Choices] = []
+    is_gcc = not isinstance(request.toolchain, Clang)
     for policy in filter(None, [*stored, request.start]):
         if sentence := mismatch(policy.tuning, request.corpus):
             _log.warning("%s", sentence)
-        if policy.tuning.fits(request.corpus.kind):
+        if policy.tuning.fits(request.corpus.kind) and bool(policy.tuning.gcc) == is_gcc:
             policy.columns(request.toolchain.features)
             starts.append(choices_of(request.toolchain.adapt(policy)[0]))
     return starts
 
 
-def _builtin_start(request: Shrinking) -> Choices:
+def _builtin_start(request: Shrinking) -> Choices | None:
     """Its options. Its network would slow every trial, so that is left to the network's lever."""
     policy = request.toolchain.builtin(request.corpus.kind, request.corpus.triple)
+    if policy is None:
+        return None
     return choices_of(policy.without_network())

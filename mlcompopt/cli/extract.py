@@ -1,14 +1,15 @@
-"""Makes a corpus from a build's compile_commands.json. The build itself is left as it is.
+"""Makes a corpus by watching a build (--build_command), or from its compile_commands.json.
 
-With --program or --link_command, the corpus is that program: it holds the link too, and every
-figure is then the size of the real binary.
+A watched build is cleaned and run in the current folder, and can be shrunk and evaluated. A
+compile_commands.json gives bitcode, which can be trained on too. With --program or --link_command
+that corpus holds the link as well, and every figure is then the size of the real binary.
 """
 
 from absl import flags
 
 from mlcompopt.cli import options
 
-REQUIRED = ("compile_commands", "output_dir")
+REQUIRED = ("output_dir",)
 
 
 def define_flags() -> None:
@@ -21,9 +22,13 @@ def define_flags() -> None:
 
 
 def define_build_flags() -> None:
+    flags.DEFINE_string(
+        "build_command", None, "The build to watch, run in the current folder without a shell."
+    )
+    flags.DEFINE_string("clean_command", None, "What makes that build compile everything again.")
     flags.DEFINE_string("compile_commands", None, "The compile_commands.json, or its folder.")
     flags.DEFINE_string(
-        "program", None, "An executable, shared library or image of a CMake or Meson build."
+        "program", None, "The ELF file that the build links, or an image that it makes from that."
     )
     flags.DEFINE_string("link_command", None, "The command that links the program, in any build.")
     flags.DEFINE_string(

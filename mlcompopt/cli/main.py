@@ -11,8 +11,9 @@ import sys
 
 _COMMANDS = {
     "shrink": "search for the smallest binary of one program that passes its test",
+    "run": "run any build with a policy applied",
     "demo": "train on bundled sources and show the result, in a few minutes",
-    "extract": "make a corpus from a build's compile_commands.json",
+    "extract": "make a corpus by watching a build, or from its compile_commands.json",
     "check": "look for what would spoil training on a corpus",
     "split": "divide a corpus into training, validation and test corpora",
     "train": "train a policy, with validation running beside it",

@@ -26,11 +26,15 @@ def run_command(name: str, arguments: list[str]) -> NoReturn:
     inherited = set(flags.FLAGS)
     command.define_flags()
     own = [flag for flag in flags.FLAGS if flag not in inherited]
+    words = None
+    if getattr(command, "TAKES_COMMAND", False):
+        end = [*arguments, "--"].index("--")
+        arguments, words = arguments[:end], arguments[end + 1 :]
     if HELP.intersection(arguments):
         print(_describe(name, command, own))
         sys.exit(0)
     app.run(
-        lambda _: _run(name, command, own),
+        lambda _: _run(name, command, own, words),
         argv=["mlcompopt", *arguments],
         flags_parser=lambda argv: _parse(name, argv, own),
     )
@@ -58,11 +62,12 @@ def _parse(name: str, argv: list[str], own: list[str]) -> list[str]:
     except flags.Error as error:
         fail(f"{str(error).rstrip('.')}. {see}", 2)
     if rest[1:]:
-        fail(f"{rest[1]!r} belongs to no flag. Write it as --flag=value. {see}", 2)
+        fix = "Put -- before the command" if name == "run" else "Write it as --flag=value"
+        fail(f"{rest[1]!r} belongs to no flag. {fix}. {see}", 2)
     return rest
 
 
-def _run(name: str, command: ModuleType, own: list[str]) -> None:
+def _run(name: str, command: ModuleType, own: list[str], words: list[str] | None) -> None:
     from mlcompopt.pool import PoolError
 
     logging.root.removeHandler(absl_logging.get_absl_handler())
@@ -87,7 +92,10 @@ def _run(name: str, command: ModuleType, own: list[str]) -> None:
                 if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                     signal.signal(number, interrupt)
             arguments = arguments_of(own, command.REQUIRED) | getattr(command, "FIXED", {})
-            getattr(importlib.import_module("mlcompopt.api"), name)(**arguments, quiet=False)
+            function = getattr(importlib.import_module("mlcompopt.api"), name)
+            if words is not None:
+                sys.exit(function(words, **arguments))
+            function(**arguments, quiet=False)
         except Exception:
             if received:  # Native code, TensorFlow's import for one, wraps what interrupts it.
                 raise KeyboardInterrupt from None

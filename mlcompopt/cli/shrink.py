@@ -1,7 +1,8 @@
 """Searches for the smallest binary of one program that passes its test.
 
-Give it a build (--compile_commands, with --program or --link_command) or a program's corpus
-(--data_path). ROOT_DIR/best_policy is the result. Running the same command again goes on from it.
+Give it any build with GCC or clang (--build_command, --clean_command and --program), a
+compile_commands.json (with --program or --link_command), or a program's corpus (--data_path).
+ROOT_DIR/best_policy is the result. Running the same command again goes on from it.
 """
 
 from absl import flags

@@ -16,7 +16,9 @@ from mlcompopt.corpus.extract import Extraction, extract
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.link_command import LinkCommand
 from mlcompopt.corpus.reader import Corpus
+from mlcompopt.corpus.watching.capture import toolchain_of
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
+from mlcompopt.toolchains.protocols import Toolchain
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +82,20 @@ class DatabaseCapture:
         return level
 
 
-def toolchain_for(corpora: Sequence[Corpus], clang_path: str | None) -> Clang:
+def toolchain_for(corpora: Sequence[Corpus], clang_path: str | None) -> Toolchain:
+    """A watched build's own compiler, or else `clang_for` them."""
+    if not (watched := [corpus for corpus in corpora if corpus.watched]):
+        return clang_for(corpora, clang_path)
+    if corpora[1:] or clang_path:
+        raise UserError(
+            f"{watched[0].path} is a watched build, which has its own compiler. Give it alone, "
+            "and without --clang_path."
+        )
+    assert watched[0].watched is not None
+    return toolchain_of(watched[0].watched)
+
+
+def clang_for(corpora: Sequence[Corpus], clang_path: str | None) -> Clang:
     """The clang at `clang_path`, else the one that a program was extracted with, else the usual."""
     return _first_working(clang_path, [c.program.clang for c in corpora if c.program][:1])
 

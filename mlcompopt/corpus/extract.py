@@ -47,6 +47,8 @@ class Extraction:
     skipped: Sequence[Skipped]
     translated_flags: Mapping[str, str]
     program: Rebuilt | None = None
+    obstacle: str = ""
+    """Why trials of a watched build must run the build itself, if they must."""
 
 
 def extract(

@@ -17,6 +17,8 @@ from mlcompopt.base.files import file_digest, read_bytes, read_json
 from mlcompopt.base.words import MAX_COMMAND_BYTES
 from mlcompopt.corpus.command import Command, FlagEdits
 from mlcompopt.corpus.program import Program
+from mlcompopt.corpus.watching import steps
+from mlcompopt.corpus.watching.steps import WatchedBuild
 from mlcompopt.toolchains.llvm.bitcode import C_LANGUAGES, is_c
 from mlcompopt.toolchains.tuning import Kind, kind_of
 
@@ -103,6 +105,8 @@ class Corpus:
     layout: Layout
     modules: Sequence[Module] = field(repr=False, hash=False)
     ignored: Sequence[str] = field(default=(), repr=False, hash=False)
+    watched: WatchedBuild | None = field(default=None, repr=False, compare=False)
+    """A watched build has steps in place of modules."""
 
     @property
     def path(self) -> Path:
@@ -118,8 +122,17 @@ class Corpus:
         return self.layout.program
 
     @property
+    def program_name(self) -> str:
+        """Empty unless it is a real program."""
+        if self.watched:
+            return os.path.basename(self.watched.program)
+        return self.program.name if self.program else ""
+
+    @property
     def kind(self) -> Kind:
         """The kind of build that it stands for."""
+        if self.watched:
+            return self.watched.kind
         if self.program:
             return self.program.recipe.kind
         return Kind.THIN if self.layout.has_thinlto else Kind.NO_LTO
@@ -130,14 +143,24 @@ class Corpus:
         for module in self.modules:
             with contextlib.suppress(UserError):
                 return module.command().triple
-        return ""
+        return self.watched.target if self.watched else ""
 
 
-def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS) -> Corpus:
-    """Opens the corpus in the folder `path`, or raises a `UserError` that says what is wrong."""
+def open_corpus(path: Path, edits: FlagEdits = _NO_EDITS, watched: bool = False) -> Corpus:
+    """Opens the corpus in the folder `path`, or raises a `UserError` that says what is wrong.
+
+    `watched` says that a watched build will do too.
+    """
     root = Path(os.path.abspath(path))
     if root.name == DESCRIPTION:
         root = root.parent
+    if watched and (build := steps.load(root)):
+        return Corpus(Layout(root), (), watched=build)
+    if os.path.lexists(root / steps.FILE_NAME):
+        raise UserError(
+            f"{root} is a watched build, which has no bitcode. Give it to `shrink` or `evaluate`, "
+            "or extract the build with --compile_commands."
+        )
     source = root / DESCRIPTION
     if not os.path.lexists(source):
         fault = f"has no {DESCRIPTION}" if os.path.isdir(root) else "is not a folder"

@@ -18,9 +18,11 @@ from mlcompopt.corpus.link_command import LinkCommand
 from mlcompopt.corpus.link_inputs import LinkInputs
 from mlcompopt.corpus.program import INPUTS, Program, for_kind
 from mlcompopt.corpus.reader import Module
-from mlcompopt.toolchains.elf import Elf, program_size
+from mlcompopt.toolchains.elf import Elf
+from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.lld import OUTPUT, Recipe, lay_out, link_program, program_linker
+from mlcompopt.toolchains.memory import footprint, layout_of
 from mlcompopt.toolchains.process import Spawner, ToolError, run_tool
 from mlcompopt.toolchains.tuning import Kind, kind_of, needing_own_passes
 
@@ -84,19 +86,22 @@ def rebuild(
             for changed in {name for name, _ in slots.values()}:
                 shutil.copyfile(tree / changed, folder / INPUTS / changed)
             linker = program_linker(toolchain, kind)
-            overflow = link_program(recipe, linker, tree, lambda argv: run_tool(argv, tree))
+            regions, relaxed = link_program(recipe, linker, tree, lambda argv: run_tool(argv, tree))
         except ToolError as error:
             raise UserError(
                 f"The link can't be replayed with {toolchain} and lld: {error}\nGive --clang_path "
                 "the clang of the build, or extract without the link for estimates."
             ) from error
-        size = program_size((tree / OUTPUT).read_bytes())
+        binary = (tree / OUTPUT).read_bytes()
+    layout = layout_of(binary, regions, relaxed)
+    size, usage = footprint(binary, layout, relaxed)
+    overflow = {each.name: each.overflow for each in usage if each.overflow}
     dataclasses.replace(program, recipe=dataclasses.replace(recipe, overflow=overflow)).save()
 
     own_size, differences = None, []
     with contextlib.suppress(OSError, ToolError):
         own = command.output.read_bytes()
-        own_size = program_size(own)
+        own_size = footprint(own, layout, Relaxation()).size
         differences = list(_differences(own, list(modules), command, inputs, toolchain))
     return Rebuilt(program.name, kind, size, own_size, overflow, differences)
 

@@ -10,6 +10,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_json
 from mlcompopt.corpus import freshness, program
 from mlcompopt.corpus.reader import DESCRIPTION, Layout, Module, open_corpus
+from mlcompopt.corpus.watching import steps
 
 
 def claim_folder(folder: Path, record: str) -> None:
@@ -29,9 +30,10 @@ def remove_corpus(folder: Path) -> None:
         modules = open_corpus(folder).modules
     except UserError:
         modules = ()
-    for name in (DESCRIPTION, program.FILE_NAME, freshness.FILE_NAME):
+    for name in (DESCRIPTION, steps.FILE_NAME, program.FILE_NAME, freshness.FILE_NAME):
         (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / program.INPUTS, ignore_errors=True)
+    for name in (program.INPUTS, steps.CONTENTS):
+        shutil.rmtree(folder / name, ignore_errors=True)
     for module in modules:
         for path in files_of(module):
             path.unlink(missing_ok=True)

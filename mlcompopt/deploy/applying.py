@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mlcompopt.deploy import scanning
-from mlcompopt.deploy.command_line import Request, for_compiler, for_linker
+from mlcompopt.deploy.command_line import for_compiler, for_linker
+from mlcompopt.toolchains.invocation import Request
 from mlcompopt.toolchains.llvm import costs, traits
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy_file import StoredNetwork

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import response_file_bytes
+from mlcompopt.deploy import gcc
 from mlcompopt.deploy.command_line import for_compiler, for_linker
 from mlcompopt.toolchains.llvm import costs
 from mlcompopt.toolchains.llvm.versions import majors_in
@@ -32,6 +33,8 @@ def write_flags(policy: Policy, folder: Path, home: Path, also: Sequence[str] = 
     The files name each other by `home`, where they will be. `also` is for the deciding step.
     """
     tuning = policy.tuning
+    if tuning.gcc:
+        return gcc.write_flags(tuning, folder, home)
     answers, table = _answers(tuning)
     answers += [*costs.reading(str(home / COSTS), table), *also]
     if table:
@@ -60,7 +63,9 @@ def write_cmake(policy: Policy, folder: Path) -> None:
     tuning = policy.tuning
     kind = tuning.build or Kind.NO_LTO
     files = {"policy.json": policy.to_bytes()}
-    if not policy.layers:
+    if tuning.gcc:
+        files = gcc.cmake_files(tuning)
+    elif not policy.layers:
         answers, table = _answers(tuning)
         link = _link_options(tuning)
         script = _render(
@@ -84,6 +89,7 @@ def write_cmake(policy: Policy, folder: Path) -> None:
         literal=_literal,
         kind=kind,
         majors=majors_in(policy.compiler),
+        gcc=tuning.gcc and {"target": tuning.gcc.target, "version": policy.compiler},
         has_network=bool(policy.layers),
         digest=hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16],
         files={name: os.fsdecode(content) for name, content in files.items()},
@@ -100,10 +106,10 @@ def cmake_lines(folder: Path) -> str:
 def flag_lines(tuning: Tuning, folder: Path) -> str:
     compiles, links = (shlex.quote(f"@{folder / name}.flags") for name in ("compile", "link"))
     lines = [f"  CFLAGS += {compiles}", f"  CXXFLAGS += {compiles}", f"  LDFLAGS += {links}"]
-    if special := _special(tuning):
+    if not tuning.gcc and (special := _special(tuning)):
         own = f"@{folder / FILE_FLAGS}/SOURCE.flags"
         lines.append(f"  # {len(special)} of the sources take {own} in place of compile.flags.")
-    if (folder / COSTS).exists() or (folder / ANSWERS).exists():
+    if (folder / COSTS).exists() or (folder / ANSWERS).exists() or any(folder.glob(gcc.SCRIPTS)):
         lines.append("  # The files name their folder, so export them again if it moves.")
     return "\n".join(lines)
 

@@ -10,7 +10,7 @@ import sys
 from mlcompopt.base.errors import UserError
 
 _EXTRA_FILES = "CCACHE_EXTRAFILES"
-_ELSEWHERE = frozenset({"sccache", "distcc", "icecc", "buildcache"})
+ELSEWHERE = frozenset({"sccache", "distcc", "icecc", "buildcache"})
 
 
 def put_ccache_first(ccache: str, policy: str) -> None:
@@ -31,7 +31,7 @@ def put_ccache_first(ccache: str, policy: str) -> None:
 
 def refuse_unsafe(program: str, policy: str) -> None:
     """Raises if the launcher is combined with a tool in a way that would lose the policy."""
-    if program in _ELSEWHERE:
+    if program in ELSEWHERE:
         raise UserError(
             f"{program} may compile where the launcher can't answer, and doesn't know the policy. "
             "Use ccache, or a plugin from `mlcompopt export --format=plugin`."

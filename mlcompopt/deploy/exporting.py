@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
+from mlcompopt.deploy import gcc
 from mlcompopt.deploy.build_files import ANSWERS, COSTS, FILE_FLAGS, write_cmake, write_flags
 from mlcompopt.toolchains.policy import Policy
 
@@ -67,6 +68,7 @@ def _leftovers(form: str, folder: Path, scratch: Path) -> Iterator[Path]:
     """What an earlier export left that would pass for part of this one."""
     if form in ("flags", "plugin"):
         yield from (folder / ANSWERS, folder / COSTS, *folder.glob(f"{FILE_FLAGS}/**/*.flags"))
+        yield from folder.glob(gcc.SCRIPTS)
     if form == "plugin":
         old, new = (each / "InlinerSizeModel.h" for each in (folder, scratch))
         if old.is_file() and old.read_bytes() != new.read_bytes():

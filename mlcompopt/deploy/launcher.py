@@ -3,8 +3,9 @@
 Runs a compile or an LTO link under the policy in DIR. Other commands run unchanged.
 
   DIR       the best_policy folder of a run, `builtin` for the policy that came with mlcompopt,
-            or `none` for plain clang
-  COMPILER  clang 19 or later; `wheel` and `wheel++` are the clang that came with mlcompopt
+            or `none` for no policy
+  COMPILER  GCC, or clang 19 or later;
+            `wheel` and `wheel++` are the clang that came with mlcompopt
 """
 
 import gc
@@ -14,7 +15,7 @@ import sys
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy import command_line
-from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains import builtin, invocation
 from mlcompopt.toolchains.llvm.wheel import with_wheel
 from mlcompopt.toolchains.tuning import Kind
 
@@ -53,21 +54,22 @@ def _launch(argv: list[str]) -> int:
         return _become(argv)
     if os.path.basename(argv[0]) in ("rustc", "clippy-driver"):
         raise UserError("rustc isn't supported: a policy needs clang. Unset RUSTC_WRAPPER.")
-    request = command_line.read(argv)
-    if not (request.sources or (setting and _is_lto_link(request))):
+    request = invocation.read(argv)
+    is_gcc = invocation.tool_of(argv) is invocation.Tool.GCC
+    if not (request.sources or (setting and (request.links if is_gcc else _is_lto_link(request)))):
         return _become(argv)
-    if request.links and not request.sources:
+    if request.links and not request.sources and not is_gcc:
         from mlcompopt.deploy.scanning import kind_of_objects
 
         request = request._replace(kind=kind_of_objects(request.objects, request.kind))
-    program = command_line.real_name(argv[0])
+    program = invocation.real_name(argv[0])
     if builtin.is_named(setting):
         from mlcompopt.deploy.targets import triple_of
 
         triple = triple_of(with_wheel(argv[1:]) if os.path.basename(argv[0]) == "ccache" else argv)
         file = builtin.file_of(*builtin.chosen(setting, request.build or Kind.FULL, triple))
     else:
-        file = _find_policy(setting)
+        file = find_policy(setting)
 
     from mlcompopt.deploy import caches
 
@@ -75,14 +77,6 @@ def _launch(argv: list[str]) -> int:
     if program == "ccache":
         caches.put_ccache_first(argv[0], file)
         return _become([argv[0], *with_wheel(argv[1:])])
-    if command_line.is_gcc(program):
-        if not request.sources:
-            return _become(argv)
-        raise UserError(
-            f"{argv[0]} is GCC, and a policy needs clang. Configure the build with clang 19 or "
-            "later, or with CC='mlcompopt-cc wheel' CXX='mlcompopt-cc wheel++'."
-        )
-
     from pathlib import Path
 
     from mlcompopt.base.words import response_file_bytes
@@ -90,6 +84,10 @@ def _launch(argv: list[str]) -> int:
     from mlcompopt.toolchains.policy_file import read_policy
 
     network, tuning = read_policy(Path(file))
+    if tuning.gcc or is_gcc:
+        from mlcompopt.deploy.gcc import command_under
+
+        return _become(command_under(network.compiler, tuning, argv, request, _say))
     flags, wrap, has_costs = apply(network, tuning, argv, request, _say)
     if flags:  # Answers can be too many for a command line.
         argv = command_line.with_flags(argv, [f"@{in_memory(response_file_bytes(flags))}"])
@@ -121,7 +119,7 @@ def _launch(argv: list[str]) -> int:
     os._exit(status)  # Nothing is buffered, and tearing the interpreter down takes milliseconds.
 
 
-def _find_policy(setting: str) -> str:
+def find_policy(setting: str) -> str:
     if not setting:
         raise UserError(
             "MLCOMPOPT_POLICY is not set. Set it to the best_policy folder of a training run, "
@@ -137,7 +135,7 @@ def _find_policy(setting: str) -> str:
     return file
 
 
-def _is_lto_link(request: command_line.Request) -> bool:
+def _is_lto_link(request: invocation.Request) -> bool:
     """Lld also does LTO on bitcode that it is given with no -flto."""
     if not request.links or request.kind.has_lto:
         return request.links

@@ -48,8 +48,8 @@ def kind_of_objects(objects: Iterable[str], asked: Kind) -> Kind:
 
 @functools.cache
 def _jobs(argv: tuple[str, ...]) -> list[list[str]]:
-    from mlcompopt.deploy.command_line import expanded
     from mlcompopt.toolchains.driver import planned_jobs
+    from mlcompopt.toolchains.invocation import expanded
 
     try:
         jobs = [list(argv)] if "-cc1" in argv[1:3] else planned_jobs(argv)

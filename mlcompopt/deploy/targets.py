@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from mlcompopt.deploy.applying import clang_of
-from mlcompopt.deploy.command_line import expanded
+from mlcompopt.toolchains.invocation import expanded
 from mlcompopt.toolchains.llvm.versions import output_of
 
 _CHOOSE = ("--target=", "--config=", "--config-", "--no-default-config", "-m32", "-m64", "-mx32")

@@ -8,16 +8,21 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.measure.modules import ModulesEvaluator
 from mlcompopt.measure.programs import ProgramEvaluator
 from mlcompopt.measure.trial import Evaluator, Measurement, Trial
+from mlcompopt.measure.watched import WatchedEvaluator
 from mlcompopt.measure.work import Executor
 from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.protocols import Toolchain
 
 Measure = Callable[[Sequence[Trial]], list[Measurement]]
 """Such as `Evaluators.measure`."""
 
 
 def evaluator_for(
-    corpus: Corpus, toolchain: Clang, scratch: Path, cache: Path | None = None
+    corpus: Corpus, toolchain: Toolchain, scratch: Path, cache: Path | None = None
 ) -> Evaluator:
+    if corpus.watched:
+        return WatchedEvaluator(corpus, toolchain, scratch)
+    assert isinstance(toolchain, Clang)  # The others hold bitcode.
     if corpus.program:
         return ProgramEvaluator(corpus, toolchain, scratch)
     return ModulesEvaluator(corpus, toolchain, scratch, cache)
@@ -27,7 +32,7 @@ class Evaluators:
     """Those of some corpora. Each is made when it is first needed."""
 
     def __init__(
-        self, corpora: Iterable[Corpus], toolchain: Clang, scratch: Path, executor: Executor
+        self, corpora: Iterable[Corpus], toolchain: Toolchain, scratch: Path, executor: Executor
     ) -> None:
         self.executor = executor
         self._corpora = {corpus.path: corpus for corpus in corpora}

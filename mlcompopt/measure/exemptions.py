@@ -9,7 +9,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.evaluators import Measure
 from mlcompopt.measure.objective import Violation
-from mlcompopt.measure.trial import Build, Trial, Variant
+from mlcompopt.measure.trial import Build, Object, Trial, Variant
 from mlcompopt.toolchains.symbols import demangle
 from mlcompopt.toolchains.tuning import Kind
 
@@ -35,13 +35,7 @@ class Exemptions:
         known = sorted({*baseline.weights, *(callee for _, callee in inlined)})
         names = set(_matching(functions, known, _is_function, "--exempt_functions", "function"))
         sources = _matching(files, list(baseline.objects), _is_source, "--exempt_files", "source")
-        modules = [module for module in corpus.modules if module.name in sources]
-        # Only without LTO does a module's object show which functions are its own.
-        variant = Variant(Kind.NO_LTO if corpus.kind.has_lto else None)
-        (own,) = measure([Trial(corpus.path, modules=modules, linked=False, variant=variant)])
-        if own.build is None:
-            raise UserError(f"{own.failures[0].subject} can't be exempt: {own.failures[0].error}")
-        for each in own.build.objects.values():
+        for each in _objects_of(sources, corpus, baseline, measure):
             # A header's functions may be in other modules too.
             names |= {name for name, f in each.survey.functions.items() if not f.mergeable}
         while hosts := {caller for caller, callee in inlined if callee in names} - names:
@@ -54,6 +48,25 @@ class Exemptions:
             if new is None or (old.length, old.checksum) != (new.length, new.checksum):
                 message = f"it changes {demangle(name)}, which is exempt"
                 yield Violation("the exemptions", message, frozenset([name]))
+
+
+def _objects_of(
+    sources: Sequence[str], corpus: Corpus, baseline: Build, measure: Measure
+) -> Iterable[Object]:
+    """Objects that show which functions these sources define."""
+    if corpus.watched:
+        if corpus.kind.has_lto and sources and not corpus.watched.callees:
+            raise UserError(
+                "With clang's LTO, a watched build doesn't show which functions a source has. "
+                "Name them with --exempt_functions, or give --compile_commands."
+            )
+        return [baseline.objects[source] for source in sources]
+    modules = [module for module in corpus.modules if module.name in sources]
+    variant = Variant(Kind.NO_LTO if corpus.kind.has_lto else None)
+    (own,) = measure([Trial(corpus.path, modules=modules, linked=False, variant=variant)])
+    if own.build is None:
+        raise UserError(f"{own.failures[0].subject} can't be exempt: {own.failures[0].error}")
+    return own.build.objects.values()
 
 
 def _matching(

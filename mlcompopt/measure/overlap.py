@@ -32,7 +32,7 @@ class HeldOut:
         while len({corpus.path.parts[-depth:] for corpus in kept}) < len(kept):
             depth += 1
         named = {os.path.join(*corpus.path.parts[-depth:]): corpus for corpus in kept}
-        self.corpora = dict(sorted(named.items(), key=lambda each: bool(each[1].program)))
+        self.corpora = dict(sorted(named.items(), key=lambda each: bool(each[1].program_name)))
 
     @functools.cached_property
     def unmodelled(self) -> list[str]:

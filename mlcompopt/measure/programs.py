@@ -18,7 +18,6 @@ from mlcompopt.measure.store import Scratch, digest
 from mlcompopt.measure.trial import Build, Measurement, Object, Problem, Trial, Variant
 from mlcompopt.measure.work import Plan, Work, task
 from mlcompopt.measure.worker import Compiler, Job
-from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.interface import Link
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import Call
@@ -26,6 +25,7 @@ from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.functions import weigh
 from mlcompopt.toolchains.llvm.bitcode import symbol_names
 from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.memory import Layout, footprint, layout_of
 from mlcompopt.toolchains.policy import Policy, empty_policy
 from mlcompopt.toolchains.policy_file import StoredTuning
 
@@ -33,8 +33,6 @@ T = TypeVar("T")
 
 _SLOWEST_STEP = 10
 """How many times its first CPU time a step may take. Some options hang LLVM."""
-_SLOWEST_CHECK = 10
-"""How many times as long as on the user's own build a check may take, with a second to spare."""
 
 
 class ProgramEvaluator:
@@ -47,7 +45,8 @@ class ProgramEvaluator:
         self._builds = weakref.WeakValueDictionary[str, Build]()
         self._traced: Mapping[str, Object] = {}
         self._cpu_limits: dict[str | None, int] = {}
-        self._check_limit: float | None = None
+        self._checker = steps.Checker(corpus.name, self._program.name)
+        self._layout: Layout | None = None
         paths = {module.name: module.bitcode for module in corpus.modules}
         names = functools.cache(lambda name: symbol_names(paths[name]))
         self._holders = functools.cache(
@@ -69,7 +68,7 @@ class ProgramEvaluator:
         result = Measurement()
         result.build = yield from self._build(trial, jobs, result)
         if result.build and trial.check:
-            yield from self._check(trial.check, result.build, result)
+            yield from self._checker.check(trial.check, result.build, result)
         return result
 
     def _build(
@@ -103,13 +102,16 @@ class ProgramEvaluator:
             return None
         native = [] if kind.has_lto else [each.survey for each in objects.values()]
         survey = Survey.merged([linked.survey, *(each for each in native if each.functions)])
+        self._layout = self._layout or layout_of(linked.binary, linked.regions, linked.relaxation)
+        total, usage = footprint(linked.binary, self._layout, linked.relaxation)
         self._builds[key] = build = Build(
-            size=linked.size,
+            size=total,
             objects=objects,
             object_size=linked.object_size + size,
             policy=policy,
-            binary=self._scratch.store(linked.binary),
-            overflow=linked.overflow,
+            binary=(binary := self._scratch.store(linked.binary)),
+            image=binary,
+            usage=usage,
             survey=survey,
             weights=weigh([survey.functions], linked.places),
         )
@@ -175,16 +177,6 @@ class ProgramEvaluator:
             return None
         self._cpu_limits.setdefault(step, int(_SLOWEST_STEP * (call.timing.cpu_seconds + 1)))
         return call.result()
-
-    def _check(self, check: Check, build: Build, result: Measurement) -> Plan[None]:
-        assert build.binary is not None
-        start = task(Compiler.check, check, build.binary, self._program.name, self._check_limit)
-        (call,) = yield [Work(start, minds_pauses=True)]
-        if error := call.exception():
-            result.failures.append(Problem.of(self.corpus.name, "the check", error))
-            return
-        result.check_seconds = seconds = float(call.timing.running_seconds)
-        self._check_limit = self._check_limit or _SLOWEST_CHECK * (seconds + 1)
 
     def _trace(self, trial: Trial, jobs: Mapping[str, tuple[Job, int]]) -> Plan[Measurement]:
         link = Link.of(self._program)

@@ -11,6 +11,7 @@ import numpy as np
 from mlcompopt.measure import objective
 from mlcompopt.measure.objective import reduction
 from mlcompopt.measure.trial import Problem
+from mlcompopt.toolchains.memory import Usage
 from mlcompopt.toolchains.tuning import Kind
 
 FORMAT_VERSION = 1
@@ -109,6 +110,11 @@ class ProgramReport:
     frames: Sequence[FunctionChange]
     default_check_seconds: float | None
     check_seconds: float | None
+    default_usage: Sequence[Usage] = ()
+    usage: Sequence[Usage] = ()
+    """Of each memory region that its linker script declares."""
+    image_size: int = 0
+    """The length of the program's file."""
 
 
 @dataclass(frozen=True)

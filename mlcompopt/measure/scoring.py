@@ -25,8 +25,9 @@ from mlcompopt.measure.report import (
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.trial import Build, Evaluator, Measurement, Problem, Trial
 from mlcompopt.measure.work import Executor, Plan
-from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Toolchain
 from mlcompopt.toolchains.tuning import Tuning
 
 _log = logging.getLogger(__name__)
@@ -34,27 +35,30 @@ _log = logging.getLogger(__name__)
 
 def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
     """Says what happens if the policy was not made for the corpus's kind of build."""
-    if not tuning.fits(corpus.kind) and tuning.build:
+    target = corpus.triple if corpus.watched and corpus.watched.tool is Tool.GCC else None
+    if (own := tuning.gcc and tuning.gcc.target) != target:
+        theirs, ours = (f"GCC for {each}" if each else "clang" for each in (own, target))
+        return f"The policy is for {theirs}, and {corpus.path} has {ours}, so it steps aside there."
+    if not tuning.fits(corpus.kind) and not own and tuning.build:
         return (
             f"The policy is for a build with {tuning.build.label}, and {corpus.path} has "
             f"{corpus.kind.label}, so it steps aside there."
         )
-    if tuning.build is None and corpus.program and corpus.kind.has_lto:
+    if tuning.build is None and corpus.program_name and corpus.kind.has_lto:
         return f"This policy of format 1 wasn't made for LTO, and may make {corpus.path} larger."
     return None
 
 
 def own_build(corpus: Corpus, baseline: Measurement) -> Build:
     """The user's own build of a program, which must link and pass the check."""
-    assert corpus.program is not None
     if baseline.build is None:
         raise UserError(
-            f"{baseline.failures[0].subject} fails with plain clang: {baseline.failures[0].error}\n"
-            "Use the clang that it was extracted with, or extract it again."
+            f"{baseline.failures[0].subject} fails without a policy: {baseline.failures[0].error}\n"
+            "Use the compiler that it was extracted with, or extract it again."
         )
     if baseline.failures:
         raise UserError(
-            f"Your own build of {corpus.program.name} doesn't pass: {baseline.failures[0].error}\n"
+            f"Your own build of {corpus.program_name} doesn't pass: {baseline.failures[0].error}\n"
             "Mend --check_command. It gets a copy of the binary, in another folder."
         )
     return baseline.build
@@ -73,7 +77,7 @@ class Scorer:
     def __init__(
         self,
         executor: Executor,
-        toolchain: Clang,
+        toolchain: Toolchain,
         held_out: HeldOut,
         objective: Objective,
         cache: Path,
@@ -144,9 +148,9 @@ class Scorer:
             basis=key,
             by_module=by_module,
             programs={
-                name: self._program_report(name, corpus.program.name, builds[name], results[name])
+                name: self._program_report(name, corpus.program_name, builds[name], results[name])
                 for name, corpus in self._corpora.items()
-                if corpus.program
+                if corpus.program_name
             },
             unmodelled=self._held_out.unmodelled,
             fitted=self._fitted,
@@ -165,7 +169,7 @@ class Scorer:
         baselines, problems, estimates, programs = {}, list[Problem](), [], []
         for name, result in results.items():
             corpus, evaluator = self._corpora[name], self._evaluators[name]
-            if corpus.program:
+            if corpus.program_name:
                 baselines[name] = own_build(corpus, result)
                 key = evaluator.fingerprint(baselines[name])
                 programs.append(digest(key, *settings) if settings else key)
@@ -212,8 +216,9 @@ class Scorer:
 
     def _by_module(self, name: str, build: Build) -> list[ModuleSizes]:
         corpus, baseline = self._corpora[name], self._baselines[name]
-        if corpus.program and corpus.kind.has_lto:  # Its modules have no machine code of their own.
-            return [ModuleSizes(name, corpus.program.name, baseline.object_size, build.object_size)]
+        # Such modules have no machine code of their own, or none that is known.
+        if corpus.watched or (corpus.program and corpus.kind.has_lto):
+            return [ModuleSizes(name, corpus.program_name, baseline.object_size, build.object_size)]
         return [
             ModuleSizes(name, module, baseline.objects[module].size, each.size)
             for module, each in build.objects.items()
@@ -230,6 +235,9 @@ class Scorer:
             frames=grown_frames(self._baselines[name], build),
             default_check_seconds=self._check_seconds[name],
             check_seconds=result.check_seconds,
+            default_usage=self._baselines[name].usage,
+            usage=build.usage,
+            image_size=build.image.path.stat().st_size if build.image else 0,
         )
 
 

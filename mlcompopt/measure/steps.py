@@ -1,14 +1,36 @@
-"""What the two evaluators share: reading a module's job, and tracing the inliner in one step."""
+"""What evaluators share: reading a module's job, tracing the inliner, and running the check."""
 
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.corpus import Module
 from mlcompopt.measure.store import Scratch
-from mlcompopt.measure.trial import Measurement, Problem, Trial
+from mlcompopt.measure.trial import Build, Measurement, Problem, Trial
 from mlcompopt.measure.work import Plan, Work, task
 from mlcompopt.measure.worker import Compiler, Job
+from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.interface import Link
 from mlcompopt.pool import CallTimeoutError
 from mlcompopt.toolchains import faults
+
+SLOWEST_CHECK = 10
+"""How many times as long as on the user's own build a check may take, with a second to spare."""
+
+
+class Checker:
+    """Runs the user's check on builds of one program, the first of which is their own."""
+
+    def __init__(self, corpus: str, program: str) -> None:
+        self._corpus, self._program = corpus, program
+        self._limit: float | None = None
+
+    def check(self, check: Check, build: Build, result: Measurement) -> Plan[None]:
+        assert build.image is not None
+        start = task(Compiler.check, check, build.image, self._program, self._limit)
+        (call,) = yield [Work(start, minds_pauses=True)]
+        if error := call.exception():
+            result.failures.append(Problem.of(self._corpus, "the check", error))
+            return
+        result.check_seconds = seconds = float(call.timing.running_seconds)
+        self._limit = self._limit or SLOWEST_CHECK * (seconds + 1)
 
 
 def read_job(module: Module) -> tuple[Job, int] | Problem:

@@ -12,6 +12,7 @@ from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import Weight
+from mlcompopt.toolchains.memory import Usage
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Kind
 
@@ -57,10 +58,17 @@ class Build:
     policy: Policy | None = None
     linked: bool = True
     binary: SharedFile | None = None
-    overflow: Mapping[str, int] = field(default_factory=dict)
+    """The ELF file, with its symbols."""
+    image: SharedFile | None = None
+    """The program as it ships: the binary, or what later steps have made of it."""
+    usage: Sequence[Usage] = ()
     survey: Survey = NO_SURVEY
     """Of the step that makes machine code, over all modules."""
     weights: Mapping[str, Weight] = field(default_factory=dict)
+
+    @property
+    def overflow(self) -> dict[str, int]:
+        return {each.name: each.overflow for each in self.usage if each.overflow}
 
     def bytes_of(self, symbol: str) -> float:
         weight = self.weights.get(symbol)

@@ -13,15 +13,15 @@ from mlcompopt.measure.scoring import Scorer, mismatch
 from mlcompopt.measure.work import Executor, OnProgress
 from mlcompopt.pool import WorkerPool
 from mlcompopt.run.lending import Scheduler
-from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Toolchain
 
 _log = logging.getLogger(__name__)
 
 
 def evaluate(
     pool: WorkerPool,
-    toolchain: Clang,
+    toolchain: Toolchain,
     corpora: Sequence[Corpus],
     policy: Policy,
     *,
@@ -30,7 +30,8 @@ def evaluate(
     progress: OnProgress | None = None,
 ) -> Report:
     """Scores one policy, with all of a pool of `Compiler` workers."""
-    policy.columns(toolchain.features)
+    if toolchain.features:
+        policy.columns(toolchain.features)
     policy, warning = toolchain.adapt(policy)
     for sentence in filter(None, [warning, *(mismatch(policy.tuning, each) for each in corpora)]):
         _log.warning("%s", sentence)

@@ -27,8 +27,8 @@ from mlcompopt.run.history import set_aside_best
 from mlcompopt.run.lending import Scheduler
 from mlcompopt.run.reporting import Progress, Scalars, findings, write_report
 from mlcompopt.run.validation import ValidationRunner
-from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.policy import Policy, empty_policy
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Toolchain
 
 PoolMaker = Callable[[int | None, WorkerPool | None], WorkerPool]
 """Starts so many `Compiler` workers, or the usual number, on the CPUs of another pool if given."""
@@ -44,7 +44,7 @@ class RunFrame:
 
     folder: RunFolder
     make_pool: PoolMaker
-    toolchain: Clang
+    toolchain: Toolchain
     cpus: CpuPlan | None
     corpora: Sequence[Corpus]
     """All that the run trains or validates on."""
@@ -96,7 +96,7 @@ class RunFrame:
             objective=objective,
         )
         self._validation, self._scored = self._stack.enter_context(runner), corpora
-        self._stand_in = empty_policy(self.toolchain.version, corpora[0].kind) if fitted else None
+        self._stand_in = self.toolchain.empty_policy(corpora[0].kind) if fitted else None
 
     @property
     def is_out_of_patience(self) -> bool:

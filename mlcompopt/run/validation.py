@@ -27,8 +27,8 @@ from mlcompopt.pool import PoolError, WorkerPool
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.history import History
 from mlcompopt.run.lending import LoanEndedError, Scheduler
-from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.policy import Policy, empty_policy
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Toolchain
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class ValidationRunner:
         self,
         scheduler: Scheduler,
         make_pool: Callable[[int | None], WorkerPool],
-        toolchain: Clang,
+        toolchain: Toolchain,
         corpora: Sequence[Corpus],
         training_corpora: Sequence[Corpus],
         root_dir: Path,
@@ -216,7 +216,7 @@ class ValidationRunner:
             self._stored = self._history.resume(baseline_key)
             if self._fitted and not self.best:  # The baseline is the one to beat.
                 kind = self._fitted[0].evaluator.corpus.kind
-                self._stored.insert(0, empty_policy(self._toolchain.version, kind))
+                self._stored.insert(0, self._toolchain.empty_policy(kind))
         while self._stored:
             if not self._history.knows(self._stored[0], self._threshold):
                 self._validate(scorer, self._stored[0], time.monotonic(), 0)

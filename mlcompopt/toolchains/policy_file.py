@@ -11,15 +11,33 @@ import msgspec
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_RECORD_BYTES, read_json
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning, named
 
 FILE_NAME = "policy.json"
-FORMAT_VERSION = 2
-"""Version 1 has a network and nothing else."""
+FORMAT_VERSION = 3
+"""Version 1 has a network and nothing else. Only a policy for GCC, or a cautious one, needs 3."""
 
 _ADVICE = "Mend that, or copy the policy again from its run."
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$", description="a name")]
+_Identifier = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]\w*\Z", description="a C name")]
 _Option = Annotated[str, msgspec.Meta(pattern=r"^-[^\0]*$", description="an option, as in `-name`")]
+
+
+class StoredGcc(msgspec.Struct):
+    target: _Name
+    sources: dict[_Name, tuple[_Identifier, ...]]
+
+    @classmethod
+    def of(cls, tuning: Tuning, gcc: ForGcc) -> Self:
+        """Only the sources with answers, and those that would else be taken for a named one."""
+        answered = {
+            name: (*filter(tuning.answers.__contains__, s),) for name, s in gcc.sources.items()
+        }
+        special = {*tuning.file_options, *tuning.exempt_files, *filter(answered.get, answered)}
+        kept = (
+            name for name in sorted(answered) if named(name, special - {name}) or answered[name]
+        )
+        return cls(gcc.target, {name: answered[name] for name in kept})
 
 
 class StoredTuning(msgspec.Struct):
@@ -40,6 +58,7 @@ class StoredTuning(msgspec.Struct):
         values = tuning._replace(answers=answers)._asdict()  # type: ignore[arg-type]
         tables = ("file_options", "levels", "answers")
         values.update({key: dict(sorted(values[key].items())) for key in tables})
+        del values["gcc"]
         return cls(**values)
 
     def tuning(self) -> Tuning:
@@ -48,6 +67,10 @@ class StoredTuning(msgspec.Struct):
             levels=dict(self.levels),
             answers={name: word == "inline" for name, word in dict(self.answers).items()},
         )
+
+
+class _GccPart(msgspec.Struct):
+    gcc: StoredGcc | None = None
 
 
 class StoredLayer(msgspec.Struct):
@@ -73,8 +96,10 @@ def read_policy(file: Path) -> tuple[StoredNetwork, Tuning]:
 def parse_policy(stored: Mapping[str, Any], file: Path) -> tuple[StoredNetwork, Tuning]:
     """Raises a `UserError` that names the key at fault, and what was expected there."""
     tuning = Tuning()
-    if records.version_of(stored, FORMAT_VERSION, file, _ADVICE) > 1:
+    if (version := records.version_of(stored, FORMAT_VERSION, file, _ADVICE)) > 1:
         tuning = records.parse(StoredTuning, stored, file, _ADVICE).tuning()
+    if version > 2 and (gcc := records.parse(_GccPart, stored, file, _ADVICE).gcc):
+        tuning = tuning._replace(gcc=ForGcc(gcc.target, gcc.sources))
     network = records.parse(StoredNetwork, stored, file, _ADVICE)
     if (network.features or network.layers or not tuning.build) and (fault := _flaw(network)):
         raise UserError(f"{file}: {fault}. {_ADVICE}")
@@ -94,10 +119,12 @@ def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
     if not tuning.build:
         return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()
     stored = {
-        "version": FORMAT_VERSION,
+        "version": 3 if tuning.gcc or network.cautious else 2,
         **stored,
         **msgspec.structs.asdict(StoredTuning.of(tuning)),
     }
+    if tuning.gcc:
+        stored["gcc"] = msgspec.structs.asdict(StoredGcc.of(tuning, tuning.gcc))
     return f"{json.dumps(stored, indent=1)[:-2]},\n {bulk[1:-1]}\n}}\n".encode()
 
 

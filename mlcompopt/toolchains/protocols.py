@@ -20,6 +20,8 @@ class Catalogue:
     """Passes for an LTO link."""
     prelink_options: Mapping[tuple[str, ...], float] = field(default_factory=dict)
     """For the compiles of an LTO build."""
+    per_file_under_lto: bool = False
+    """Whether a source's options stay with its functions through an LTO link."""
     slow: Collection[str] = ()
     """The options and pipelines under which a build takes much longer."""
 
@@ -33,6 +35,15 @@ class Toolchain(Protocol):
     @property
     def identity(self) -> str:
         """Differs between compilers whose sizes can't be compared."""
+        ...
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """What its inliner tells a network of each call. Nothing, if it asks none."""
+        ...
+
+    def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
+        """The policy that makes no choice, and so gives the user's own build."""
         ...
 
     def catalogue(self, kind: Kind, triple: str) -> Catalogue:

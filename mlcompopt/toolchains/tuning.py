@@ -48,6 +48,15 @@ RUNTIME_ROUTINE = re.compile(
 """The routines that a compiler calls where the source has no call."""
 
 
+class ForGcc(NamedTuple):
+    """What a policy has in addition if it is for GCC, whose options it then holds."""
+
+    target: str
+    """As `gcc -dumpmachine` says it. A build's other compilers are left alone."""
+    sources: Mapping[str, tuple[str, ...]] = {}
+    """The functions of each source that an answer is to reach."""
+
+
 class Tuning(NamedTuple):
     """Files go by the end of their path, and options are LLVM's, as they follow `-mllvm`.
 
@@ -67,9 +76,10 @@ class Tuning(NamedTuple):
     prelink_options: tuple[str, ...] = ()
     """For the compiles of an LTO build."""
     file_options: Mapping[str, tuple[str, ...]] = {}
-    """Without LTO, the options that some files get in place of `options`."""
+    """With GCC or without LTO, the options that some files get in place of `options`."""
     exempt_files: tuple[str, ...] = ()
     """These are compiled as if there were no policy."""
+    gcc: ForGcc | None = None
 
     @property
     def has_lto(self) -> bool:
@@ -79,6 +89,19 @@ class Tuning(NamedTuple):
     def fits(self, kind: Kind) -> bool:
         return self.build in (None, kind)
 
+    @property
+    def named_files(self) -> set[str]:
+        return {*self.file_options, *self.exempt_files, *(self.gcc.sources if self.gcc else ())}
+
+    def for_source(self, source: str) -> tuple[tuple[str, ...], dict[str, bool]]:
+        """A source's options, and with GCC the answers that go with it."""
+        name = named(source, self.named_files)
+        if name in self.exempt_files:
+            return (), {}
+        symbols = self.gcc.sources.get(name, ()) if self.gcc else ()
+        answers = {symbol: self.answers[symbol] for symbol in symbols if symbol in self.answers}
+        return self.file_options.get(name, self.options), answers
+
     def decides_in_compile(self, kind: Kind, source: str = "") -> bool:
         """Whether a network answers the inliner in a compile of this kind."""
         return self.build is None or (
@@ -87,11 +110,11 @@ class Tuning(NamedTuple):
 
     def compile_flags(self, kind: Kind, source: str = "") -> list[str]:
         """For the driver or `-cc1`."""
-        if self.build != kind or self.exempts(source):
+        if self.gcc or self.build != kind or self.exempts(source):
             return []
         if kind != Kind.NO_LTO:
             return _for_llvm(self.prelink_options)
-        options = self.file_options.get(_named(source, self.file_options), self.options)
+        options = self.file_options.get(named(source, self.file_options), self.options)
         return _for_llvm([*options, *self._forced()])
 
     def back_end_flags(self) -> list[str]:
@@ -100,14 +123,14 @@ class Tuning(NamedTuple):
 
     def link_flags(self, kind: Kind, advised: bool = False) -> list[str]:
         """For lld. `advised` says that the inliner is on the channel, which takes one at a time."""
-        if self.build != kind or kind == Kind.NO_LTO:
+        if self.gcc or self.build != kind or kind == Kind.NO_LTO:
             return []
         flags = [f"--lto-newpm-passes={self.pipeline}"] if self.pipeline else []
         flags += ["--thinlto-jobs=1"] * (advised and kind == Kind.THIN)
         return flags + _for_llvm([*self.options, *self._forced()])
 
     def exempts(self, source: str) -> bool:
-        return bool(_named(source, self.exempt_files))
+        return bool(named(source, self.exempt_files))
 
     def _forced(self) -> list[str]:
         """LLVM takes the first colon of these options for the end of the symbol."""
@@ -148,6 +171,6 @@ def _for_llvm(options: Iterable[str]) -> list[str]:
     return costs.for_llvm(option for option in options if not _UNSAFE.match(option))
 
 
-def _named(source: str, files: Iterable[str]) -> str:
+def named(source: str, files: Iterable[str]) -> str:
     """The longest of `files` that the path `source` ends in, or the empty string."""
     return max((file for file in files if f"/{source}".endswith(f"/{file}")), key=len, default="")

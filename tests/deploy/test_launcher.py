@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from mlcompopt.deploy import command_line
 from mlcompopt.deploy.inference import bind
+from mlcompopt.toolchains import invocation
 from mlcompopt.toolchains.llvm.channel import Header
 from mlcompopt.toolchains.llvm.inliner import greedy
 from mlcompopt.toolchains.policy import Policy
@@ -126,13 +126,13 @@ def test_passes_on_input_output_descriptors_and_status(wheel, policy_path, work)
     ],
 )
 def test_knows_a_compile(arguments, expected):
-    assert command_line.read(["clang", *shlex.split(arguments)]).sources == tuple(expected.split())
+    assert invocation.read(["clang", *shlex.split(arguments)]).sources == tuple(expected.split())
 
 
 def test_reads_response_files_that_name_themselves(tmp_path):
     loop = tmp_path / "loop"
     loop.write_text(f"@{loop} " * 10)
-    assert command_line.read(["clang", f"@{loop}"]).sources
+    assert invocation.read(["clang", f"@{loop}"]).sources
 
 
 def test_leaves_links_and_preprocessing_alone(work):

@@ -12,7 +12,8 @@ from mlcompopt.measure.worker.checking import Check, run_check
 from mlcompopt.measure.worker.episodes import EPISODE_PASSES, build_episode
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Compiled, Decisions, Episode, Job, Link, Linked
-from mlcompopt.measure.worker.steps import OBJECT, CompileStep, LinkStep, Step
+from mlcompopt.measure.worker.replaying import Replay, Replayed, run_replay
+from mlcompopt.measure.worker.steps import OBJECT, CompileStep, LinkStep, Step, spawn_limited
 from mlcompopt.measure.worker.survey import SURVEY_PASSES, Survey
 from mlcompopt.pool import CancellationManager, SharedFile
 from mlcompopt.toolchains import faults
@@ -23,6 +24,7 @@ from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.estimate import linked_size
 from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Advisor, greedy
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Toolchain
 from mlcompopt.toolchains.tuning import Kind, Tuning
 
 
@@ -30,17 +32,23 @@ class InliningCompiler:
     """A `Compiler`. It works in a pool's worker, or called directly."""
 
     def __init__(self, clang_path: str | None = None, identity: str | None = None) -> None:
-        self._toolchain = faults.retry(lambda: find_toolchain(clang_path))
-        if identity not in (None, self._toolchain.identity):
+        self._clang_path = clang_path
+        if identity is not None and identity != self._toolchain.identity:
             raise UserError(
                 f"This machine has {self._toolchain}, which is not the build that the run uses, so "
                 "their sizes wouldn't compare. Install the same compiler on every machine."
             )
         self._load = functools.lru_cache(2)(Policy.load)
 
+    @functools.cached_property
+    def _toolchain(self) -> Clang:
+        return faults.retry(lambda: find_toolchain(self._clang_path))
+
     @classmethod
-    def factory(cls, toolchain: Clang) -> Callable[[], "InliningCompiler"]:
+    def factory(cls, toolchain: Toolchain) -> Callable[[], "InliningCompiler"]:
         """A pool's factory of workers that use this very compiler, wherever they run."""
+        if not isinstance(toolchain, Clang):  # Each replay names its compiler, and checks it.
+            return cls
         return functools.partial(cls, toolchain.request, toolchain.identity)
 
     def compile_plain(self, job: Job, threshold: int | None = None) -> Compiled:
@@ -116,10 +124,15 @@ class InliningCompiler:
                 size=program_size(binary),
                 object_size=sum(map(object_size, objects)),
                 binary=binary,
-                overflow=step.overflow,
+                regions=step.regions,
+                relaxation=step.relaxation,
                 places=places_of(binary) if surveyed else {},
                 survey=Survey.of(objects, step.remarks(), step.withheld) if surveyed else None,
             )
+
+    def replay(self, job: Replay) -> Replayed:
+        with _scratch() as folder:
+            return run_replay(job, folder, functools.partial(spawn_limited, job.cpu_limit))
 
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
         with _scratch() as folder:

@@ -11,9 +11,11 @@ from mlcompopt.corpus import Command, Module
 from mlcompopt.corpus.program import Program
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.exploration import Exploration
+from mlcompopt.measure.worker.replaying import Replay, Replayed
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import Places
+from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm.lld import Recipe
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Kind
@@ -105,8 +107,9 @@ class Linked:
     object_size: int
     """Of the objects that LTO made on the way."""
     binary: bytes
-    overflow: Mapping[str, int]
-    """By how much it is too large for regions of its linker script, which were enlarged."""
+    regions: Sequence[str]
+    """Those of its linker script. The binary has symbols that say where they lie."""
+    relaxation: Relaxation
     places: Places
     survey: Survey | None
 
@@ -175,6 +178,10 @@ class Compiler(Protocol):
         surveyed: bool = False,
     ) -> Linked:
         """Runs a program's own link. The policy and the threshold matter only with LTO."""
+        ...
+
+    def replay(self, job: Replay) -> Replayed:
+        """Runs steps of a watched build, with that build's own tools."""
         ...
 
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:

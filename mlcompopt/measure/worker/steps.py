@@ -5,6 +5,7 @@ With LTO the inliner works in the link, so training and the search treat the two
 
 import abc
 import contextlib
+import functools
 import re
 import resource
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from mlcompopt.base.words import response_file_bytes
 from mlcompopt.corpus.program import for_kind
 from mlcompopt.measure.worker.interface import Job, Link
 from mlcompopt.pool import CancellationManager
+from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm import costs, remarks, traits
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.inliner import Advisor, advised_compile
@@ -25,13 +27,23 @@ OBJECT = ".module.o"
 _REMARKS, _AHEAD, _COSTS = ".remarks", ".ahead.o", ".costs"
 
 
+@contextlib.contextmanager
+def spawn_limited(cpu_limit: int | None, argv: Sequence[str], **options: Any) -> Iterator[Process]:
+    """Starts a program that dies if it uses up its CPU seconds, or if the call is cancelled."""
+    with CancellationManager.current().popen(argv, **options) as process:
+        if cpu_limit:
+            with contextlib.suppress(OSError, ValueError):
+                resource.prlimit(process.pid, resource.RLIMIT_CPU, (cpu_limit, 2 * cpu_limit))
+        yield process
+
+
 class Step(abc.ABC):
     """A run of a tool in the scratch `folder`, and what it leaves there."""
 
     def __init__(self, toolchain: Clang, folder: Path, cpu_limit: int | None) -> None:
         self.folder = folder
         self.withheld: dict[str, str] = {}
-        self._toolchain, self._cpu_limit = toolchain, cpu_limit
+        self._toolchain, self._spawn = toolchain, functools.partial(spawn_limited, cpu_limit)
 
     def run(
         self,
@@ -77,14 +89,6 @@ class Step(abc.ABC):
             return run_tool(argv, self.folder, self._spawn)
         return advised_compile(argv, advisor, self.folder, self._spawn)
 
-    @contextlib.contextmanager
-    def _spawn(self, argv: Sequence[str], **options: Any) -> Iterator[Process]:
-        with CancellationManager.current().popen(argv, **options) as process:
-            if limit := self._cpu_limit:
-                with contextlib.suppress(OSError, ValueError):
-                    resource.prlimit(process.pid, resource.RLIMIT_CPU, (limit, 2 * limit))
-            yield process
-
 
 class CompileStep(Step):
     def __init__(self, toolchain: Clang, folder: Path, job: Job) -> None:
@@ -119,7 +123,7 @@ class LinkStep(Step):
         self, toolchain: Clang, folder: Path, link: Link, ahead: tuple[str, Path] | None = None
     ) -> None:
         super().__init__(toolchain, folder, link.cpu_limit)
-        self.overflow: dict[str, int] = {}
+        self.regions, self.relaxation = list[str](), Relaxation()
         self._recipe = link.recipe
         self._first = [_AHEAD] if ahead else []
         objects: dict[str, Path | None] = {name: f.path for name, f in link.objects.items()}
@@ -137,7 +141,7 @@ class LinkStep(Step):
         if self._recipe.kind.has_lto:
             last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1"]
             last += remarks.linker_flags(self.folder / _REMARKS, passes) if passes else []
-        self.overflow = link_program(
+        self.regions, self.relaxation = link_program(
             self._recipe,
             program_linker(self._toolchain, self._recipe.kind),
             self.folder,

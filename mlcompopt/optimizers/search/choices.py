@@ -30,6 +30,8 @@ _LLDS_OWN = {"thin": "thinlto<O2>", "full": "lto<O2>"}
 
 def name_of(option: str) -> str:
     """What the values of one option have in common."""
+    if option.startswith("--param="):
+        return option.rpartition("=")[0]
     return option if option.startswith(_REPEATABLE) else option.partition("=")[0]
 
 
@@ -56,7 +58,12 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
     answers, network = _of_sort(choices, "answer"), choices.get(NETWORK)
     pipeline = choices.get(PIPELINE) or (kind.network_pipeline if network else "")
     levels = _of_sort(choices, "level")
-    if (answers or levels) and kind.has_lto and not pipeline.startswith("default<"):
+    if (
+        (answers or levels)
+        and kind.has_lto
+        and not empty.tuning.gcc
+        and not pipeline.startswith("default<")
+    ):
         pipeline = _FORCE + (pipeline or _LLDS_OWN[kind])
     tuning = empty.tuning._replace(
         options=_listed(options),

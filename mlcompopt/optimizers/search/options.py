@@ -1,4 +1,4 @@
-"""The lever of LLVM's options, for the whole program and for single files, and of its passes.
+"""The lever of the compiler's options, for the program and for single files, and of its passes.
 
 Each move has an expected gain. That starts from the catalogue's figure, and follows
 what the move and its relatives have done to this program.
@@ -45,7 +45,7 @@ class OptionLever(Lever):
         self._moves = {move.name: move for move in moves}
         self._records = {move.name: _Record(move.prior_gain) for move in moves}
         self._subject, self._pace, self._rng = subject, pace, random.Random(seed)
-        self._per_file = per_file and not subject.kind.has_lto
+        self._per_file = per_file
         self._sampling = not subject.kind.has_lto and len(subject.costs) >= 8
         self._seconds = 0.0
         self._busy: set[str] = set()
@@ -78,7 +78,7 @@ class OptionLever(Lever):
         name, sample = proposal.notes
         self._busy.discard(name)
         record, size = self._records[name], before.build.size
-        if after is None:  # This clang lacks the option, or crashes on it.
+        if after is None:  # This compiler lacks the option, or crashes on it.
             record.expected_gain = 0.0
             return []
         saved = savings(before.build, after)
@@ -168,7 +168,7 @@ class OptionLever(Lever):
         """A function counts for the first file that has it. An exempt one must stay as it is."""
         owners: dict[str, str] = {}
         totals: defaultdict[str, float] = defaultdict(float)
-        for module, old in before.objects.items() if not self._subject.kind.has_lto else ():
+        for module, old in before.objects.items():
             were, are = old.survey.functions, after.objects[module].survey.functions
             for function in sorted(were.keys() | are.keys()):
                 if owners.setdefault(function, module) == module:

@@ -29,6 +29,27 @@ def print_extraction(result: Extraction, output_dir: Path, has_other_flags: bool
         _compare(result.program, has_other_flags or bool(result.dropped_flags))
 
 
+def print_watched(result: Extraction, output_dir: Path) -> None:
+    assert result.program is not None
+    program = result.program
+    if others := sorted(result.levels.keys() - SIZE_LEVELS):
+        _log.warning("Some sources are compiled at %s. -Os would likely save more.", others[0])
+    print(
+        f"Watched {result.modules:,} compiles into {output_dir}. {program.name} "
+        f"({program.kind.label}) has {program.size:,} bytes of text and data."
+    )
+    for region, excess in program.overflow.items():
+        print(f"It overflows {region} by {excess:,} bytes, so it is measured with more room there.")
+    if result.obstacle:
+        _log.warning(
+            "A replay can't give the build's own bytes, because %s. So each trial runs the build "
+            "itself, one at a time.",
+            result.obstacle.rstrip("."),
+        )
+    else:
+        print("A replay outside the tree gave the same bytes.", flush=True)
+
+
 def print_verdict(verdict: Verdict, modules: int, examples: int) -> None:
     for flaw in Flaw:
         if found := [finding for finding in verdict.findings if finding.flaw is flaw]:

@@ -57,9 +57,16 @@ def progress_line(report: Report) -> str:
     start = f"Round {report.step}, {'fitted' if report.fitted else 'held out'}"
     if is_real(report):
         size = report.sizes.policy_linked_size
-        return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{best}"
+        fit = "".join(map(_fit, report.programs.values()))
+        return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{fit}{best}"
     saved = f"{report.reduction:.2%} saved as objects, {report.linked_reduction:.2%} linked"
     return f"{start}: {saved}{best}"
+
+
+def _fit(program: ProgramReport) -> str:
+    if program.overflow:
+        return "".join(f", {n:,} too many for {name}" for name, n in program.overflow.items())
+    return ", and it fits" * any(each.overflow for each in program.default_usage)
 
 
 def _subject(report: Report) -> str:
@@ -106,7 +113,7 @@ def verdict(run: RunRecord) -> list[str]:
         ]
     elif best.linked_reduction <= 0:
         said = [
-            f"No policy beat plain clang on {_subject(best)}.",
+            f"No policy beat the default build on {_subject(best)}.",
             "The best policy leaves the build as it is."
             if best.fitted
             else f"The best, of round {best.step}, is {_compared(best.linked_reduction)} linked.",
@@ -195,6 +202,8 @@ def _program_remarks(program: ProgramReport) -> list[str]:
         f"With the policy, {program.name} is {excess:,} bytes too large for {region}."
         for region, excess in program.overflow.items()
     ]
+    if not said and (over := [each.name for each in program.default_usage if each.overflow]):
+        said.append(f"With the policy, {program.name} fits. Without, it overflows {over[0]}.")
     if program.check_seconds is not None and program.default_check_seconds is not None:
         said.append(
             f"The check passed in {program.check_seconds:.2f} s, against "
@@ -240,6 +249,28 @@ def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
         tables.append(("What each lever gave", [["lever", "bytes", "saved", ""], *lines]))
     if switches := run.facts.switches:
         tables.append(switch_table(switches))
+    return tables
+
+
+def region_tables(report: Report) -> list[tuple[str, list[list[str]]]]:
+    """For each image, its memory as the linker counts it, but for any fill."""
+    tables = []
+    for program in report.programs.values():
+        before = {each.name: f"{each.used:,}" for each in program.default_usage}
+        lines = [
+            [
+                each.name,
+                before.get(each.name, ""),
+                f"{each.used:,}",
+                f"of {each.capacity:,}, with {abs(each.capacity - each.used):,} "
+                + ("too many" if each.overflow else "to spare"),
+            ]
+            for each in program.usage
+        ]
+        head = ["region", "default", "policy", ""]
+        tables += [(f"Memory of {program.name} in bytes, with padding", [head, *lines])] * bool(
+            lines
+        )
     return tables
 
 

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlcompopt.corpus.watching.steps import Commands
 from mlcompopt.measure.report import ProgramReport, Report
 from mlcompopt.measure.switches import Switch
 from mlcompopt.run.reporting import findings
@@ -19,7 +20,7 @@ _SHOWN_FUNCTIONS = 3
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def print_summary(root_dir: Path) -> None:
+def print_summary(root_dir: Path, last_word: str = "") -> None:
     """Prints what the run in `root_dir` has found so far."""
     run = RunRecord.read(root_dir)
     if run.best:
@@ -34,7 +35,7 @@ def print_summary(root_dir: Path) -> None:
         print()
         print_report(run.test, "Test size in bytes")
     print()
-    _say(findings.verdict(run) + findings.run_remarks(run))
+    _say(findings.verdict(run) + findings.run_remarks(run) + [last_word] * bool(last_word))
     sys.stdout.flush()
 
 
@@ -58,16 +59,19 @@ def print_switches(switches: Sequence[Switch]) -> None:
     print(flush=True)
 
 
-def print_build_lines(root_dir: Path) -> None:
-    """Says how to build with the policy that `shrink` has found."""
+def print_build_lines(root_dir: Path, commands: Commands | None = None) -> None:
+    """Says how to build with the policy that `shrink` has found, for a watched build too."""
     run = RunRecord.read(root_dir)
     folder = run.folder.best_policy.absolute()
     policy, path = Policy.load(folder), shlex.quote(str(folder))
     lines = [f"Policy: {path}", f"Report: {run.folder.report.absolute()}"]
     if run.best and run.best.linked_reduction > 0:
         export = f"mlcompopt export --policy_path={path} --output_dir=size"
+        own = shlex.join(commands.build) if commands else "COMMAND"
         lines += [
-            "Next, put it in your build. With CMake, run",
+            "Next, clean your build, and run it as",
+            f"  mlcompopt run --policy_path={path} -- {own}",
+            "Or put the policy in the build. With CMake, run",
             f"  {export} --format=cmake",
             "and add to CMakeLists.txt, with your target's name:",
             "  include(size/mlcompopt.cmake)",
@@ -96,6 +100,8 @@ def print_report(report: Report, title: str) -> None:
     if findings.is_real(report):
         table = [["program", "build", "bytes", "saved"], *([*r[:2], *r[4:]] for r in table[1:])]
     print_table(title, table, "<<>>>>")
+    for each in findings.region_tables(report):
+        print_table(*each, "<>><")
     _say(findings.remarks(report))
 
 

@@ -21,7 +21,7 @@ from mlcompopt.toolchains.llvm.inliner import (
 from mlcompopt.toolchains.llvm.scratch import watched_scratch
 from mlcompopt.toolchains.llvm.versions import adapted, major_in
 from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy import Policy, empty_policy
 from mlcompopt.toolchains.process import ToolError, run_tool
 from mlcompopt.toolchains.protocols import Catalogue
 from mlcompopt.toolchains.tuning import Kind
@@ -58,6 +58,9 @@ class Clang:
     @property
     def major_version(self) -> int | None:
         return major_in(self.version)
+
+    def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
+        return empty_policy(self.version, kind, exempt_files)
 
     def catalogue(self, kind: Kind, triple: str) -> Catalogue:
         return catalogue_for(kind, triple)

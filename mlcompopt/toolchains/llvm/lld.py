@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shutil
 import subprocess
 from collections import defaultdict
@@ -12,16 +11,13 @@ from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import response_file_bytes
+from mlcompopt.toolchains import linker_script
 from mlcompopt.toolchains.archive import Member, archive_of, read_archive
+from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.process import ToolError
 from mlcompopt.toolchains.tuning import Kind
 
 OUTPUT = ".program"
-_OVERFLOW = re.compile(r"will not fit in region '([^']+)': overflowed by (\d+) bytes")
-_REGION = r"(?<![\w.]){}\s*(?:\([^)]*\))?\s*:\s*(?:ORIGIN|org|o)\s*=[^;]*?\b(?:LENGTH|len|l)\s*="
-_MAX_SCRIPT_BYTES = 1 << 22
-_MAX_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -90,45 +86,26 @@ def link_program(
     run: Callable[[list[str]], object],
     first: Sequence[str] = (),
     last: Sequence[str] = (),
-) -> dict[str, int]:
-    """Has `run` write `OUTPUT` from what is laid out in `folder`, and returns the overflow.
+) -> tuple[list[str], Relaxation]:
+    """Has `run` write `OUTPUT` from what is laid out in `folder`, relaxed if it is too large.
 
-    Lld writes no image that is too large for its memory, so the script's regions are enlarged.
-    `first` and `last` go before and after the recipe's arguments.
+    Returns the script's regions, which the output says more of, and that relaxation. `first` and
+    `last` go before and after the recipe's arguments.
     """
-    overflow: dict[str, int] = {}
-    excess, added = dict(recipe.overflow), dict[str, int]()
-    for _ in range(_MAX_TRIES):
-        for region, size in excess.items():
-            overflow[region] = added.get(region, 0) + size
-            added[region] = added.get(region, 0) + _enlarge(folder, region, size)
-        # Regions may now run into each other, and a script may assert that they don't.
-        lenient = ["--no-check-sections", "--noinhibit-exec"] if overflow else []
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name[0] != ".")
+    texts = {path: text for path in files if (text := linker_script.script_text(path.name, path))}
+    regions: list[str] = []
+    for path, text in texts.items():
+        if not regions and (regions := linker_script.region_names(text)):
+            texts[path] += linker_script.asking_for(regions).decode("latin-1")
+
+    def attempt(relaxation: Relaxation) -> None:
+        for path, text in texts.items():
+            path.unlink()  # It may be a link to the corpus's file.
+            path.write_bytes(linker_script.relaxed(text, relaxation))
+        lenient = [linker_script.LENIENT] if relaxation else []
         words = [*first, *recipe.arguments, *last, *lenient, "-o", OUTPUT]
         (folder / ".arguments").write_bytes(response_file_bytes(words))
-        try:
-            run([*linker, "--threads=1", "--error-limit=0", "--strip-debug", "@.arguments"])
-            return overflow
-        except ToolError as error:
-            # Each section past the end is named, and the last one by the whole excess.
-            excess = {name: int(size) for name, size in _OVERFLOW.findall(error.output)}
-            if not excess:
-                raise
-    raise ToolError(f"The image keeps overflowing {', '.join(overflow)}. Enlarge that region.")
+        run([*linker, "--threads=1", "--error-limit=0", "--strip-debug", "@.arguments"])
 
-
-def _enlarge(folder: Path, region: str, excess: int) -> int:
-    """Adds ample room to the region in whichever script declares it, and says how much."""
-    room = 1 << max(2 * excess, 1 << 16).bit_length()
-    pattern = re.compile(_REGION.format(re.escape(region)).encode())
-    for path in list(folder.rglob("*")):
-        if path.is_file() and path.stat().st_size < _MAX_SCRIPT_BYTES:
-            text = path.read_bytes()
-            if b"\0" not in text and pattern.search(text):
-                path.unlink()  # It may be a link to the corpus's file.
-                path.write_bytes(pattern.sub(rb"\g<0> %d + " % room, text))
-                return room
-    raise ToolError(
-        f"The image overflows {region} by {excess:,} bytes, and no linker script gives that "
-        "region a LENGTH. Enlarge it by hand, and extract again."
-    )
+    return regions, linker_script.link_relaxed(attempt, texts.values(), Relaxation())

@@ -33,7 +33,7 @@ def test_the_table_has_each_corpus_and_the_total(summary):
     ("reports", "said"),
     [
         ([], "There was no validation"),
-        ([report(1, 10_200)], "No policy beat plain clang"),
+        ([report(1, 10_200)], "No policy beat the default build"),
         ([report(1, 10_000)], "is the same size"),
         ([report(1, 9_800)], "3.0% smaller, and no policy has beaten that"),
         ([report(1, 9_000, **FAILED)], "There is no best policy"),

@@ -1,0 +1,229 @@
+"""The evaluator for a watched build: a replay with its own tools, or failing that the build itself.
+
+A compile runs again only if the part of the policy that can reach it has changed, and a later step
+only if one of its inputs has.
+"""
+
+import dataclasses
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlcompopt.corpus import Corpus
+from mlcompopt.corpus.watching.steps import CONTENTS, Product, Step
+from mlcompopt.measure import real_build
+from mlcompopt.measure.reaching import Reach
+from mlcompopt.measure.steps import Checker
+from mlcompopt.measure.store import Scratch, digest
+from mlcompopt.measure.trial import NO_SURVEY, Build, Measurement, Object, Problem, Trial
+from mlcompopt.measure.weighing import weighed
+from mlcompopt.measure.work import Plan, Work, task
+from mlcompopt.measure.worker import Compiler
+from mlcompopt.measure.worker.replaying import Replay, Replayed, Setting
+from mlcompopt.measure.worker.survey import Survey
+from mlcompopt.pool import Call, SharedFile
+from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.linker_script import Relaxation
+from mlcompopt.toolchains.memory import footprint
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.process import ToolError
+from mlcompopt.toolchains.protocols import Toolchain
+
+_SLOWEST_STEP = 10
+"""How many times its first CPU time a step may take."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Compiled:
+    outputs: Mapping[Product, SharedFile]
+    survey: Survey
+
+
+class WatchedEvaluator:
+    def __init__(self, corpus: Corpus, toolchain: Toolchain, scratch: Path) -> None:
+        assert corpus.watched is not None
+        self.corpus, self._build = corpus, (build := corpus.watched)
+        self._scratch, self._reach = (
+            Scratch(scratch),
+            Reach(build, toolchain.empty_policy(build.kind)),
+        )
+        self._checker = Checker(corpus.name, corpus.program_name)
+        about = tuple(build.compiler), build.banner, build.kind.has_lto
+        self._setting = Setting(build.places, build.commands.environment, *about)
+        self._first = {n: step for n, step in enumerate(build.steps) if step.is_independent}
+        self._rest = {n: step for n, step in enumerate(build.steps) if n not in self._first}
+        self._compiled = weakref.WeakValueDictionary[tuple[int, str], _Compiled]()
+        self._builds = weakref.WeakValueDictionary[str, Build]()
+        self._held = weakref.WeakKeyDictionary[Build, Mapping[int, _Compiled]]()
+        self._cpu_limits: dict[int | None, int] = {}
+        self._relaxation = build.relaxation
+        self._tree = threading.Lock()
+
+    def fingerprint(self, baseline: Build) -> str:
+        fixed = (
+            (step.argv, [each for each in step.inputs if each.producer is None])
+            for step in self._build.steps
+        )
+        return digest(self._build.banner, *fixed)
+
+    def measure(self, trial: Trial) -> Plan[Measurement]:
+        result, policy = Measurement(), self._reach.policy_of(trial)
+        key = self._reach.key(policy)
+        if (build := self._builds.get(key)) is None:
+            if self._build.obstacle:
+                build = self._build_really(policy, result)
+            else:
+                build = yield from self._replay(policy, result)
+        if build:
+            result.build = self._builds.setdefault(key, build)
+            if trial.check:
+                yield from self._checker.check(trial.check, result.build, result)
+        return result
+
+    def _replay(self, policy: Policy, result: Measurement) -> Plan[Build | None]:
+        compiled = yield from self._compile(policy, result)
+        if result.failures:
+            return None
+        changed = {product: f for each in compiled.values() for product, f in each.outputs.items()}
+        parts = {
+            n: self._reach.part(policy, n) for n, s in self._rest.items() if self._reach.has(s)
+        }
+        wanted = [self._build.image, self._build.linked]
+        job = self._job(None, self._rest, parts, changed, wanted)
+        relaxation = self._relaxation
+        while True:
+            start = task(Compiler.replay, dataclasses.replace(job, relaxation=relaxation))
+            (call,) = yield [Work(start)]
+            if (linked := self._outcome(call, None, result)) is None:
+                result.failures.append(Problem.of(self.corpus.name, None, call.exception()))
+                return None
+            image, binary = (linked.outputs.get(each) or self._own(each) for each in wanted)
+            is_new = self._build.linked in linked.outputs
+            needed = linked.relaxation if is_new else self._build.relaxation
+            usage = footprint(binary, self._build.layout, needed).usage
+            if not relaxation or any(each.overflow for each in usage):
+                break
+            # It fits, so the true link is possible, and later ones will likely fit too.
+            self._relaxation = relaxation = Relaxation()
+        survey = Survey.merged([linked.survey, *(each.survey for each in compiled.values())])
+        own = {
+            self._build.name_of(source): each.survey
+            for number, each in compiled.items()
+            for source in self._first[number].sources
+        }
+        build = self._assemble(policy, image, binary, needed, survey, own)
+        self._held[build] = compiled
+        return build
+
+    def _compile(self, policy: Policy, result: Measurement) -> Plan[dict[int, _Compiled]]:
+        def keep(number: int, call: Call[Any]) -> _Compiled | Problem:
+            if (done := self._outcome(call, number, result)) is None:
+                name = self._build.name_of(self._first[number].sources[0])
+                return Problem.of(self.corpus.name, name, call.exception() or Exception())
+            files = {product: self._scratch.store(each) for product, each in done.outputs.items()}
+            self._reach.learn(number, done.survey)
+            return self._compiled.setdefault((number, keys[number]), _Compiled(files, done.survey))
+
+        def work(number: int) -> Work:
+            step = self._first[number]
+            outputs = [(number, path) for path in step.outputs]
+            job = self._job(number, {number: step}, {number: parts[number]}, {}, outputs)
+            key, cost = (id(self), number, keys[number]), step.cost
+            return Work(task(Compiler.replay, job), functools.partial(keep, number), cost, key)
+
+        parts = {number: self._reach.part(policy, number) for number in self._first}
+        keys = {number: self._reach.key(part) for number, part in parts.items()}
+        found = {number: self._compiled.get((number, key)) for number, key in keys.items()}
+        missing = [number for number, each in found.items() if each is None]
+        made = yield [work(number) for number in missing]
+        result.failures += [each for each in made if isinstance(each, Problem)][:1]
+        found.update(zip(missing, made, strict=True))
+        return {number: each for number, each in found.items() if isinstance(each, _Compiled)}
+
+    def _job(
+        self,
+        name: int | None,
+        steps: Mapping[int, Step],
+        parts: Mapping[int, Policy],
+        changed: Mapping[Product, SharedFile],
+        wanted: Iterable[Product],
+    ) -> Replay:
+        digests = {each.digest for step in steps.values() for each in step.inputs if each.digest}
+        return Replay(
+            self._setting,
+            steps,
+            {number: self._scratch.policy(part) for number, part in parts.items()},
+            {each: SharedFile(self.corpus.path / CONTENTS / each) for each in digests},
+            changed,
+            frozenset(wanted),
+            cpu_limit=self._cpu_limits.get(name),
+        )
+
+    def _outcome(self, call: Call[Any], name: int | None, result: Measurement) -> Replayed | None:
+        result.cpu_seconds += call.timing.cpu_seconds
+        if call.exception():
+            return None
+        self._cpu_limits.setdefault(name, int(_SLOWEST_STEP * (call.timing.cpu_seconds + 1)))
+        replayed: Replayed = call.result()
+        return replayed
+
+    def _own(self, product: Product) -> bytes:
+        name = self._build.steps[product[0]].outputs[product[1]]
+        return faults.retry((self.corpus.path / CONTENTS / name).read_bytes)
+
+    def _build_really(self, policy: Policy, result: Measurement) -> Build | None:
+        with self._tree:
+            started, file = time.monotonic(), self._scratch.policy(policy)
+            try:
+                built = real_build.build_under(file.path, self._build, self.corpus.path)
+                if built.binary is None:
+                    raise ToolError(
+                        f"The build deletes {self._build.linked[1]}. Have it keep that."
+                    )
+            except ToolError as error:
+                result.failures.append(Problem.of(self.corpus.name, None, error))
+                return None
+            finally:
+                result.cpu_seconds = time.monotonic() - started
+        return self._assemble(policy, built.image, built.binary, built.relaxation, NO_SURVEY, {})
+
+    def _assemble(
+        self,
+        policy: Policy,
+        image: bytes,
+        binary: bytes,
+        relaxation: Relaxation,
+        survey: Survey,
+        own: Mapping[str, Survey],
+    ) -> Build:
+        """`own` has the surveys of single sources."""
+        size, usage = footprint(binary, self._build.layout, relaxation)
+        survey, weights = weighed(binary, survey, self._build.callees)
+        keys = {
+            self._build.name_of(step.sources[0]): self._reach.key(self._reach.part(policy, number))
+            for number, step in self._first.items()
+        }
+        file, objects = self._scratch.store(binary), {}
+        for name in map(self._build.name_of, self._build.sources):
+            part = own.get(name, NO_SURVEY)
+            if name in self._build.callees:
+                kept = self._build.callees[name].keys() & survey.functions.keys()
+                part = dataclasses.replace(part, functions={n: survey.functions[n] for n in kept})
+            own_size = sum(each.size for each in part.functions.values())
+            objects[name] = Object(file, own_size, keys.get(name, ""), part)
+        return Build(
+            size=size,
+            objects=objects,
+            object_size=sum(weight.size // weight.copies for weight in weights.values()),
+            policy=policy,
+            binary=file,
+            image=file if image == binary else self._scratch.store(image),
+            usage=usage,
+            survey=survey,
+            weights=weights,
+        )

@@ -1,0 +1,1 @@
+"""GCC: what it offers, and how a policy changes its commands."""

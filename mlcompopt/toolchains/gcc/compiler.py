@@ -1,0 +1,60 @@
+"""A build's own GCC."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mlcompopt.toolchains.gcc import catalogue
+from mlcompopt.toolchains.gcc.driver import adapted, ask, version_and_target, version_of
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.protocols import Catalogue
+from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning
+
+
+@dataclass(frozen=True)
+class Gcc:
+    """A `Toolchain`."""
+
+    driver: tuple[str, ...]
+    """The compiler, and the build's own flags for the target and for optimisation."""
+    taken: frozenset[str] = frozenset()
+    """The names of the options that the build gives itself. A policy leaves those alone."""
+
+    callees: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each source of the build, the functions that can be given an answer."""
+    features: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def version(self) -> str:
+        return version_of(self.driver[0])
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return hashlib.sha256(os.fsencode(ask(self.driver[0], "-v"))).hexdigest()[:16]
+
+    def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
+        own = ForGcc(version_and_target(self.driver[0])[1], self.callees)
+        return Policy((), (), self.version, tuning=Tuning(kind, exempt_files=exempt_files, gcc=own))
+
+    def catalogue(self, kind: Kind, triple: str) -> Catalogue:
+        listing = ask(*self.driver, "-Q", "--help=optimizers", "--help=params")
+        options = catalogue.options_in(listing, self.taken, kind.has_lto)
+        singly: dict[tuple[str, ...], float] = {
+            (name,): percent for name, percent in options.items()
+        }
+        return Catalogue(singly, catalogue.EXPERIMENTAL, per_file_under_lto=True)
+
+    def adapt(self, policy: Policy) -> tuple[Policy, str]:
+        if not policy.tuning.gcc:
+            return policy, ""
+        tuning, warning = adapted(policy.tuning, policy.compiler, self.driver[0])
+        return dataclasses.replace(policy, tuning=tuning), warning
+
+    def builtin(self, kind: Kind, triple: str) -> None:
+        return None
+
+    def __str__(self) -> str:
+        return f"{self.version} from {self.driver[0]}"

@@ -1,0 +1,74 @@
+"""Asking GCC's driver what it is, and reading its commands."""
+
+import functools
+import os
+import re
+import subprocess
+from collections.abc import Iterable, Sequence
+
+from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.gcc import catalogue
+from mlcompopt.toolchains.tuning import Tuning
+
+_ASKING_SECONDS = 60
+
+
+def ask(*argv: str) -> str:
+    """All that a compiler prints. It fails for an option that it lacks, which is an answer too."""
+    try:
+        done = subprocess.run(
+            argv,
+            env={**os.environ, "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_ASKING_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"The build's compiler, {argv[0]}, can't be run: {error}") from error
+    return os.fsdecode(done.stdout)
+
+
+@functools.cache
+def version_and_target(program: str) -> tuple[str, str]:
+    banner = ask(program, "-v")
+    version, target = re.search(r"gcc version (\S+)", banner), re.search(r"Target: (\S+)", banner)
+    return f"gcc {version[1] if version else '?'}", target[1] if target else ""
+
+
+def banner_of(*argv: str) -> str:
+    """The first line of what GCC or clang says of its version."""
+    return ask(*argv[: 1 + ("clang" in argv[1:2])], "--version").partition("\n")[0]
+
+
+def version_of(program: str) -> str:
+    return version_and_target(program)[0]
+
+
+def settings_in(argv: Sequence[str]) -> list[str]:
+    """The words that decide which optimisations are on, with each param as one word."""
+    pairs = zip(["", *argv], argv, strict=False)
+    words = (f"--param={word}" if before == "--param" else word for before, word in pairs)
+    return [word for word in words if re.match(r"-O|-m|--param=|-f(?!plugin|dump|profile)", word)]
+
+
+def names_in(commands: Iterable[Sequence[str]]) -> frozenset[str]:
+    return frozenset(catalogue.name_of(word) for argv in commands for word in settings_in(argv))
+
+
+def adapted(tuning: Tuning, made_with: str, program: str) -> tuple[Tuning, str]:
+    """Less the options that this GCC lacks, with a warning if the policy comes from another."""
+    if (version := version_of(program)) == made_with:
+        return tuning, ""
+    used = {*tuning.options, *(each for own in tuning.file_options.values() for each in own)}
+    said = ask(program, *sorted(used), "-fsyntax-only", "-x", "c", os.devnull)
+    errors = "\n".join(line.partition("; did you")[0] for line in said.splitlines())
+    lacking = {each for each in used if re.search(f"error.*'{re.escape(each)}'", errors)}
+
+    def kept(options: Sequence[str]) -> tuple[str, ...]:
+        return tuple(option for option in options if option not in lacking)
+
+    warning = f"The policy was made with {made_with}, and this is {version}. It may save less."
+    warning += f" Left out: {' '.join(sorted(lacking))}." if lacking else ""
+    own = {file: kept(options) for file, options in tuning.file_options.items()}
+    return tuning._replace(options=kept(tuning.options), file_options=own), warning

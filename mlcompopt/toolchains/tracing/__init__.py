@@ -1,0 +1,1 @@
+"""Following the processes of a build, to see what they do or to change a command."""

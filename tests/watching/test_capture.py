@@ -1,0 +1,226 @@
+"""Builds of many shapes are watched, and a replay under a policy gives the build's own bytes."""
+
+import json
+import re
+
+import pytest
+
+from mlcompopt import api
+from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import open_corpus
+from mlcompopt.corpus.builds import toolchain_for
+from mlcompopt.measure.evaluators import evaluator_for
+from mlcompopt.measure.trial import Trial
+from mlcompopt.measure.work import Executor
+from mlcompopt.run.lending import Scheduler
+from mlcompopt.toolchains.gcc.compiler import Gcc
+from mlcompopt.toolchains.memory import loaded_bytes
+from mlcompopt.toolchains.policy import Policy
+from tests.support import require
+from tests.watching import kit
+
+ARM = "arm-none-eabi-gcc -mcpu=cortex-m4 -mthumb -Os -ffreestanding"
+CHOICES = {
+    "answers": {"one_mix0": False, "two_mix1": False, "note": True},
+    "file_options": {"two.c": ("-fno-ivopts",)},
+}
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with api.Workers(1).open(Gcc(("gcc",))) as opened:
+        yield opened
+
+
+@pytest.fixture
+def agree(pool, tmp_path, monkeypatch):
+    """Watches a build, and compares a replay under a policy with that build under the policy."""
+
+    def agree(folder, program="app", build="make", clean="make clean", replays=True):
+        corpus = kit.watch(folder, monkeypatch, program, build, clean)
+        assert (not corpus.watched.obstacle) == replays, corpus.watched.obstacle
+        plain, policy = (folder / program).read_bytes(), kit.gcc_policy(corpus, **CHOICES)
+        dates = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+        evaluator = evaluator_for(corpus, toolchain_for([corpus], None), tmp_path)
+        plan = evaluator.measure(Trial(corpus.path, Policy.load(policy)))
+        (result,) = Executor(Scheduler(pool, None).run).carry_out([plan])
+        assert not result.failures
+        assert not replays or dates == {p: p.stat().st_mtime_ns for p in folder.rglob("*")}
+        kit.shell(folder, clean)
+        kit.run_under(policy, folder, "sh", "-c", build)
+        real, replayed = (folder / program).read_bytes(), result.build.image.path.read_bytes()
+        essence = loaded_bytes if real.startswith(b"\x7fELF") else bytes
+        assert essence(replayed) == essence(real) != essence(plain)
+        return corpus.watched
+
+    return agree
+
+
+def script(folder, *lines):
+    (folder / "build.sh").write_text("\n".join(["set -e", *lines, ""]))
+    return {"build": "sh build.sh", "clean": "rm -f app app.bin"}
+
+
+def objects(*names):
+    return [f"{ARM} -c {name}.c" for name in names or ("startup", "main", "one", "two")]
+
+
+@pytest.mark.parametrize("flags", ["", "-flto -g -pipe -MMD"])
+def test_a_compiler_that_is_named_by_its_absolute_path(tmp_path, agree, flags):
+    build = agree(kit.hosted(tmp_path / "a b", require("gcc"), flags))
+    assert [step.is_independent for step in build.steps] == [True, True, True, False]
+    if flags:  # The answers leave no trace in the dependencies.
+        assert (tmp_path / "a b/one.d").read_text().split() == ["one.o:", "one.c"]
+
+
+def test_a_warm_ccache_in_a_cleared_environment(tmp_path, agree):
+    ccache = f"env -i PATH=/usr/bin:/bin CCACHE_DIR={tmp_path}/cache {require('ccache')} gcc"
+    folder = kit.hosted(tmp_path / "p", ccache)
+    kit.shell(folder, "make")
+    plain = (folder / "app").read_bytes()
+    agree(folder)
+    kit.shell(folder, "make clean && make")
+    assert (folder / "app").read_bytes() == plain
+
+
+def test_one_command_that_compiles_and_links(tmp_path, agree):
+    folder = kit.hosted(tmp_path / "p")
+    build = agree(folder, **script(folder, "gcc -Os -s main.c one.c two.c -o app"))
+    assert len(build.steps) == 1
+
+
+def test_a_two_pass_link_whose_table_comes_through_a_pipe(tmp_path, agree):
+    folder = kit.firmware(tmp_path / "p")
+    link = f"{ARM} -nostdlib -Tboard.ld startup.o main.o one.o two.o"
+    table = """awk '/ T two/ { print "const int at_" $3 " = 0x" $1 ";" }' > table.c"""
+    commands = script(
+        folder,
+        *objects(),
+        f"{link} -o first.elf",
+        f"arm-none-eabi-nm first.elf | {table}",
+        *objects("table"),
+        f"{link} table.o -o app",
+    )
+    build = agree(folder, **commands)
+    assert sum(step.links for step in build.steps) == 2
+
+
+def test_a_checksum_that_objcopy_writes_after_the_link(tmp_path, agree):
+    folder = kit.firmware(tmp_path / "p", sections=".sum : { LONG(0) } > FLASH")
+    commands = script(
+        folder,
+        *objects(),
+        f"{ARM} -nostdlib -Tboard.ld startup.o main.o one.o two.o -o app",
+        "arm-none-eabi-objcopy -O binary -j .text app text.bin",
+        "md5sum text.bin | head -c 4 > sum.bin",
+        "arm-none-eabi-objcopy --update-section .sum=sum.bin app",
+    )
+    build = agree(folder, **commands)
+    assert "--update-section" in build.steps[build.image[0]].argv
+
+
+def test_kbuilds_thin_archives_and_direct_links(tmp_path, agree):
+    folder = kit.firmware(tmp_path / "p")
+    commands = script(
+        folder,
+        *objects(),
+        "rm -f built-in.a; arm-none-eabi-ar cDPrsT built-in.a one.o two.o",
+        "arm-none-eabi-ld -r -o image.o startup.o main.o --whole-archive built-in.a",
+        "sh -c 'arm-none-eabi-ld -T board.ld image.o -o app; true'",
+        "arm-none-eabi-objcopy -O binary app app.bin",
+    )
+    assert agree(folder, "app.bin", **commands).linked[1] == str(folder / "app")
+
+
+def test_ninja_multi_config_with_unity_and_a_pre_link_command(tmp_path, agree):
+    folder = kit.hosted(tmp_path / "p")
+    (folder / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(p C)\n"
+        "add_library(parts STATIC one.c two.c)\nadd_executable(app main.c)\n"
+        "set_target_properties(parts PROPERTIES UNITY_BUILD ON)\n"
+        "target_link_libraries(app parts)\n"
+        "add_custom_command(TARGET app PRE_LINK COMMAND gcc -c ${CMAKE_SOURCE_DIR}/one.c -o x.o)\n"
+    )
+    require("ninja")
+    configure = "-G 'Ninja Multi-Config' -DCMAKE_CONFIGURATION_TYPES=MinSizeRel"
+    kit.shell(folder, f"{require('cmake')} -B build {configure} -DCMAKE_C_COMPILER=gcc")
+    build = agree(folder, "build/MinSizeRel/app", "ninja -C build", "ninja -C build clean")
+    assert sorted(source.rpartition("/")[2] for source in build.sources) == [
+        "main.c",
+        "unity_0_c.c",
+    ]
+
+
+def test_secure_entries_keep_their_veneers(tmp_path, agree):
+    folder = kit.firmware(tmp_path / "p")
+    (folder / "entry.c").write_text(
+        "int __attribute__((cmse_nonsecure_entry)) gate(int x) { return x + 1; }\n"
+    )
+    secure = ARM.replace("m4", "m33") + " -mcmse -nostdlib -Tboard.ld"
+    link = "-Wl,--cmse-implib,--out-implib=gate.o,--section-start=.gnu.sgstubs=0x8000"
+    sources = "startup.c main.c one.c two.c entry.c"
+    build = agree(folder, **script(folder, f"{secure} {sources} {link} -lgcc -o app"))
+    assert build.linked[1] == str(folder / "app")
+    assert ".gnu.sgstubs" in [each[0] for each in loaded_bytes((folder / "app").read_bytes())]
+
+
+def test_addresses_that_pass_through_the_script_make_trials_use_the_build(tmp_path, agree):
+    folder = kit.firmware(tmp_path / "p")
+    link = f"{ARM} -nostdlib -Tboard.ld startup.o main.o one.o two.o"
+    commands = script(
+        folder,
+        *objects(),
+        f"{link} -o first.elf",
+        "at=$(arm-none-eabi-nm first.elf | awk '/ two4$/ { print $1 }')",
+        'echo "const int at = 0x$at;" > at.c',
+        f"{link} at.c -o app",
+    )
+    assert "reads what `awk" in agree(folder, replays=False, **commands).obstacle
+
+
+def test_a_step_with_a_path_written_into_it_never_touches_the_tree(tmp_path, monkeypatch):
+    folder = kit.hosted(tmp_path / "p")
+    (folder / "stamp.sh").write_text(f"cat app > app.bin; echo once >> {folder}/app.bin\n")
+    commands = script(folder, "gcc -Os main.c one.c two.c -o app", "sh stamp.sh")
+    build = kit.watch(folder, monkeypatch, "app.bin", **commands).watched
+    assert f"`sh stamp.sh` has the path {folder}/app.bin written into it" in build.obstacle
+    assert (folder / "app.bin").read_bytes().count(b"once\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("lines", "program", "message"),
+    [
+        (["gcc -c main.c", "gcc -c absent.c"], "app", r"failed in `gcc -c absent\.c`.*\n.*absent"),
+        (["true"], "app", "built nothing"),
+        (["gcc main.c one.c two.c -o app"], "other", "didn't make .*other. It linked app"),
+        (["gcc main.c -o app || true"], "app", "The step `gcc main.c -o app` failed"),
+        (
+            ["gcc main.c one.c two.c -o app", "sh -c 'head -c $$ /dev/zero | cat app - > app.bin'"],
+            "app.bin",
+            "isn't repeatable: `sh -c head",
+        ),
+    ],
+)  # fmt: skip
+def test_a_build_that_is_of_no_use_gets_its_step_named(
+    tmp_path, monkeypatch, lines, program, message
+):
+    folder = kit.hosted(tmp_path / "p")
+    with pytest.raises(UserError, match=message):
+        kit.watch(folder, monkeypatch, program, **script(folder, *lines))
+
+
+def test_a_damaged_record_is_refused_by_name(tmp_path, monkeypatch):
+    folder = kit.hosted(tmp_path / "p")
+    corpus = kit.watch(folder, monkeypatch)
+    with pytest.raises(UserError, match="has no bitcode"):
+        api.check(corpus.path)
+    text = (record := corpus.path / "build.json").read_text()
+    stored = json.loads(text)
+    stored["steps"][0]["inputs"][0][0] = "/../../escape"
+    record.write_text(json.dumps(stored))
+    with pytest.raises(UserError, match=re.escape('build.json: "steps[0].inputs[0]')):
+        open_corpus(corpus.path, watched=True)
+    record.write_text(text)
+    (corpus.path / ".files" / corpus.watched.steps[0].inputs[0].digest).unlink()
+    with pytest.raises(UserError, match=r"lost its copy of .*\.c"):
+        open_corpus(corpus.path, watched=True)

@@ -1,0 +1,103 @@
+"""The figure for an image is its flash, whether its build was watched or its link is replayed."""
+
+import re
+
+import pytest
+
+from mlcompopt import api
+from mlcompopt.corpus import open_corpus
+from mlcompopt.corpus.builds import toolchain_for
+from mlcompopt.measure.trial import Trial
+from mlcompopt.toolchains import linker_script
+from mlcompopt.toolchains.linker_script import Relaxation
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind, Tuning
+from tests.measuring import measuring
+from tests.support import require
+from tests.watching import kit
+
+CLANG = "clang-22 --target=thumbv7em-none-eabi -Os -ffreestanding"
+
+
+@pytest.fixture(params=["watched", "database"])
+def measure(request, tmp_path, monkeypatch):
+    """Builds an image with some padding in its code. Returns its build, and its folder."""
+    folder = tmp_path / "p"
+
+    def measure(flash="256K", sections="", padding=0, options=()):
+        kit.firmware(folder, flash=flash, sections=sections)
+        with (folder / "one.c").open("a") as file:
+            file.write(f'__asm__(".section .vectors,\\"a\\"; .fill {padding + 4}, 1, 7; .text");\n')
+        if request.param == "watched":
+            corpus = kit.watch(folder, monkeypatch, "app.bin")
+        else:
+            corpus = from_database()
+        toolchain, tuning = toolchain_for([corpus], None), Tuning(Kind.NO_LTO, options)
+        tuning = tuning._replace(gcc=toolchain.empty_policy(Kind.NO_LTO).tuning.gcc)
+        with measuring(corpus, toolchain, tmp_path) as measure:
+            (result,) = measure([Trial(corpus.path, Policy((), (), tuning=tuning))])
+        assert not result.failures
+        return result.build
+
+    def from_database():
+        require("clang-22")
+        names = ("startup", "main", "one", "two")
+        entries = [
+            f'{{"directory": "{folder}", "file": "{n}.c", "command": "{CLANG} -c {n}.c -o {n}.o"}}'
+            for n in names
+        ]
+        (folder / "compile_commands.json").write_text(f"[{','.join(entries)}]")
+        kit.shell(folder, f"{CLANG} -c startup.c main.c one.c two.c")
+        link = f"{CLANG} -fuse-ld=lld -nostdlib -Tboard.ld startup.o main.o one.o two.o -o app"
+        return open_corpus(api.extract(folder, tmp_path / "corpus", link_command=link))
+
+    return measure
+
+
+def flash(build):
+    return next(each for each in build.usage if each.name == "FLASH")
+
+
+def test_padding_counts_in_the_region_and_not_in_the_steering(measure):
+    aligned = ".table : ALIGN(512) { LONG(1) } > FLASH"
+    room = -flash(measure()).used % 512
+    before, after = (
+        measure(sections=aligned, padding=room),
+        measure(sections=aligned, padding=room + 28),
+    )
+    assert after.size - before.size == 28
+    assert flash(after).used - flash(before).used == 512
+
+
+def test_a_fill_is_not_counted_even_where_the_image_overflows(measure):
+    fill = ".fill : { FILL(0xffffffff); LONG(1); . = ORIGIN(FLASH) + LENGTH(FLASH) - 4; LONG(2) }"
+    bare, filled = measure(), measure("8K", f"{fill} > FLASH")
+    assert filled.size - bare.size == flash(filled).used - flash(bare).used == 8
+    assert flash(filled).capacity == 8192
+    assert measure(flash(bare).used - 40, f"{fill} > FLASH").overflow == {"FLASH": 48}
+
+
+def test_the_shortfall_of_a_region_or_an_assert_is_the_true_one(measure):
+    used = flash(measure()).used
+    assert measure(used - 12).overflow == {"FLASH": 12}
+    limit = f'ASSERT(LOADADDR(.data) + SIZEOF(.data) < {used - 12}, "no room")'
+    assert measure(sections=limit).overflow == {'ASSERT "no room"': 13}
+
+
+def test_regions_are_what_gnu_ld_prints(tmp_path, monkeypatch):
+    folder = kit.firmware(tmp_path / "p", sections=".table : ALIGN(64) { LONG(1) } > FLASH")
+    (folder / "one.c").write_text((folder / "one.c").read_text().replace("s = seed", "s = seed++"))
+    corpus = kit.watch(folder, monkeypatch, "app.bin")
+    said = kit.shell(folder, "make clean && make LDFLAGS=-Wl,--print-memory-usage").stdout
+    with measuring(corpus, toolchain_for([corpus], None), tmp_path) as measure:
+        usage = measure([Trial(corpus.path)])[0].build.usage
+    printed = re.findall(r"(\w+): +(\d+) B", said)
+    assert [(each.name, str(each.used)) for each in usage] == printed and len(printed) == 2
+
+
+@pytest.mark.parametrize(
+    "condition", ["(a & 3) == 0", "a <= b && c <= d", "DEFINED(a) ? a < 1 : 1", "a << 1"]
+)
+def test_an_assert_that_is_no_limit_stays_in_force(condition):
+    script = f'ASSERT({condition}, "wrong")'
+    assert linker_script.widened(Relaxation(), "ld: wrong", [script]) is None

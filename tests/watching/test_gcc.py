@@ -1,0 +1,131 @@
+"""A policy for GCC: which choices it may hold, and every way that it gets into a build."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+
+from mlcompopt import api
+from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.gcc import flags
+from mlcompopt.toolchains.gcc.compiler import Gcc
+from mlcompopt.toolchains.gcc.driver import names_in
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import Kind
+from tests.deploy.helpers import LAUNCHER
+from tests.support import MLCOMPOPT, require
+from tests.watching import kit
+
+OPTIONS = ("-fno-move-loop-invariants", "--param=case-values-threshold=8")
+OWN = """
+__attribute__((weak)) int hook(void) { return 4; }
+__attribute__((noinline)) int apart(void) { return 1; }
+__attribute__((section(".ramfunc"))) int in_ram(void) { return 2; }
+inline int c99(void) { return 3; }
+static inline int helper(void) { return 5; }
+int all(void) { return hook() + apart() + in_ram() + c99() + helper(); }
+"""
+
+
+def policy_in(folder, kind=Kind.NO_LTO, **choices):
+    callees = {"one.c": ("one_mix0",), "two.c": ("two_mix1",), "lib/one.c": ()}
+    empty = Gcc((require("gcc"),), callees=callees).empty_policy(kind)
+    choices = {
+        "options": OPTIONS,
+        "answers": {"one_mix0": False, "two_mix1": False},
+        "file_options": {"two.c": ("-fno-ivopts",)},
+    } | choices
+    Policy((), (), empty.compiler, tuning=empty.tuning._replace(**choices)).save(folder / "policy")
+    return folder / "policy"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "arm-none-eabi-gcc", "riscv64-unknown-elf-gcc"])
+def test_the_catalogue_leaves_the_language_the_abi_and_the_users_flags_alone(tmp_path, compiler):
+    own = [require(compiler), "-Os", "-fno-tree-pre", "--param", "case-values-threshold=3"]
+    catalogue = Gcc(tuple(own), names_in([own])).catalogue(Kind.FULL, "")
+    options = [option for (option,) in catalogue.options]
+    assert len(options) > 100 and "-fno-move-loop-invariants" in options
+    risky = "math wrapv enum wchar struct stack-protector unwind exceptions frame-pointer volatile"
+    for word in (*risky.split(), "null-pointer", "sibling", "-ftree-pre", "case-values", "plt"):
+        assert not [option for option in options if word in option]
+    (tmp_path / "empty.c").touch()
+    macros = [
+        kit.shell(tmp_path, f"{' '.join([*own, *more])} -dM -E empty.c").stdout
+        for more in ([], options)
+    ]
+    assert set(macros[0].splitlines()) == set(macros[1].splitlines())
+
+
+def test_a_function_whose_source_has_a_say_takes_no_answer(tmp_path, monkeypatch):
+    folder = kit.hosted(tmp_path / "p")
+    with (folder / "one.c").open("a") as file:
+        file.write(OWN)
+    callees = kit.watch(folder, monkeypatch).watched.callees["one.c"]
+    free = {name for name, each in callees.items() if each.takes_answer and "one" not in name}
+    assert free == {"helper", "all"} and callees["all"].calls["helper"] == 1
+
+
+@pytest.mark.parametrize("lto", ["", "-flto"])
+def test_run_the_launcher_flag_files_and_cmake_give_the_same_bytes(tmp_path, lto):
+    folder = kit.hosted(tmp_path / "it's $here", flags=f"{lto} -Wall -Wextra -Wpedantic -Werror")
+    policy, seen = policy_in(tmp_path, Kind.FULL if lto else Kind.NO_LTO), []
+
+    def built(command):
+        assert not kit.shell(folder, f"make -s clean && {command}").stderr
+        seen.append(kit.loaded(folder / "app"))
+
+    built("make")
+    built(f"{shlex.join(MLCOMPOPT)} run --policy_path={policy} -- make")
+    assert "one_mix0" in kit.shell(folder, "nm app").stdout
+    built(f"MLCOMPOPT_POLICY={policy} make CC='{LAUNCHER} gcc'")
+    api.export(policy, tmp_path / "flags", format="flags")
+    built(f"make CC='gcc @{tmp_path}/flags/compile.flags'")
+    api.export(policy, tmp_path / "cmake", format="cmake")
+    (folder / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(p C)\n"
+        "add_executable(app main.c one.c two.c)\n"
+        f"include({tmp_path}/cmake/mlcompopt.cmake)\nmlcompopt_apply(app)\n"
+    )
+    configure = f"{require('cmake')} -B ../b -DCMAKE_C_COMPILER=gcc -DCMAKE_C_FLAGS='-Os {lto}'"
+    built(f"{configure} && cmake --build ../b && cp ../b/app .")
+    assert all(each == seen[1] for each in seen[2:]) and seen[0] != seen[1]
+
+
+def test_answers_step_aside_when_the_source_changes(tmp_path):
+    folder = kit.hosted(tmp_path)
+    policy = policy_in(tmp_path, answers={"one_mix0": True})
+    source = (folder / "one.c").read_text()
+    weak = source.replace("static unsigned one_mix0", "__attribute__((weak)) unsigned one_mix0")
+    for text in (weak, source.replace("one_mix0", "renamed")):
+        (folder / "one.c").write_text(text)
+        assert flags.DROPPED in kit.run_under(policy, folder, "gcc", "-Os", "-c", "one.c").stderr
+        kit.shell(folder, f"gcc -Os {' '.join(OPTIONS)} -c one.c -o plain.o")
+        assert kit.loaded(folder / "one.o") == kit.loaded(folder / "plain.o")
+
+
+def test_a_source_of_the_same_name_in_another_folder_gets_no_answers(tmp_path):
+    folder = kit.hosted(tmp_path)
+    (folder / "lib").mkdir()
+    shutil.copy(folder / "main.c", folder / "lib/one.c")
+    assert not kit.run_under(policy_in(tmp_path), folder, "gcc", "-c", "lib/one.c").stderr
+
+
+def test_run_passes_the_status_on_and_says_when_nothing_got_the_policy(tmp_path):
+    folder, policy = kit.firmware(tmp_path), policy_in(tmp_path)
+    assert kit.run_under(policy, folder, "sh", "-c", "exit 7", check=False).returncode == 7
+    said = kit.run_under(policy, folder, "make", "one.o").stderr
+    assert "compiled nothing with GCC for x86_64" in said or "with GCC for aarch64" in said
+    absent = kit.run_under(policy, folder, "absent", "--help", check=False)
+    assert (absent.returncode, "absent can't be run" in absent.stderr) == (127, True)
+
+
+def test_another_gcc_gets_the_options_that_it_has(tmp_path):
+    folder, policy = kit.hosted(tmp_path), policy_in(tmp_path, options=("-fno-such-pass", *OPTIONS))
+    stored = json.loads((policy / "policy.json").read_text())
+    (policy / "policy.json").write_text(json.dumps(stored | {"compiler": "gcc 99"}))
+    assert "Left out: -fno-such-pass." in kit.run_under(policy, folder, "make", "one.o").stderr
+    stored["gcc"]["sources"]["one.c"] = ["a); int b("]
+    (policy / "policy.json").write_text(json.dumps(stored))
+    with pytest.raises(UserError, match=r'"gcc\.sources\.one\.c\[0\]".*a C name'):
+        Policy.load(policy)
