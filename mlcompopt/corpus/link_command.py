@@ -1,6 +1,7 @@
 """Finds the command that links a program, and what it asks of the linker."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ from mlcompopt.toolchains.llvm.wheel import with_wheel
 _LEFT_OUT = frozenset({
     "s", "strip-all", "x", "discard-all", "M", "print-map", "cref", "t", "trace", "v", "verbose",
     "print-memory-usage", "print-gc-sections", "print-icf-sections", "fatal-warnings",
-    "save-temps", "time-trace", "cmse-implib",
+    "save-temps", "time-trace",
 })
 _LEFT_OUT_WITH_VALUE = frozenset({
     "o", "output", "Map", "dependency-file", "why-extract", "print-archive-stats", "reproduce",
@@ -31,7 +32,7 @@ _LEFT_OUT_WITH_VALUE = frozenset({
 })
 # fmt: on
 _GCC_PLUGIN = ("-fresolution=", "-pass-through=", "/", "jobs=", "dwo_dir=", "opt-remarks-")
-_ASK = "Give the link itself with --link_command."
+_ASK = "Give the link itself with --link_command, or have the build watched: --build_command."
 
 
 @dataclass(frozen=True)
@@ -74,20 +75,30 @@ def _commands(build: Path, name: str) -> Iterator[tuple[str, str]]:
         return
     if not (ninja := shutil.which("ninja") or shutil.which("ninja-build")):
         raise UserError(f"Reading {build / 'build.ninja'} takes ninja. Install it. {_ASK}")
-    # With -x, the content of a response file stands in its place: Ninja deletes those.
-    done = subprocess.run([ninja, "-t", "compdb", "-x"], cwd=build, capture_output=True)
-    if done.returncode:
-        raise UserError(f"Ninja can't read {build}: {os.fsdecode(done.stderr).strip()}. {_ASK}")
-    for edge in json.loads(os.fsdecode(done.stdout), strict=False):
-        if name in edge["output"]:
-            yield str(build), edge["command"]
+    # Ninja Multi-Config has a file for each configuration.
+    for file in ("build.ninja", *sorted(path.name for path in build.glob("build-*.ninja"))):
+        # With -x, the content of a response file stands in its place: Ninja deletes those.
+        argv = [ninja, "-f", file, "-t", "compdb", "-x"]
+        done = subprocess.run(argv, cwd=build, capture_output=True)
+        if done.returncode:
+            raise UserError(f"Ninja can't read {build}: {os.fsdecode(done.stderr).strip()}. {_ASK}")
+        for edge in json.loads(os.fsdecode(done.stdout), strict=False):
+            if name in edge["output"]:
+                yield str(build), edge["command"]
 
 
 def _linking(program: str, command: str, directory: str) -> Invocation | None:
+    """The link may be any of several commands that `&&` joins."""
     with contextlib.suppress(UserError):
-        invocation = parse_invocation(split_words(command), directory)
-        if os.path.realpath(output_of(invocation.flags, invocation.directory, "a.out")) == program:
-            return invocation
+        groups = itertools.groupby(split_words(command), "&&".__eq__)
+        for words in (list(group) for is_joint, group in groups if not is_joint):
+            if words[0] == "cd":
+                directory = os.path.normpath(os.path.join(directory, words[-1]))
+                continue
+            with contextlib.suppress(UserError):
+                found = parse_invocation(words, directory)
+                if os.path.realpath(output_of(found.flags, found.directory, "a.out")) == program:
+                    return found
     return None
 
 
@@ -117,7 +128,8 @@ def _of(invocation: Invocation) -> LinkCommand:
         raise UserError(
             f"The link can't be replayed: {invocation.compiler} "
             + ("would compile as well" if others else "would not link a program")
-            + ". Give a command that links object files into an executable or a shared library."
+            + ". Give a command that links object files into an executable or a shared library, "
+            "or have the build watched: --build_command."
         )
     uses_lld = is_lld(link[0]) or "-fuse-ld=lld" in arguments
     output = Path(output_of(arguments, directory, "a.out"))

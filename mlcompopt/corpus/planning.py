@@ -19,6 +19,11 @@ _JOB_WORD = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.S)
 # Warnings differ between compilers, and some of clang's are errors by default.
 _QUIET = ("-w", "-Wno-everything", "-fno-color-diagnostics")
 _FORCED_HEADERS = ("-include", "--include", "-imacros", "--imacros", "-include-pch")
+_FOR_MODULE_UNITS = (
+    "-fmodules-reduced-bmi",
+    "-fexperimental-modules-reduced-bmi",
+    "-fmodule-output",
+)
 _TRIAL_SOURCE = "int f(int x) { return x + 1; }\n"
 
 
@@ -65,7 +70,8 @@ class Translator:
         def try_out(flags: Iterable[Option], *action: str) -> str:
             job = self._job(start, [*flags, *inputs], source, runner)
             (trivial := runner.scratch / "trial").write_text(_TRIAL_SOURCE)
-            kept = (option for option in job.options if option.name not in _FORCED_HEADERS)
+            left_out = (*_FORCED_HEADERS, *_FOR_MODULE_UNITS)
+            kept = (option for option in job.options if option.name not in left_out)
             argv = [*self._toolchain.clang, "-cc1", *words_of(kept), *action]
             return runner.run([*argv, "-x", job.language, str(trivial)])
 

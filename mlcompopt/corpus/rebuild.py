@@ -89,8 +89,9 @@ def rebuild(
             regions, relaxed = link_program(recipe, linker, tree, lambda argv: run_tool(argv, tree))
         except ToolError as error:
             raise UserError(
-                f"The link can't be replayed with {toolchain} and lld: {error}\nGive --clang_path "
-                "the clang of the build, or extract without the link for estimates."
+                f"The link can't be replayed with {toolchain} and lld: {error}\nGive "
+                "--build_command, which uses the build's own compiler and linker, or extract "
+                "without the link for estimates."
             ) from error
         binary = (tree / OUTPUT).read_bytes()
     layout = layout_of(binary, regions, relaxed)
@@ -117,6 +118,7 @@ def _differences(
     versions = set(re.findall(r"clang version [\d.]+", makers))
     if not versions and any(invocation_of(entry).is_gcc for entry in entries):
         yield f"yours was compiled by GCC, and this one by {toolchain.version}"
+        yield "for a policy that GCC takes, give --build_command"
     elif versions and not any(version in toolchain.version for version in versions):
         yield f"yours was compiled by {min(versions)}, and this one by {toolchain.version}"
     if not command.uses_lld:

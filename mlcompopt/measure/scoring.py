@@ -56,6 +56,12 @@ def own_build(corpus: Corpus, baseline: Measurement) -> Build:
             f"{baseline.failures[0].subject} fails without a policy: {baseline.failures[0].error}\n"
             "Use the compiler that it was extracted with, or extract it again."
         )
+    if baseline.failures and corpus.program:
+        raise UserError(
+            f"Your own build of {corpus.program_name} doesn't pass as it leaves the link: "
+            f"{baseline.failures[0].error}\nMend --check_command, which gets a copy of the binary "
+            "in another folder. If the build has steps after the link, give --build_command."
+        )
     if baseline.failures:
         raise UserError(
             f"Your own build of {corpus.program_name} doesn't pass: {baseline.failures[0].error}\n"

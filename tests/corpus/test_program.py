@@ -167,3 +167,46 @@ def test_libraries_keep_their_members(tmp_path):
     assert read_archive(tmp_path / "lib.a") == members
     listed = run(require("llvm-ar"), "t", "lib.a", cwd=tmp_path).stdout
     assert listed.splitlines() == [member.name for member in members]
+
+
+def test_finds_the_link_of_any_configuration_behind_a_pre_link_command(tmp_path):
+    (tmp_path / "main.c").write_text("int main(void) { return 0; }\n")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(app C)\nadd_executable(app main.c)\n"
+        "add_custom_command(TARGET app PRE_LINK COMMAND clang-22 -c ../main.c -o stamp.o)\n"
+    )
+    configure = "-GNinja Multi-Config", "-Bbuild", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"
+    configure += ("-DCMAKE_CONFIGURATION_TYPES=Debug;MinSizeRel",)
+    run(require("cmake"), *configure, cwd=tmp_path, env={**_CLANG, "LDFLAGS": "-fuse-ld=lld"})
+    run("cmake", "--build", "build", "--config", "MinSizeRel", cwd=tmp_path)
+    capture = DatabaseCapture(tmp_path / "build", tmp_path / "build/MinSizeRel/app")
+    result = capture.extract(tmp_path / "corpus")
+    assert result.levels == {"-Os": 1} and result.program.size == result.program.own_size
+
+
+def extract_alone(folder, name, text, flags, link=None):
+    (folder / name).write_text(text)
+    argv = [require("clang-22"), "-Oz", *flags, "-c", name, "-o", "unit.o"]
+    entry = {"directory": str(folder), "file": name, "arguments": argv}
+    (folder / "compile_commands.json").write_text(json.dumps([entry]))
+    for command in filter(None, [argv, link]):
+        run(*command, cwd=folder)
+    link_command = link and shlex.join(link)
+    return DatabaseCapture(folder, None, link_command, clang_path="clang-22").extract(folder / "c")
+
+
+def test_secure_entries_and_their_veneers_are_measured(tmp_path):
+    source = (
+        "void _start(void) {}\n__attribute__((cmse_nonsecure_entry)) int gate(int x) { return x; }"
+    )
+    flags = ["--target=thumbv8m.main-none-eabi", "-mcmse", "-ffunction-sections"]
+    link = [require("ld.lld-22"), "unit.o", "--gc-sections", "--cmse-implib", "--out-implib=gate.o"]
+    link += ["--section-start=.gnu.sgstubs=0x80000", "-o", "app"]
+    program = extract_alone(tmp_path, "unit.c", source, flags, link).program
+    assert program.size == projects.size(tmp_path / "app") > 32
+
+
+def test_a_module_interface_is_taken(tmp_path):
+    source = "export module m;\nexport int twice(int x) { return 2 * x; }\n"
+    result = extract_alone(tmp_path, "m.cppm", source, ["-std=c++20", "-fmodule-output=m.pcm"])
+    assert (result.modules, result.skipped, result.dropped_flags) == (1, [], {})

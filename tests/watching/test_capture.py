@@ -65,12 +65,12 @@ def objects(*names):
     return [f"{ARM} -c {name}.c" for name in names or ("startup", "main", "one", "two")]
 
 
-@pytest.mark.parametrize("flags", ["", "-flto -g -pipe -MMD"])
+@pytest.mark.parametrize("flags", ["-MMD", "-flto -fuse-ld=gold -g -pipe -MMD"])
 def test_a_compiler_that_is_named_by_its_absolute_path(tmp_path, agree, flags):
     build = agree(kit.hosted(tmp_path / "a b", require("gcc"), flags))
     assert [step.is_independent for step in build.steps] == [True, True, True, False]
-    if flags:  # The answers leave no trace in the dependencies.
-        assert (tmp_path / "a b/one.d").read_text().split() == ["one.o:", "one.c"]
+    # The answers leave no trace in the dependencies.
+    assert (tmp_path / "a b/one.d").read_text().split() == ["one.o:", "one.c"]
 
 
 def test_a_warm_ccache_in_a_cleared_environment(tmp_path, agree):
@@ -224,3 +224,15 @@ def test_a_damaged_record_is_refused_by_name(tmp_path, monkeypatch):
     (corpus.path / ".files" / corpus.watched.steps[0].inputs[0].digest).unlink()
     with pytest.raises(UserError, match=r"lost its copy of .*\.c"):
         open_corpus(corpus.path, watched=True)
+
+
+def test_odd_bytes_in_a_sources_name(tmp_path, agree):
+    folder = kit.hosted(tmp_path / "p")
+    (folder / "main.c").rename(folder / "m\udcff '$x*.c")
+    agree(folder, **script(folder, "gcc -Os -c m*.c -o m.o", "gcc -Os m.o one.c two.c -o app"))
+
+
+def test_a_clean_command_that_would_delete_the_results_is_refused(tmp_path, monkeypatch):
+    folder = kit.hosted(tmp_path / "p")
+    with pytest.raises(UserError, match="The clean command deletes"):
+        kit.watch(folder, monkeypatch, clean="rm -r ../p.corpus")

@@ -66,9 +66,10 @@ def remove_products(commands: Commands) -> None:
 
 
 def clean(commands: Commands, log: Path) -> None:
-    """Afterwards, the build has to run every compiler and linker again."""
-    remove_products(commands)
-    if commands.clean and (status := run(commands, commands.clean, log)):
+    """Without a clean command, it deletes what the compilers and linkers made."""
+    if not commands.clean:
+        remove_products(commands)
+    elif status := run(commands, commands.clean, log):
         raise UserError(
             f"The clean command, {describe([*commands.clean])}, exited with {status}. Make it "
             f"pass on a tree that is already clean too.{ending_of(log)}"

@@ -57,11 +57,12 @@ class WatchingCapture:
         with tempfile.TemporaryDirectory(prefix="mlcompopt-") as name:
             scratch = Path(name).resolve()
             graph, build = _watch(commands, os.path.realpath(self.program), scratch)
+            if not (folder / RECORD).exists():
+                raise UserError(f"The clean command deletes {folder}. Put that outside the tree.")
             _log.info("Compiler: %s", toolchain_of(build))
             FirstReplay(build, scratch / _STORE, scratch).run(
                 workers or usable_cpu_count(), progress
             )
-            claim_folder(folder, RECORD)  # The clean command may have deleted it.
             remove_corpus(folder)
             (folder / steps.CONTENTS).mkdir()
             inputs = {each.path: each.digest for step in build.steps for each in step.inputs}
