@@ -13,6 +13,8 @@ MAX_TEXT_BYTES = 256 << 20
 
 MAX_RECORD_BYTES = 32 << 20
 """Of a policy, and of the other records of a run."""
+MAX_JSON_PARTS = 2_000_000
+"""Arrays and objects. Each takes some thirty times as much memory as its text can."""
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -62,6 +64,11 @@ def parse_json(data: bytes, origin: object, advice: str) -> Any:
 
     if not (text := _decode(data, origin)) or text.isspace():
         raise UserError(f"{origin} is empty. Restore or regenerate it.")
+    if text.count("[") + text.count("{") > MAX_JSON_PARTS:
+        raise UserError(
+            f"{origin} is past the limit of {MAX_JSON_PARTS:,} arrays and objects. "
+            "Check that it is the right file."
+        )
     allowed = allow.COMMENTS | allow.TRAILING_COMMA | allow.SURROGATES | allow.NAN_AND_INFINITY
     try:
         return jsonyx.loads(text, allow=allowed, hooks={"object": without_conflicts})

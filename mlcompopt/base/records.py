@@ -57,11 +57,14 @@ def save(record: object, path: Path, version: int) -> None:
 
 
 def read_lines(model: type[T], path: Path, newest: int) -> Iterator[tuple[T, bytes]]:
-    """Each record of a log, with its line. A last line that is still being written is left."""
+    """Each record of a log, with its line. A last line that is still being written is left.
+
+    So is all but the end of one that is too long, which is then ignored as damaged.
+    """
     if not path.is_file():
         return
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES), b""), 1):
             if not line.endswith(b"\n") or not line.strip():
                 continue
             origin, advice = f"Line {number} of {path}", "It is ignored."

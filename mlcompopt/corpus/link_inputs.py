@@ -23,6 +23,7 @@ Slot = tuple[str, int | None]
 
 _UNKNOWN = re.compile(r"error: unknown argument '([^'\n]+)'")
 _MISSING = re.compile(r"error: ((?:cannot open|unable to find library|cannot find linker) .*)")
+_DAMAGED = re.compile(r"error: ([^\n:]+\.(?:o|obj|a|so[.\d]*)(?:\([^\n]+?\))?)(?::\d+)?: (.*)")
 _RUN_PATH = ("-rpath", "--rpath", "-R")
 
 
@@ -49,6 +50,11 @@ def collect(
                 break
             dropped += unknown
             arguments = [word for word in arguments if word not in unknown]
+        # Lld stops at such a file, and what it lists of the other inputs is incomplete.
+        if damaged := _DAMAGED.search(errors):
+            raise UserError(
+                f"The linker can't read {damaged[1]}: {damaged[2][:200]}. Build it again."
+            )
         if (missing := _MISSING.search(errors)) or not Path(scratch, "link.tar").exists():
             raise UserError(
                 f"The link can't be replayed: {missing[1] if missing else errors[:500].strip()}. "
