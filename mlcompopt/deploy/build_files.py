@@ -21,6 +21,7 @@ CMAKE_FILE = "mlcompopt.cmake"
 FILE_FLAGS = "files"
 ANSWERS, COSTS = "answers.flags", "answers.csv"
 _DRIVER = ("clang",)
+_PIECE = 8000
 
 
 def has_flags(tuning: Tuning) -> bool:
@@ -92,7 +93,7 @@ def write_cmake(policy: Policy, folder: Path) -> None:
         gcc=tuning.gcc and {"target": tuning.gcc.target, "version": policy.compiler},
         has_network=bool(policy.layers),
         digest=hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16],
-        files={name: os.fsdecode(content) for name, content in files.items()},
+        files={name: _pieces(os.fsdecode(content)) for name, content in files.items()},
     )
     (folder / CMAKE_FILE).write_bytes(os.fsencode(text))
 
@@ -154,6 +155,11 @@ def _render(name: str, **values: object) -> str:
     )
     template = resources.files("mlcompopt.deploy") / "templates" / name
     return engine.from_string(template.read_text()).render(**values)
+
+
+def _pieces(text: str) -> list[str]:
+    """CMake's time for an argument grows with the square of its length."""
+    return [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
 
 
 def _literal(text: str) -> str:

@@ -1,5 +1,7 @@
 """The CMake file builds what the launcher does, however CMake is told; exports stay small."""
 
+import re
+
 import pytest
 
 from mlcompopt.deploy.exporting import export
@@ -139,3 +141,8 @@ def test_answers_are_written_once(tmp_path, form):
     export(policy, form, tmp_path)
     written = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     assert written < 6 * len(policy.to_bytes())
+    if form == "cmake":  # Its time for one argument is quadratic.
+        arguments = re.findall(
+            r"(?s)\[(=+)\[(.*?)\]\1\]", (tmp_path / "mlcompopt.cmake").read_text()
+        )
+        assert 0 < max(len(text) for _, text in arguments) < 10_000
