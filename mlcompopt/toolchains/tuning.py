@@ -37,8 +37,9 @@ class Kind(enum.StrEnum):
 
 _FOR_OWN_PASSES = ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-fthinlto-index")
 _LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
-# Each can turn a few stores into a call of `memset` or `memcpy`, even within those routines.
-_UNSAFE = re.compile(r"--?(max-store-mem|force-remove-attribute=minsize$)")
+# The first two can turn a few stores into a call of `memset` or `memcpy`, even within those
+# routines. With the last, the outliner can lose a return address in Thumb code.
+_UNSAFE = re.compile(r"--?(max-store-mem|force-remove-attribute=minsize$|machine-outliner-reruns)")
 
 RUNTIME_ROUTINE = re.compile(
     r"mem(set|cpy|move|cmp|chr|pcpy)|b(cmp|zero)|strlen|wcslen|__aeabi_\w+|__mem(set|cpy|move)"

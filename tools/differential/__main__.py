@@ -38,7 +38,7 @@ def main() -> int:
         print(f"| {' | '.join(key)} | {len(own)} | {sum(bool(each.faults) for each in own)} |")
     guards = Counter(guard for each in done for guard in each.refusals)
     print(
-        f"\n{done[-1].seed + 1 - flags.first_seed - len(done)} more ran for too long without a "
+        f"\n{done[-1].seed + 1 - flags.first_seed - len(done)} more crashed or ran on without a "
         f"policy. A guard refused random choices for {sum(bool(each.refusals) for each in done)} "
         f"programs, of which {sum(each.refused_and_wrong for each in done)} would have behaved "
         f"otherwise: {', '.join(f'{name} {count}' for name, count in guards.most_common())}."

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -22,13 +23,12 @@ from tools.differential.programs import Program, from_csmith, generated
 
 _BOARD = Path(__file__).parents[1] / "programs" / "firmware"
 _RUNTIME = Path(__file__).parent / "runtime"
+_CHECKSUM = re.compile(rb"(?m)^(checksum = \w+|[0-9a-f]{8})$")
 _LTO = {Kind.NO_LTO: [], Kind.THIN: ["-flto=thin"], Kind.FULL: ["-flto"]}
 _COMMON = ["-Oz", "-w", "-ffunction-sections", "-fdata-sections", "-fuse-ld=lld"]
 _COMMON += ["-Wl,--gc-sections,--icf=safe,--threads=1"]
 _CORTEX = ["-mcpu=cortex-m4", "-mthumb"]
 _QEMU = ["qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-nic", "none", "-semihosting"]
-_SECONDS = 1
-"""Some of csmith's programs never end. They are left out."""
 
 
 @dataclass
@@ -45,8 +45,11 @@ class Outcome:
     refused_and_wrong: bool = False
 
 
-def examine(seed: int, clang: str = "clang-22") -> Outcome:
-    """The seed settles the program, the target, the kind of build and the choices."""
+def examine(seed: int, clang: str = "clang-22", seconds: float = 1) -> Outcome:
+    """The seed settles the program, the target, the kind of build and the choices.
+
+    Some of csmith's programs run for over `seconds`, or crash, without a policy. They are left out.
+    """
     rng = random.Random(seed)
     bare_metal, is_csmith, kind = seed % 2 == 1, seed % 4 >= 2, rng.choice(list(Kind))
     outcome = Outcome(
@@ -60,7 +63,9 @@ def examine(seed: int, clang: str = "clang-22") -> Outcome:
         program = from_csmith(seed, folder) if is_csmith else generated(seed, bare_metal)
         subject = _Subject(program, folder, [clang, *_COMMON, *_LTO[kind]], bare_metal)
         baseline = subject.build("none")
-        if (expected := subject.behaviour(_SECONDS)) is None:
+        expected = subject.behaviour(seconds)
+        # A compiler may assume that a loop ends, so an endless one can also just print nothing.
+        if expected is None or (is_csmith and not _CHECKSUM.search(expected[0][1])):
             outcome.ran = False
             return outcome
         if expected[0][0] != 0:
@@ -71,7 +76,7 @@ def examine(seed: int, clang: str = "clang-22") -> Outcome:
             return [(guard, *finding) for pair in pairs for guard, finding in compare(*pair)]
 
         def behaves() -> bool:
-            return subject.behaviour(20 * _SECONDS) == expected
+            return subject.behaviour(20 + seconds) == expected
 
         outcome.faults += [f"builtin: {message}" for _, message, _ in broken("builtin")]
         outcome.faults += [] if behaves() else ["builtin: it behaves otherwise"]

@@ -75,7 +75,6 @@ _BY_TARGET = {
         "-arm-global-merge=false": 0.01,
     },
     r"thumb|arm|aarch64|riscv": {
-        "-machine-outliner-reruns=3": 0.04,
         "-outliner-benefit-threshold=4": 0.01,
     },
     r"x86|i\d86": {
