@@ -79,6 +79,9 @@ def evaluate(
         if not quiet:
             print_report(report, "Size in bytes")
     if report.failed and (must_build or strict or max_size is not None):
+        if unsafe := [(p.name, each) for p in report.programs.values() for each in p.violations]:
+            lines = (f"The policy is unsafe for {name}: {each}." for name, each in unsafe)
+            raise UserError("\n".join([*lines, "Run `mlcompopt shrink` again, which mends that."]))
         raise UserError(
             f"{report.failed} of the compiles and links failed under this policy. If they timed "
             "out, raise --compilation_timeout; otherwise don't use the policy on this code."

@@ -13,7 +13,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.corpus.command import optimization_level
 from mlcompopt.measure.exemptions import Exemptions
-from mlcompopt.measure.fitting import Fitting
+from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.scoring import mismatch, own_build
 from mlcompopt.measure.store import digest
@@ -44,7 +44,9 @@ from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
 _SWITCHES_SHARE, _SWITCHES_SECONDS = 0.15, 30
-"""The LTO builds for advice get this share of the budget, or these seconds if they are more."""
+"""The builds for advice get this share of the budget, or these seconds if they are more."""
+_SWITCHES_MOST = 0.25
+"""But no more than this share of the time that is left."""
 _SUBMIT_SECONDS = 10
 """Between two candidates for validation, each of which costs a run of the check."""
 _USERS_OWN_PERCENT = 1.0
@@ -112,16 +114,19 @@ def shrink(
             bounds = _bounds(request)
             chosen = request.experimental, request.network, [*patterns[0]], [*exempt.files]
             settings = request.check and request.check.argv, chosen
+            check = request.check and dataclasses.replace(request.check, cutoff=budget.cutoff)
             objective = Objective(
-                guards=[bounds, exempt, Fitting()], check=request.check, settings=settings
+                guards=[bounds, exempt, BinaryGuards()], check=check, settings=settings
             )
             frame.validate([corpus], objective, fitted=True, baseline=measured)
             fingerprint = frame.evaluators[corpus.path].fingerprint(baseline)
             state = state.valid_for(digest(fingerprint, *settings))
 
             if request.search.switches and corpus.program and not state.switches:
-                limit = time.monotonic() + max(_SWITCHES_SHARE * budget.seconds, _SWITCHES_SECONDS)
-                state.switches.extend(try_switches(corpus, measured, frame.measure, limit))
+                seconds = max(_SWITCHES_SHARE * budget.seconds, _SWITCHES_SECONDS)
+                limit = time.monotonic() + min(seconds, _SWITCHES_MOST * budget.left)
+                measure = frame.evaluators.measure
+                state.switches.extend(try_switches(corpus, measured, measure, limit))
             if state.switches[1:]:
                 advise(state.switches)
             frame.describe(command="shrink", switches=state.switches[1:] and state.switches)

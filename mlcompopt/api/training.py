@@ -9,6 +9,7 @@ from pathlib import Path
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
+from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import without_overlap
 from mlcompopt.measure.scoring import mismatch
@@ -67,10 +68,14 @@ def train(run: Run, make_pool: PoolMaker) -> None:
             trainer.restore(checkpoint)
         with RunFrame(folder, make_pool, run.toolchain, run.cpus, seen, budget) as frame:
             if run.validation_corpora:
-                frame.validate(run.validation_corpora, Objective(), trained_on=run.corpora)
+                frame.validate(
+                    run.validation_corpora,
+                    Objective(guards=[BinaryGuards()]),
+                    trained_on=run.corpora,
+                )
             # With nothing held out, a real program is still worth scoring: the user ships it.
             elif programs := [corpus for corpus in run.corpora if corpus.program]:
-                frame.validate(programs, Objective(), fitted=True)
+                frame.validate(programs, Objective(guards=[BinaryGuards()]), fitted=True)
             if (workers := len(frame.pool.workers)) > 2 * run.collection.modules_per_round:
                 _log.warning(
                     "A round is too small to keep %d workers busy. Add "

@@ -115,6 +115,10 @@ class ProgramReport:
     """Of each memory region that its linker script declares."""
     image_size: int = 0
     """The length of the program's file."""
+    guards: Sequence[str] = ()
+    """Those that held."""
+    violations: Sequence[str] = ()
+    """What the policy does that a guard forbids."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.changes import changed_functions, grown_frames
 from mlcompopt.measure.evaluators import evaluator_for
+from mlcompopt.measure.guards.builds import BinaryGuards, as_in_baseline
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import (
@@ -29,6 +30,8 @@ from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 from mlcompopt.toolchains.tuning import Tuning
+
+_LISTED_VIOLATIONS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -102,6 +105,7 @@ class Scorer:
         self._check_seconds: dict[str, float | None] = {}
         self._left_out: list[Problem] = []
         self._tuned: dict[int, dict[str, Build]] = {}
+        self._held: Sequence[Measurement] = ()
         self._key = ""
 
     def prepare(self, threshold: int | None) -> str:
@@ -161,6 +165,19 @@ class Scorer:
             unmodelled=self._held_out.unmodelled,
             fitted=self._fitted,
         )
+
+    def remedies(self, policy: Policy) -> dict[str, bool]:
+        """The answers that would take back the inlining by which it breaks a guard."""
+        baselines = {name: each for name, each in self._baselines.items() if each.binary}
+        evaluators = [self._evaluators[name] for name in baselines]
+        plans = [each.measure(Trial(each.corpus.path, policy)) for each in evaluators]
+        self._held = self._executor.carry_out(plans)  # So that scoring it builds nothing again.
+        answers: dict[str, bool] = {}
+        for baseline, result in zip(baselines.values(), self._held, strict=True):
+            if build := result.build:
+                broken = self._objective.violations(baseline, build)
+                answers |= as_in_baseline(broken, baseline, build)
+        return answers
 
     def _measure_baselines(self) -> None:
         """That settles which modules are scored."""
@@ -233,15 +250,22 @@ class Scorer:
     def _program_report(
         self, name: str, program: str, build: Build, result: Measurement
     ) -> ProgramReport:
+        baseline, guards = self._baselines[name], self._objective.guards
+        broken = [] if build is baseline else self._objective.violations(baseline, build)
+        names = (
+            n for each in guards if isinstance(each, BinaryGuards) for n in each.names(baseline)
+        )
         return ProgramReport(
+            guards=[n for n in names if result.build and all(n != each.guard for each in broken)],
+            violations=[each.message for each in broken[:_LISTED_VIOLATIONS]],
             name=program,
             kind=self._corpora[name].kind,
             overflow=build.overflow,
-            functions=changed_functions(self._baselines[name], build),
-            frames=grown_frames(self._baselines[name], build),
+            functions=changed_functions(baseline, build),
+            frames=grown_frames(baseline, build),
             default_check_seconds=self._check_seconds[name],
             check_seconds=result.check_seconds,
-            default_usage=self._baselines[name].usage,
+            default_usage=baseline.usage,
             usage=build.usage,
             image_size=build.image.path.stat().st_size if build.image else 0,
         )

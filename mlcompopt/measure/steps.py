@@ -1,5 +1,7 @@
 """What evaluators share: reading a module's job, tracing the inliner, and running the check."""
 
+import time
+
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.corpus import Module
 from mlcompopt.measure.store import Scratch
@@ -8,11 +10,13 @@ from mlcompopt.measure.work import Plan, Work, task
 from mlcompopt.measure.worker import Compiler, Job
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.interface import Link
-from mlcompopt.pool import CallTimeoutError
+from mlcompopt.pool import Call, CallTimeoutError, Worker
 from mlcompopt.toolchains import faults
 
 SLOWEST_CHECK = 10
 """How many times as long as on the user's own build a check may take, with a second to spare."""
+_SLOWEST_LATE_CHECK = 2
+"""The same once the run's time is up."""
 
 
 class Checker:
@@ -20,17 +24,30 @@ class Checker:
 
     def __init__(self, corpus: str, program: str) -> None:
         self._corpus, self._program = corpus, program
-        self._limit: float | None = None
+        self._usual_seconds: float | None = None
 
     def check(self, check: Check, build: Build, result: Measurement) -> Plan[None]:
         assert build.image is not None
-        start = task(Compiler.check, check, build.image, self._program, self._limit)
-        (call,) = yield [Work(start, minds_pauses=True)]
+        image = build.image
+
+        def start(worker: Worker) -> Call[float]:
+            usual = self._usual_seconds
+            limit = None if usual is None else _limit(check, usual)
+            return task(Compiler.check, check, image, self._program, limit)(worker)
+
+        (call,) = yield [Work(start, minds_pauses=time.monotonic() < check.cutoff)]
         if error := call.exception():
             result.failures.append(Problem.of(self._corpus, "the check", error))
             return
-        result.check_seconds = seconds = float(call.timing.running_seconds)
-        self._limit = self._limit or SLOWEST_CHECK * (seconds + 1)
+        result.check_seconds = float(call.timing.running_seconds)
+        if self._usual_seconds is None:
+            self._usual_seconds = result.check_seconds
+
+
+def _limit(check: Check, usual_seconds: float) -> float:
+    """The seconds that a run of the check may take, if it starts now."""
+    least, most = (factor * (usual_seconds + 1) for factor in (_SLOWEST_LATE_CHECK, SLOWEST_CHECK))
+    return min(max(check.cutoff - time.monotonic(), least), most)
 
 
 def read_job(module: Module) -> tuple[Job, int] | Problem:

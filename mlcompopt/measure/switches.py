@@ -1,13 +1,13 @@
 """What the usual switches would give: sections and their collection, folding, and LTO."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.evaluators import Measure
 from mlcompopt.measure.trial import Measurement, Trial, Variant
+from mlcompopt.measure.work import OutOfTimeError
 from mlcompopt.toolchains.tuning import Kind
 
 _SECTIONS = ("-ffunction-sections", "-fdata-sections")
@@ -21,7 +21,10 @@ class Switch(NamedTuple):
 
 
 def try_switches(
-    corpus: Corpus, baseline: Measurement, measure: Measure, deadline: float
+    corpus: Corpus,
+    baseline: Measurement,
+    measure: Callable[[Sequence[Trial], float], list[Measurement]],
+    deadline: float,
 ) -> Iterator[Switch]:
     """The user's build, and then with each switch that it lacks on top of those before."""
     assert corpus.program and baseline.build
@@ -34,13 +37,18 @@ def try_switches(
 
     def measured(name: str, kind: Kind | None = None, *lto: str) -> Switch:
         variant = Variant(kind, _SECTIONS if kind else compiler, tuple(linker))
+        lld = ["-fuse-ld=lld"] * bool(lto or "--icf=all" in linker)
+        flags = " ".join([*lto, *compiler, *lld, *(f"-Wl,{flag}" for flag in linker)])
+        # Most of a build with LTO is one link, on one CPU.
+        if time.monotonic() + baseline.cpu_seconds * bool(lto) > deadline:
+            return Switch(name, 0, flags)
         try:
-            build = measure([Trial(corpus.path, variant=variant)])[0].build
+            build = measure([Trial(corpus.path, variant=variant)], deadline)[0].build
+        except OutOfTimeError:
+            return Switch(name, 0, flags)
         except UserError:  # This clang has no lld of its own.
             build = None
         held.append(build)
-        lld = ["-fuse-ld=lld"] * bool(lto or "--icf=all" in linker)
-        flags = " ".join([*lto, *compiler, *lld, *(f"-Wl,{flag}" for flag in linker)])
         return Switch(name, build.size if build else None, flags)
 
     if compiler or "--gc-sections" not in arguments:
@@ -50,9 +58,5 @@ def try_switches(
         linker.append("--icf=all")
         yield measured("folded functions")
     for kind, flag in ((Kind.FULL, "-flto"), (Kind.THIN, "-flto=thin")):
-        if corpus.kind in (Kind.FULL, kind):
-            continue
-        if time.monotonic() + baseline.cpu_seconds > deadline:  # Most of such a build is one link.
-            yield Switch(kind.label, 0, f"{flag} -fuse-ld=lld")
-        else:
+        if corpus.kind not in (Kind.FULL, kind):
             yield measured(kind.label, kind, flag)

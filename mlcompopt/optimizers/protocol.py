@@ -16,6 +16,8 @@ from mlcompopt.toolchains.policy import Policy
 
 T = TypeVar("T")
 
+_GRACE_SECONDS, _GRACE_SHARE = 5.0, 0.1
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -29,6 +31,11 @@ class Budget:
     @property
     def deadline(self) -> float:
         return self.started + self.seconds
+
+    @property
+    def cutoff(self) -> float:
+        """When even the work that finishes a run, such as its last checks, is given up."""
+        return self.deadline + max(_GRACE_SECONDS, _GRACE_SHARE * self.seconds)
 
     @property
     def spent(self) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.corpus import Corpus
+from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import Report
@@ -39,5 +40,12 @@ def evaluate(
     executor = Executor(Scheduler(pool, None).run)
     executor.progress = progress
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as folder:
-        scorer = Scorer(executor, toolchain, held_out, Objective(), Path(folder), Path(folder))
+        scorer = Scorer(
+            executor,
+            toolchain,
+            held_out,
+            Objective(guards=[BinaryGuards()]),
+            Path(folder),
+            Path(folder),
+        )
         return scorer.score(policy, threshold)

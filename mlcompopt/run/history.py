@@ -64,6 +64,11 @@ class History:
         distinct = {digest(policy.to_bytes()): policy for policy in rivals if policy}
         return [policy for key, policy in distinct.items() if key not in scored]
 
+    def depose(self) -> None:
+        """The best policy has failed. It stays in its folder only until another is scored."""
+        self.best, self.since_best = None, 0
+        self._known.clear()
+
     def knows(self, policy: Policy, threshold: int | None) -> bool:
         """Whether the log already has this very snapshot, as it may after a resume."""
         key = digest(policy.to_bytes()), threshold

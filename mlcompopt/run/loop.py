@@ -30,7 +30,9 @@ def optimize(frame: RunFrame, optimizer: Optimizer, label: str, submit_seconds: 
                 if isinstance(asked, Stop):
                     keeper.save_and_submit(at_once=True)
                     frame.describe(stop_reason=asked.reason)
-                    if not _review(optimizer, frame.await_validation()) or repairs == _LAST_REPAIRS:
+                    objects = _review(optimizer, frame.await_validation())
+                    is_late = time.monotonic() >= frame.budget.cutoff
+                    if not objects or is_late or repairs == _LAST_REPAIRS:
                         return
                     repairs += 1
                     continue

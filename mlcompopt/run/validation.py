@@ -23,12 +23,15 @@ from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.scoring import Fitted, Scorer
 from mlcompopt.measure.work import Executor, OnProgress
+from mlcompopt.optimizers.search.choices import choices_of, difference, policy_of
 from mlcompopt.pool import PoolError, WorkerPool
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.history import History
 from mlcompopt.run.lending import LoanEndedError, Scheduler
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
+
+_MAX_MENDS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -90,6 +93,7 @@ class ValidationRunner:
         self._newest: _Submission | None = None
         # The thread's to change.
         self._stored: list[Policy] | None = None
+        self._is_resuming = False
         self._last_taken = 0
         self._trouble: Exception | None = None
 
@@ -214,6 +218,10 @@ class ValidationRunner:
             return
         if self._stored is None:
             self._stored = self._history.resume(baseline_key)
+            self._is_resuming = True
+        if self._is_resuming:
+            self._score_best_again(scorer)
+            self._is_resuming = False
             if self._fitted and not self.best:  # The baseline is the one to beat.
                 kind = self._fitted[0].evaluator.corpus.kind
                 self._stored.insert(0, self._toolchain.empty_policy(kind))
@@ -229,7 +237,22 @@ class ValidationRunner:
             self._last_taken = newest.number
         self._history.flush()
 
+    def _score_best_again(self, scorer: Scorer) -> None:
+        """The check's script may have changed since a program passed it, and so may the guards."""
+        if self.best and self.best.programs:
+            policy = Policy.load(RunFolder(self._root_dir).best_policy)
+            report = scorer.score(policy, self.best.threshold)
+            if report.failed or report.corpora != self.best.corpora:
+                self._history.depose()
+                self._unread.append(self._history.add(report, policy))
+
     def _validate(self, scorer: Scorer, policy: Policy, submitted: float, skipped: int) -> None:
+        for _ in range(_MAX_MENDS if policy.layers and policy.tuning.build else 0):
+            # A network is all or nothing, so answers overrule it where it breaks a guard.
+            answers = {("answer", name): each for name, each in scorer.remedies(policy).items()}
+            if not difference(choices := choices_of(policy), choices | answers):
+                break
+            policy = policy_of(choices | answers, policy, policy.step)
         report = scorer.score(policy, self._threshold)
         newest = (self._newest.policy if self._newest else None) or policy
         report = dataclasses.replace(

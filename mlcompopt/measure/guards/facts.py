@@ -43,10 +43,14 @@ class Facts:
             each.name
             for each in dynamic
             if each.defined
-            and (each.info >> 4 == 1 or not each.name.startswith("_Z"))
+            and (each.info >> 4 == linkage.GLOBAL or not each.name.startswith("_Z"))
             and (each.info & 15 == linkage.FUNCTION or not is_executable)
         }
-        needed = {s.name.partition("@")[0] for s in symbols if not s.section and s.info >> 4 == 1}
+        needed = {
+            s.name.partition("@")[0]
+            for s in symbols
+            if not s.section and s.info >> 4 == linkage.GLOBAL
+        }
         needed -= {each.name for each in dynamic if each.versioned or is_executable}
         return cls(
             isa_of(elf),

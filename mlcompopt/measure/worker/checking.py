@@ -1,10 +1,11 @@
 """Runs the user's own test on a build of their program."""
 
+import math
 import os
+import select
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,11 @@ from typing import Self
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import split_words
 from mlcompopt.pool import CancellationManager
-from mlcompopt.toolchains.process import ToolError
+from mlcompopt.toolchains.process import Process, ToolError
 
 PLACEHOLDER = "{program}"
 _SHOWN_BYTES = 300
+_POLL_SECONDS = 0.05
 
 
 class CheckFailedError(ToolError):
@@ -29,6 +31,8 @@ class Check:
 
     argv: tuple[str, ...]
     directory: str
+    cutoff: float = math.inf
+    """The driver's `time.monotonic()` after which a run gets little more than its usual time."""
 
     @classmethod
     def parse(cls, command: str) -> Self:
@@ -58,18 +62,34 @@ def run_check(check: Check, binary: Path, copy: Path, limit: float | None) -> fl
     # On a cluster, the folder may be the driver's alone.
     folder = check.directory if os.path.isdir(check.directory) else copy.parent
     started = time.monotonic()
-    with tempfile.TemporaryFile(dir=copy.parent) as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        try:
-            with CancellationManager.current().popen(argv, cwd=folder, **streams) as process:
-                status = process.wait(limit)
-        except subprocess.TimeoutExpired:
-            raise CheckFailedError(f"the check was still running after {limit:.0f} s") from None
-        except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
-            raise CheckFailedError(f"{argv[0]} can't be run: {error.strerror}") from None
-        if status:
-            log.seek(max(log.seek(0, os.SEEK_END) - _SHOWN_BYTES, 0))
-            said = log.read().decode(errors="replace").strip()
-            how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-            raise CheckFailedError(f"the check {how}" + f": {said}" * bool(said))
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        with CancellationManager.current().popen(argv, cwd=folder, **streams) as process:
+            end = started + (math.inf if limit is None else limit)
+            said = _last_words(process, end).decode(errors="replace").strip()
+            status = process.wait(None if limit is None else max(end - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        raise CheckFailedError(f"the check was still running after {limit:.0f} s") from None
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        raise CheckFailedError(f"{argv[0]} can't be run: {error.strerror}") from None
+    if status:
+        how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+        raise CheckFailedError(f"the check {how}" + f": {said}" * bool(said))
     return time.monotonic() - started
+
+
+def _last_words(process: Process, end: float) -> bytes:
+    """Reads the output for as long as the process runs, and keeps no more than is shown."""
+    assert process.stdout is not None
+    said = b""
+    with process.stdout as output:
+        while time.monotonic() < end:
+            # A child of the check may keep the pipe open, and write to it for ever.
+            has_ended = process.poll() is not None
+            if select.select([output], [], [], 0 if has_ended else _POLL_SECONDS)[0]:
+                if not (more := os.read(output.fileno(), 1 << 20)):
+                    break
+                said = (said + more[-_SHOWN_BYTES:])[-_SHOWN_BYTES:]
+            if has_ended:
+                break
+    return said

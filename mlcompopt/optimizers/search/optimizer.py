@@ -1,5 +1,6 @@
 """The search as an optimizer: its start, when it stops, and what it does if validation objects."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import Any
 from mlcompopt.base import records
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.store import digest
+from mlcompopt.measure.work import OutOfTimeError
 from mlcompopt.optimizers.protocol import InRounds, Round, Steps, Stop
 from mlcompopt.optimizers.search.choices import (
     NETWORK,
@@ -29,6 +31,9 @@ from mlcompopt.toolchains.policy import Policy
 EARLIER, BUILTIN = "earlier", "builtin"
 _CLOSING_ROUNDS = 2.2
 """With time for fewer rounds than this, the search only confirms what it has found."""
+_LISTED_REFUSALS = 20
+_OUTAGE_SECONDS, _RETRY_SECONDS = 120, 1
+"""How long the check may fail on the user's own build, and how often it is tried meanwhile."""
 
 _log = logging.getLogger(__name__)
 
@@ -83,6 +88,8 @@ class LocalSearch(InRounds):
         return {
             "levers": _lever_table(searcher.gains, searcher.best.choices),
             "dropped": [describe(*each) for each in searcher.barred],
+            "refusals": list(searcher.refusals)[:_LISTED_REFUSALS],
+            "trials": searcher.builds,
         }
 
     def state(self) -> SearchState:
@@ -109,11 +116,17 @@ class LocalSearch(InRounds):
     def _round(self) -> Steps[Round | Stop]:
         searcher, pace = self._searcher, self._pace
         if not self._has_started:
-            yield from searcher.start_from(self._starts, EARLIER)
-            if self._builtin and not searcher.best.choices:
-                yield from searcher.start_from([self._builtin], BUILTIN)
+            with contextlib.suppress(OutOfTimeError):
+                yield from searcher.start_from(self._starts, EARLIER)
+                if self._builtin and not searcher.best.choices and pace.budget.left > 0:
+                    yield from searcher.start_from([self._builtin], BUILTIN, pace.budget.cutoff)
             self._has_started = True
         elif self._suspect:
+            if time.monotonic() >= pace.budget.cutoff:
+                return Stop("time budget")
+            if not (yield from self._await_baseline()):
+                _log.warning("The check keeps failing on your own build, so the search stops.")
+                return Stop("check")
             yield from self._repair(self._suspect)
         elif not pace.has_rounds_left:
             return Stop("rounds")
@@ -129,14 +142,24 @@ class LocalSearch(InRounds):
         searcher.round += 1
         return Round(searcher.round, searcher.builds, {"size": searcher.best.build.size})
 
+    def _await_baseline(self) -> Steps[bool]:
+        """While the check fails on the user's own build, its failures say nothing of a choice."""
+        limit = min(time.monotonic() + _OUTAGE_SECONDS, self._pace.budget.cutoff - _RETRY_SECONDS)
+        while not (yield from self._searcher.passes({})):
+            if time.monotonic() >= limit:
+                return False
+            time.sleep(_RETRY_SECONDS)
+        return True
+
     def _repair(self, suspect: Solution) -> Steps[None]:
         """Finds by bisection the choice that fails the check, and drops it."""
         if found := (
             yield from culprit(self._sound.choices, suspect.choices, self._searcher.passes)
         ):
             _log.warning("The check fails with %s, so that is dropped.", describe(*found))
-            yield from self._searcher.bar(*found, self._sound)
             self._waiting.clear()
+            self._suspect = self._offered = None
+            yield from self._searcher.bar(*found, self._sound)
         else:
             _log.warning("The check failed, and then passed on the same binary. Is it flaky?")
         self._suspect = self._offered = None
@@ -156,6 +179,9 @@ def culprit(
             good = middle
         else:
             bad = middle
+    # The check itself may have been failing meanwhile, or may have just recovered.
+    if not (yield from passes({})) or (yield from passes(changed(sound, dict(changes[:bad])))):
+        return None
     return changes[good]
 
 

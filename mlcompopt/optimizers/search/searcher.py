@@ -18,6 +18,7 @@ from mlcompopt.optimizers.search.choices import (
     policy_of,
 )
 from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject, savings
+from mlcompopt.optimizers.search.mending import Mender
 from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.toolchains.policy import Policy
 
@@ -28,6 +29,7 @@ _MAX_WAIT = 4
 _AGEING = 0.15
 """How much a lever's expected gain grows for each round that passes it over."""
 _WORTH_ANOTHER_TRY = 0.0005
+_MAX_MENDS = 4
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +45,9 @@ class Searcher:
         self.gains = Counter[str]()
         """The bytes that each sort of choice has saved."""
         self.barred: list[tuple[Key, Any]] = []
+        self.refusals: dict[str, str] = {}
+        """What smaller builds have done that a guard forbids, each with that guard."""
+        self._mender = Mender(subject.baseline, per_file=not subject.kind.has_lto)
         self._subject, self._levers, self._pace, self._width = subject, levers, pace, width
         self._candidates: list[Candidate] = []
         self._doubtful: deque[Sequence[Candidate]] = deque()
@@ -52,12 +57,20 @@ class Searcher:
     def policy(self, choices: Choices) -> Policy:
         return policy_of(choices, self._subject.empty, self.round)
 
-    def start_from(self, starts: Sequence[Choices], origin: str) -> Steps[None]:
-        """Takes the best of these, if it beats the incumbent."""
-        starts = [self._without_barred(start) for start in starts]
-        for choices, result in zip(starts, (yield from self._measure(starts)), strict=True):
-            self.best = self._better(self.best, choices, result.build)
-        self._balance(origin)
+    def start_from(
+        self, starts: Sequence[Choices], origin: str, deadline: float = math.inf
+    ) -> Steps[None]:
+        """Takes the best of these, if it beats the incumbent. Edits may have made some unsafe."""
+        base, starts = self.best, [self._without_barred(start) for start in starts]
+        for _ in range(_MAX_MENDS):
+            results, tried = (yield from self._measure(starts, deadline)), starts
+            for choices, result in zip(tried, results, strict=True):
+                self.best = self._better(self.best, choices, result.build)
+            self._balance(origin)
+            mended = (self._mended(base, c, r.build) for c, r in zip(tried, results, strict=True))
+            if not (starts := [choices for choices in mended if choices]):
+                return
+            deadline = min(deadline, self._pace.budget.cutoff)
 
     def step(self, closing: bool = False) -> Steps[bool]:
         """Runs a round of proposals, or if `closing` only confirms. False if nothing was left."""
@@ -87,7 +100,7 @@ class Searcher:
             self._candidates += (found := lever.judge(proposal, base, build, spent))
             _trace(proposal.change, base, build, sum(each.gain for each in found), spent)
         if confirming:
-            self._review(confirming, base, builds[-1])
+            self._review(confirming, base, tried[-1], builds[-1])
             _trace(changes[-1], base, builds[-1], sum(f.gain for f in confirming), seconds[-1])
         self._candidates = [each for each in self._candidates if self._is_new(each.change)]
         self._waited = (self._waited + len(proposals)) * bool(self._candidates)
@@ -95,14 +108,17 @@ class Searcher:
 
     def passes(self, choices: Choices) -> Steps[bool]:
         """Whether these choices give a program that passes the user's check."""
-        (result,) = yield from self._measure([choices], check=self._subject.objective.check)
+        check, cutoff = self._subject.objective.check, self._pace.budget.cutoff
+        (result,) = yield from self._measure([choices], cutoff, check=check)
         return not result.failures
 
     def bar(self, key: Key, value: Any, fallback: Solution) -> Steps[None]:
         """Never makes this choice again, and goes back on it. `fallback` is known to be sound."""
         self.barred.append((key, value))
         choices = changed(self.best.choices, {key: fallback.choices.get(key)})
-        (result,) = yield from self._measure([choices])
+        self.best = fallback  # In case the time runs out.
+        self._balance(key[0])
+        (result,) = yield from self._measure([choices], self._pace.budget.cutoff)
         self.best = self._better(fallback, choices, result.build)
         self._balance(key[0])
 
@@ -161,7 +177,7 @@ class Searcher:
         return candidates[::-1]  # Where two disagree, the later one wins.
 
     def _review(
-        self, candidates: Sequence[Candidate], before: Solution, after: Build | None
+        self, candidates: Sequence[Candidate], before: Solution, tried: Choices, after: Build | None
     ) -> None:
         """Keeps for another try what was good in a confirmation that didn't become the best."""
         if after is self.best.build:
@@ -169,6 +185,9 @@ class Searcher:
             self._candidates = [
                 candidate for candidate in self._candidates if touched.isdisjoint(candidate.reach)
             ]
+            return
+        if (mended := self._mended(before, tried, after)) is not None:
+            self._doubtful.extendleft(filter(None, [self._remainder(candidates, tried, mended)]))
             return
         saved = savings(before.build, after) if after else {}
         kept = [
@@ -185,11 +204,38 @@ class Searcher:
         least = _WORTH_ANOTHER_TRY * self.best.build.size
         self._doubtful += (group for group in groups if sum(f.gain for f in group) >= least)
 
+    def _mended(self, before: Solution, tried: Choices, build: Build | None) -> Choices | None:
+        """If only a guard keeps these choices from winning, the same less what breaks it."""
+        objective = self._subject.objective
+        if build is None or objective.gain(self.best.build, build) <= 0:
+            return None
+        violations = objective.violations(self._subject.baseline, build)
+        for each in violations:
+            self.refusals.setdefault(each.message, each.guard)
+        broken = Solution(tried, build)
+        return self._mender.mended(before.choices, broken, violations) if violations else None
+
+    def _remainder(
+        self, candidates: Sequence[Candidate], tried: Choices, mended: Choices
+    ) -> list[Candidate]:
+        """The candidates that a mending has left, and what it has added."""
+        remedy = difference(tried, mended)
+        left = [each for each in candidates if remedy.keys().isdisjoint(each.change)]
+        for each in candidates:
+            rest = {key: value for key, value in each.change.items() if key not in remedy}
+            if 0 < len(rest) < len(each.change):
+                left.append(Candidate(rest, each.gain * len(rest) / len(each.change), each.reach))
+        own = {key for each in candidates for key in each.change}
+        added = {key: value for key, value in remedy.items() if key not in own}
+        return left + [Candidate(added, 1)] * bool(added)
+
     def _is_new(self, change: Change) -> bool:
         change = self._without_barred(change)
         return bool(difference(self.best.choices, changed(self.best.choices, change)))
 
     def _without_barred(self, change: Change) -> Change:
+        if refused := self._mender.refused:
+            change = {key: value for key, value in change.items() if (key, value) not in refused}
         if not self.barred:
             return change
         # An option that broke the program is kept from single files and from compiles too.

@@ -9,6 +9,8 @@ from mlcompopt.measure.trial import Problem
 from mlcompopt.run.reporting.record import RunRecord
 
 _TREND_REPORTS = 8
+_SHOWN_REFUSALS = 5
+_FEW_TRIALS = 10
 _STILL_GAINING = 0.002
 
 
@@ -111,6 +113,13 @@ def verdict(run: RunRecord) -> list[str]:
             "There is no best policy: under every validated snapshot, some module failed.",
             "Whatever is in best_policy has not passed validation.",
         ]
+    elif best.linked_reduction <= 0 and _was_cut_short(run):
+        trials = run.facts.trials
+        when = f"after only {trials} trial{'s' * (trials != 1)}" if trials else "before any trial"
+        said = [
+            f"The time budget ran out {when}, so the best policy leaves the build as it is.",
+            "Run the same command with a larger --time_budget to go on.",
+        ]
     elif best.linked_reduction <= 0:
         said = [
             f"No policy beat the default build on {_subject(best)}.",
@@ -126,6 +135,8 @@ def verdict(run: RunRecord) -> list[str]:
             _standing(best),
             *_against_threshold(best),
         ]
+    if best and best.linked_reduction > 0 and _was_cut_short(run):
+        said.append("The time budget ran out early in the search, so more should help.")
     if test := run.test:
         tuned = test.sizes.threshold_linked_reduction
         said.append(
@@ -134,6 +145,11 @@ def verdict(run: RunRecord) -> list[str]:
             + ("." if tuned is None else f", and the threshold's is {_compared(tuned)}.")
         )
     return said + _trend(run)
+
+
+def _was_cut_short(run: RunRecord) -> bool:
+    trials = run.facts.trials
+    return run.facts.stop_reason == "time budget" and trials is not None and trials < _FEW_TRIALS
 
 
 def _compared(reduction: float) -> str:
@@ -184,7 +200,7 @@ def remarks(report: Report) -> list[str]:
         )
     for program in report.programs.values():
         said += _program_remarks(program)
-    if report.failed:
+    if report.failed and not any(program.violations for program in report.programs.values()):
         names = _named(report.failures, report.failed)
         said.append(f"Failed under the policy, and counted at the default's size: {names}.")
     if report.left_out:
@@ -204,6 +220,9 @@ def _program_remarks(program: ProgramReport) -> list[str]:
     ]
     if not said and (over := [each.name for each in program.default_usage if each.overflow]):
         said.append(f"With the policy, {program.name} fits. Without, it overflows {over[0]}.")
+    said += [f"The policy breaks a guard: {each}." for each in program.violations]
+    if program.guards:
+        said.append(f"These guards held: {', '.join(program.guards)}.")
     if program.check_seconds is not None and program.default_check_seconds is not None:
         said.append(
             f"The check passed in {program.check_seconds:.2f} s, against "
@@ -225,8 +244,14 @@ def function_groups(program: ProgramReport) -> list[tuple[str, list[FunctionChan
 
 
 def run_remarks(run: RunRecord) -> list[str]:
-    if dropped := run.facts.dropped:
-        return [f"The check failed with {each}, so that was dropped." for each in dropped]
+    said = [f"The check failed with {each}, so that was dropped." for each in run.facts.dropped]
+    refusals = run.facts.refusals[:_SHOWN_REFUSALS]
+    return (said or _failed_snapshots(run)) + [
+        f"A guard refused a smaller build, since {each}." for each in refusals
+    ]
+
+
+def _failed_snapshots(run: RunRecord) -> list[str]:
     if failed := sum(bool(report.failed) for report in run.reports):
         return [
             f"{failed} of {len(run.reports)} snapshots could not be the best, since something "
@@ -243,8 +268,10 @@ def _named(problems: Sequence[Problem], count: int) -> str:
 def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
     """What `shrink` has found of its levers and of the usual switches, as titled tables."""
     tables = []
-    if (levers := run.facts.levers) and run.best:
-        total = run.best.sizes.default_linked_size
+    levers, sizes = run.facts.levers, run.best.sizes if run.best else None
+    total = sizes.default_linked_size if sizes else 0
+    # They speak of the search's latest policy, which validation may not have passed.
+    if levers and sizes and sum(n for _, n, _ in levers) == total - sizes.policy_linked_size:
         lines = [[name, f"{n:,}", saving(n / total), what] for name, n, what in levers]
         tables.append(("What each lever gave", [["lever", "bytes", "saved", ""], *lines]))
     if switches := run.facts.switches:

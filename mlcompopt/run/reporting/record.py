@@ -31,6 +31,8 @@ class Facts:
     levers: Sequence[tuple[str, int, str]] = ()
     switches: Sequence[Switch] = ()
     dropped: Sequence[str] = ()
+    refusals: Sequence[str] = ()
+    trials: int | None = None
 
 
 @dataclass(frozen=True)

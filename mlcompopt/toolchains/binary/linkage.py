@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mlcompopt.toolchains.elf import ARM, REL, RELA, Elf
 
 X86, X86_64, AARCH64, RISCV = 3, 62, 183, 243
-FUNCTION, INDIRECT_FUNCTION, LOCAL, WEAK = 2, 10, 0, 2
-_DYNSYM, _VERSYM = 11, 0x6FFFFFFF
+FUNCTION, INDIRECT_FUNCTION, GLOBAL, WEAK = 2, 10, 1, 2
+_DYNSYM, _VERSYM, _IN_GROUP = 11, 0x6FFFFFFF, 0x200
 _FEATURES = {
     (X86, 0xC0000002): ("CET's IBT", "CET's shadow stack"),
     (X86_64, 0xC0000002): ("CET's IBT", "CET's shadow stack"),
@@ -77,6 +77,20 @@ def table_entries(elf: Elf, symbols: list[Dynamic], by_address: dict[int, str]) 
         step = (table.size - header) // len(lazy)
         entries = {table.address + header + step * n: name for n, name in enumerate(lazy) if name}
     return entries
+
+
+def weak_functions(content: bytes) -> list[str]:
+    """Those that an object defines weakly, but for templates. Empty for any other file."""
+    if not content.startswith(b"\x7fELF") or content[16:18] not in (b"\1\0", b"\0\1"):
+        return []
+    elf = Elf(content)
+    return [
+        each.name
+        for each in elf.symbols()
+        if each.info == WEAK << 4 | FUNCTION
+        and 0 < each.section < len(elf.sections)
+        and not elf.sections[each.section].flags & _IN_GROUP
+    ]
 
 
 def declared_hardening(elf: Elf) -> frozenset[str]:
