@@ -110,7 +110,8 @@ def test_an_earlier_link_of_the_same_code_gets_the_policy_too(tmp_path):
 )
 def test_names_and_paths_stay_text(tmp_path, generator, clang):
     # CMake itself crashes on that name with Makefiles.
-    lists = _APP.replace("main.c", '"p].c" main.c') if generator == "Ninja" else _APP
+    sources = ["main.c", *(["p].c"] if generator == "Ninja" else []), "a.c", "b.c"]
+    lists = "add_executable(app)" + "".join(f'\ntarget_sources(app PRIVATE "{s}")' for s in sources)
     own = {"it's $(x) *.c": ("-no-such-option",), "a.c": ("-inline-threshold=-20000",)}
     answers = {"a;b": True, "a]=]b": False, "big_b": True, "big_p": True}
     policy = policy_for("plain", file_options=own, answers=answers)
