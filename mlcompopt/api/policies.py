@@ -21,6 +21,7 @@ from mlcompopt.corpus.builds import toolchain_for
 from mlcompopt.corpus.freshness import staleness
 from mlcompopt.deploy import exporting, running
 from mlcompopt.deploy.instructions import instructions
+from mlcompopt.measure.limits import Limits
 from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.scoring import mismatch
@@ -43,6 +44,9 @@ def evaluate(
     inline_threshold: int | None = None,
     max_size: int | None = None,
     strict: bool = False,
+    workload_command: str | None = None,
+    max_slowdown: float | None = None,
+    max_stack_growth: int | None = None,
     clang_path: str | None = None,
     workers: Workers = DEFAULT_WORKERS,
     gin: Sequence[str] = (),
@@ -57,6 +61,7 @@ def evaluate(
     """
     output = None if output_path is None else _output(as_path(output_path))
     configure(gin_files, gin)
+    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth)
     corpora = open_corpora(data_path, watched=True)
     build = (corpora[0].kind, corpora[0].triple) if corpora else ()
     policy, toolchain = (
@@ -70,7 +75,13 @@ def evaluate(
     tree = restoring(watched) if watched and watched.obstacle else contextlib.nullcontext()
     with tree, workers.open(toolchain) as pool, Progress.counter("Evaluating") as progress:
         report = evaluation.evaluate(
-            pool, toolchain, corpora, policy, threshold=inline_threshold, progress=progress
+            pool,
+            toolchain,
+            corpora,
+            policy,
+            threshold=inline_threshold,
+            progress=progress,
+            limits=limits,
         )
     try:
         if output:

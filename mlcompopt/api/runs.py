@@ -20,6 +20,7 @@ from mlcompopt.api.resources import (
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.builds import clang_for, toolchain_for
 from mlcompopt.corpus.demo import demo_corpora
+from mlcompopt.measure.limits import Limits
 from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.worker.checking import Check
@@ -42,6 +43,9 @@ def shrink(
     clean_command: str | None = None,
     program: Place | None = None,
     check_command: str | None = None,
+    workload_command: str | None = None,
+    max_slowdown: float | None = None,
+    max_stack_growth: int | None = None,
     time_budget: float = 600,
     exempt_functions: Sequence[str] = (),
     exempt_files: Sequence[str] = (),
@@ -73,6 +77,7 @@ def shrink(
     configure(gin_files, gin)
     folder = RunFolder(as_path(root_dir).absolute())
     check = None if check_command is None else Check.parse(check_command)
+    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth)
     if policy_path:
         Policy.load(as_path(policy_path))  # A wrong path is refused before the extraction.
     if names_build:
@@ -110,6 +115,7 @@ def shrink(
         if policy_path
         else None,
         started=started,
+        limits=limits,
     )
     if data_path:
         _log.info("Compiler: %s", toolchain)
@@ -141,6 +147,9 @@ def train(
     *,
     validation_data_path: Places = (),
     test_data_path: Places = (),
+    workload_command: str | None = None,
+    max_slowdown: float | None = None,
+    max_stack_growth: int | None = None,
     time_budget: float = 600,
     seed: int = 0,
     clang_path: str | None = None,
@@ -152,12 +161,22 @@ def train(
     """Trains, and returns the report of `root_dir/best_policy` if anything scored it."""
     started, root = time.monotonic(), as_path(root_dir)
     configure(gin_files, gin)
+    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth)
     data, held_out, test = map(open_corpora, (data_path, validation_data_path, test_data_path))
     if not data:
         raise UserError("There is no corpus to train on. Give at least one.")
     toolchain, cpus = clang_for(data, clang_path), workers.cpu_plan()
     run = training.Run(
-        root.absolute(), toolchain, data, held_out, test, time_budget, seed, cpus, started=started
+        root.absolute(),
+        toolchain,
+        data,
+        held_out,
+        test,
+        time_budget,
+        seed,
+        cpus,
+        started=started,
+        limits=limits,
     )
     _log.info("Compiler: %s", toolchain)
     with _on_interrupt("Run the same command again to resume."):

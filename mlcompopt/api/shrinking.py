@@ -13,8 +13,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.corpus.command import optimization_level
 from mlcompopt.measure.exemptions import Exemptions
-from mlcompopt.measure.guards.builds import BinaryGuards
-from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.scoring import mismatch, own_build
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.switches import Switch, try_switches
@@ -75,6 +74,7 @@ class Shrinking:
     started: float | None = None
     """The `time.monotonic()` from which the budget counts, by default that of calling `shrink`."""
     builtin: bool = field(default_factory=lambda: configured(WarmStart).builtin)
+    limits: Limits = NO_LIMITS
 
     def __post_init__(self) -> None:
         if not self.corpus.program_name:
@@ -107,7 +107,9 @@ def shrink(
         folder.forget_rounds_after(state.round)
         budget = Budget(request.time_budget, started, state.elapsed_seconds)
         with RunFrame(folder, make_pool, toolchain, request.cpus, [corpus], budget) as frame:
-            (measured,) = frame.measure([Trial(corpus.path, check=request.check)])
+            (measured,) = frame.measure(
+                [Trial(corpus.path, check=request.check, workload=request.limits.workload)]
+            )
             baseline = own_build(corpus, measured)
             patterns = request.exempt_functions, request.exempt_files
             exempt = Exemptions.matching(*patterns, corpus, baseline, frame.measure)
@@ -115,12 +117,10 @@ def shrink(
             chosen = request.experimental, request.network, [*patterns[0]], [*exempt.files]
             settings = request.check and request.check.argv, chosen
             check = request.check and dataclasses.replace(request.check, cutoff=budget.cutoff)
-            objective = Objective(
-                guards=[bounds, exempt, BinaryGuards()], check=check, settings=settings
-            )
+            objective = request.limits.objective([corpus], [bounds, exempt], check, settings)
             frame.validate([corpus], objective, fitted=True, baseline=measured)
             fingerprint = frame.evaluators[corpus.path].fingerprint(baseline)
-            state = state.valid_for(digest(fingerprint, *settings))
+            state = state.valid_for(digest(fingerprint, *objective.settings))
 
             if request.search.switches and corpus.program and not state.switches:
                 seconds = max(_SWITCHES_SHARE * budget.seconds, _SWITCHES_SECONDS)

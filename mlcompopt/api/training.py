@@ -9,8 +9,7 @@ from pathlib import Path
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.guards.builds import BinaryGuards
-from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.overlap import without_overlap
 from mlcompopt.measure.scoring import mismatch
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
@@ -45,6 +44,8 @@ class Run:
     learning: Learning = field(default_factory=lambda: configured(Learning))
     started: float | None = None
     """The `time.monotonic()` from which the budget counts, by default that of calling `train`."""
+    limits: Limits = NO_LIMITS
+    """Validation keeps to them. Training itself knows only sizes."""
 
 
 def train(run: Run, make_pool: PoolMaker) -> None:
@@ -55,6 +56,9 @@ def train(run: Run, make_pool: PoolMaker) -> None:
     tuning = Tuning(kind_of(run.corpora))
     for sentence in filter(None, (mismatch(tuning, corpus) for corpus in run.validation_corpora)):
         _log.warning("%s", sentence)
+    # With nothing held out, a real program is still worth scoring: the user ships it.
+    scored = run.validation_corpora or [corpus for corpus in run.corpora if corpus.program]
+    objective = run.limits.objective(scored)
     with RunFolder(run.root_dir).claim() as folder:
         if folder.search.exists():
             raise UserError(f"{folder.root} holds a run of `shrink`. Train in another --root_dir.")
@@ -68,14 +72,9 @@ def train(run: Run, make_pool: PoolMaker) -> None:
             trainer.restore(checkpoint)
         with RunFrame(folder, make_pool, run.toolchain, run.cpus, seen, budget) as frame:
             if run.validation_corpora:
-                frame.validate(
-                    run.validation_corpora,
-                    Objective(guards=[BinaryGuards()]),
-                    trained_on=run.corpora,
-                )
-            # With nothing held out, a real program is still worth scoring: the user ships it.
-            elif programs := [corpus for corpus in run.corpora if corpus.program]:
-                frame.validate(programs, Objective(guards=[BinaryGuards()]), fitted=True)
+                frame.validate(scored, objective, trained_on=run.corpora)
+            elif scored:
+                frame.validate(scored, objective, fitted=True)
             if (workers := len(frame.pool.workers)) > 2 * run.collection.modules_per_round:
                 _log.warning(
                     "A round is too small to keep %d workers busy. Add "

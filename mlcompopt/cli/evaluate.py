@@ -33,6 +33,7 @@ def define_flags() -> None:
         False,
         "Fail if the policy loses to none or steps aside, or if a corpus is stale.",
     )
+    options.define_limit_flags()
     options.define_clang_path()
     options.define_worker_flags()
     options.define_gin_flags()

@@ -36,6 +36,15 @@ def define_clang_path(default: str | None = None) -> None:
     flags.DEFINE_string("clang_path", default, text + usual * (default is None))
 
 
+def define_limit_flags() -> None:
+    text = "A typical run of {program}, under which its executed instructions are counted."
+    flags.DEFINE_string("workload_command", None, text)
+    text = "The fraction by which that count may exceed your own build's: 0.01 allows 1%."
+    flags.DEFINE_float("max_slowdown", None, text)
+    text = "The bytes by which the stack under any entry point may exceed your own build's."
+    flags.DEFINE_integer("max_stack_growth", None, text)
+
+
 def define_gin_flags() -> None:
     flags.DEFINE_multi_string("gin_files", [], "A gin file, read after the defaults. Repeatable.")
     flags.DEFINE_multi_string("gin_bindings", [], "A gin binding, applied last. Repeatable.")

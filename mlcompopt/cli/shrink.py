@@ -34,4 +34,5 @@ def define_flags() -> None:
         "one that --time_budget ends depends on timing."
     )
     options.define_run_flags(time_budget=600, seed=seed)
+    options.define_limit_flags()
     options.define_clang_path()

@@ -21,4 +21,5 @@ def define_flags() -> None:
         "test_data_path", [], "A held-out corpus that is scored once, at the end. Repeatable."
     )
     options.define_run_flags(time_budget=600)
+    options.define_limit_flags()
     options.define_clang_path()

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.modules import ModulesEvaluator
 from mlcompopt.measure.programs import ProgramEvaluator
+from mlcompopt.measure.speed import Counting
 from mlcompopt.measure.trial import Evaluator, Measurement, Trial
 from mlcompopt.measure.watched import WatchedEvaluator
 from mlcompopt.measure.work import Executor
@@ -21,10 +22,10 @@ def evaluator_for(
     corpus: Corpus, toolchain: Toolchain, scratch: Path, cache: Path | None = None
 ) -> Evaluator:
     if corpus.watched:
-        return WatchedEvaluator(corpus, toolchain, scratch)
+        return Counting(WatchedEvaluator(corpus, toolchain, scratch))
     assert isinstance(toolchain, Clang)  # The others hold bitcode.
     if corpus.program:
-        return ProgramEvaluator(corpus, toolchain, scratch)
+        return Counting(ProgramEvaluator(corpus, toolchain, scratch))
     return ModulesEvaluator(corpus, toolchain, scratch, cache)
 
 

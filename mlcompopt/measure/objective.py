@@ -1,6 +1,6 @@
 """Which of two results is better. Nothing else decides that."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -48,6 +48,10 @@ class Objective:
     """The user's own test. Validation runs it on each candidate for the best."""
     settings: tuple[object, ...] = ()
     """What the user chose of these. A score made under other settings is made again."""
+    workload: Check | None = None
+    """What speed is measured on. A build is compared only once its trial has had it."""
+    others: Mapping[str, Metric] = field(default_factory=dict)
+    """The metrics that reports give beside the size, by name."""
 
     def gain(self, before: Build, after: Build) -> int:
         return self.metric.cost(before) - self.metric.cost(after)

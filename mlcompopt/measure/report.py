@@ -119,6 +119,8 @@ class ProgramReport:
     """Those that held."""
     violations: Sequence[str] = ()
     """What the policy does that a guard forbids."""
+    others: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """`instructions` and `stack`, where they were asked for: without the policy, and with it."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from mlcompopt.measure.report import (
     by_name,
     extremes,
 )
+from mlcompopt.measure.speed import WORKLOAD
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.trial import Build, Evaluator, Measurement, Problem, Trial
 from mlcompopt.measure.work import Executor, Plan
@@ -54,6 +55,12 @@ def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
 
 def own_build(corpus: Corpus, baseline: Measurement) -> Build:
     """The user's own build of a program, which must link and pass the check."""
+    if baseline.failures and baseline.failures[-1].module == WORKLOAD:
+        raise UserError(
+            f"On your own build of {corpus.program_name}, {baseline.failures[-1].error}\n"
+            "Mend --workload_command. It must run {program}, which has to be an executable or an "
+            "image, and exit with 0."
+        )
     if baseline.build is None:
         raise UserError(
             f"{baseline.failures[0].subject} fails without a policy: {baseline.failures[0].error}\n"
@@ -170,7 +177,8 @@ class Scorer:
         """The answers that would take back the inlining by which it breaks a guard."""
         baselines = {name: each for name, each in self._baselines.items() if each.binary}
         evaluators = [self._evaluators[name] for name in baselines]
-        plans = [each.measure(Trial(each.corpus.path, policy)) for each in evaluators]
+        workload = self._objective.workload
+        plans = [e.measure(Trial(e.corpus.path, policy, workload=workload)) for e in evaluators]
         self._held = self._executor.carry_out(plans)  # So that scoring it builds nothing again.
         answers: dict[str, bool] = {}
         for baseline, result in zip(baselines.values(), self._held, strict=True):
@@ -184,7 +192,7 @@ class Scorer:
         check, settings = self._objective.check, self._objective.settings
 
         def plan(evaluator: Evaluator) -> Plan[Measurement]:
-            trial = Trial(evaluator.corpus.path, check=check)
+            trial = Trial(evaluator.corpus.path, check=check, workload=self._objective.workload)
             return self._known.get(evaluator) or (yield from evaluator.measure(trial))
 
         plans = list(map(plan, self._evaluators.values()))
@@ -218,7 +226,10 @@ class Scorer:
     def _measure(self, policy: Policy | None, threshold: int | None) -> dict[str, Measurement]:
         def plan(name: str, baseline: Build) -> Plan[Measurement]:
             evaluator, objective = self._evaluators[name], self._objective
-            trial = Trial(evaluator.corpus.path, policy, threshold, fallback=baseline)
+            workload = objective.workload if policy else None
+            trial = Trial(
+                evaluator.corpus.path, policy, threshold, fallback=baseline, workload=workload
+            )
             result = yield from evaluator.measure(trial)
             if result.build is baseline:
                 result.check_seconds = self._check_seconds[name]
@@ -257,6 +268,9 @@ class Scorer:
         )
         return ProgramReport(
             guards=[n for n in names if result.build and all(n != each.guard for each in broken)],
+            others={
+                n: (m.cost(baseline), m.cost(build)) for n, m in self._objective.others.items()
+            },
             violations=[each.message for each in broken[:_LISTED_VIOLATIONS]],
             name=program,
             kind=self._corpora[name].kind,

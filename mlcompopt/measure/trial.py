@@ -1,5 +1,6 @@
 """What is asked of an evaluator, and what it answers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +66,8 @@ class Build:
     survey: Survey = NO_SURVEY
     """Of the step that makes machine code, over all modules."""
     weights: Mapping[str, Weight] = field(default_factory=dict)
+    instructions: dict[Check, int] = field(default_factory=dict)
+    """How many it executes under each workload that has been run on it."""
 
     @property
     def overflow(self) -> dict[str, int]:
@@ -100,6 +103,10 @@ class Trial:
     variant: Variant | None = None
     check: Check | None = None
     """A test that the program must pass."""
+    workload: Check | None = None
+    """A command under which to count the program's instructions."""
+    size_to_beat: float = math.inf
+    """Counting is slow, so it is left out for a build that isn't smaller than this."""
     trace: Exploration | None = None
     """Asks for the inliner's decisions in place of a build: in the one module, or the LTO link.
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.guards.builds import BinaryGuards
-from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.scoring import Scorer, mismatch
@@ -29,6 +28,7 @@ def evaluate(
     threshold: int | None = None,
     training_corpora: Sequence[Corpus] = (),
     progress: OnProgress | None = None,
+    limits: Limits = NO_LIMITS,
 ) -> Report:
     """Scores one policy, with all of a pool of `Compiler` workers."""
     if toolchain.features:
@@ -44,7 +44,7 @@ def evaluate(
             executor,
             toolchain,
             held_out,
-            Objective(guards=[BinaryGuards()]),
+            limits.objective(corpora),
             Path(folder),
             Path(folder),
         )

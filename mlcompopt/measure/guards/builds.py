@@ -34,7 +34,7 @@ class BinaryGuards:
         if candidate not in self._found:
             facts, weak = self._of_baseline(baseline)
             inlined = _inlined(candidate) - _inlined(baseline)
-            findings = compare(facts, _facts(candidate), weak, inlined)
+            findings = compare(facts, facts_of(candidate), weak, inlined)
             found = [Violation(guard, *finding) for guard, finding in findings]
             self._found[candidate] = [
                 *found,
@@ -48,7 +48,7 @@ class BinaryGuards:
             paths = {each.file.path for each in build.objects.values()}
             contents = (faults.retry(path.read_bytes) for path in paths)
             weak = frozenset(name for each in contents for name in weak_functions(each))
-            self._baselines[build] = _facts(build), weak
+            self._baselines[build] = facts_of(build), weak
         return self._baselines[build]
 
 
@@ -69,7 +69,7 @@ def as_in_baseline(
     return {}
 
 
-def _facts(build: Build) -> Facts:
+def facts_of(build: Build) -> Facts:
     assert build.binary is not None
     return Facts.of(faults.retry(build.binary.path.read_bytes))
 

@@ -119,13 +119,13 @@ def _cycles(facts: Facts, pointers: bool) -> Cycles:
                 return taken if pointers else ()
             return facts.nodes[number].calls | facts.nodes[number].jumps
 
-        parts = _components(range(len(facts.nodes)), targets)
+        parts = components(range(len(facts.nodes)), targets)
         cycles = (part for part in parts if len(part) > 1 or min(part) in targets(min(part)))
         known[pointers] = {node: cycle for cycle in cycles for node in cycle}
     return known[pointers]
 
 
-def _components(
+def components(
     nodes: Iterable[int], targets: Callable[[int], Iterable[int]]
 ) -> Iterator[frozenset[int]]:
     """The strongly connected components of a graph, by the path-based algorithm."""

@@ -34,24 +34,27 @@ class Check:
     cutoff: float = math.inf
     """The driver's `time.monotonic()` after which a run gets little more than its usual time."""
 
+    role: str = "check"
+    """What messages call it."""
+
     @classmethod
-    def parse(cls, command: str) -> Self:
+    def parse(cls, command: str, role: str = "check") -> Self:
         """The command will run in the current folder, without a shell."""
         try:
             words = split_words(command)
         except UserError as error:
-            raise UserError("The check command has an unclosed quote. Close it.") from error
+            raise UserError(f"The {role} command has an unclosed quote. Close it.") from error
         if not any(PLACEHOLDER in word for word in words):
             raise UserError(
-                f"The check command doesn't say {PLACEHOLDER}, so it can't see the binary that "
-                f"it is to test. Write it as in --check_command='./test.sh {PLACEHOLDER}'."
+                f"The {role} command doesn't say {PLACEHOLDER}, so it can't see the binary that "
+                f"it is to run. Write it as in --{role}_command='./test.sh {PLACEHOLDER}'."
             )
         if operators := {"&&", "||", "|", ";", "<", ">", ">>"}.intersection(words):
             raise UserError(
-                f"The check command has {min(operators)}, and runs without a shell. "
+                f"The {role} command has {min(operators)}, and runs without a shell. "
                 f"Put it in a script that takes {PLACEHOLDER} as its argument."
             )
-        return cls(tuple(words), os.getcwd())
+        return cls(tuple(words), os.getcwd(), role=role)
 
 
 def run_check(check: Check, binary: Path, copy: Path, limit: float | None) -> float:
@@ -69,12 +72,12 @@ def run_check(check: Check, binary: Path, copy: Path, limit: float | None) -> fl
             said = _last_words(process, end).decode(errors="replace").strip()
             status = process.wait(None if limit is None else max(end - time.monotonic(), 0))
     except subprocess.TimeoutExpired:
-        raise CheckFailedError(f"the check was still running after {limit:.0f} s") from None
+        raise CheckFailedError(f"the {check.role} was still running after {limit:.0f} s") from None
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
         raise CheckFailedError(f"{argv[0]} can't be run: {error.strerror}") from None
     if status:
         how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-        raise CheckFailedError(f"the check {how}" + f": {said}" * bool(said))
+        raise CheckFailedError(f"the {check.role} {how}" + f": {said}" * bool(said))
     return time.monotonic() - started
 
 

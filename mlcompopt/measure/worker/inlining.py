@@ -9,6 +9,7 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.worker import advising
 from mlcompopt.measure.worker.checking import Check, run_check
+from mlcompopt.measure.worker.counting import count_instructions
 from mlcompopt.measure.worker.episodes import EPISODE_PASSES, build_episode
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Compiled, Decisions, Episode, Job, Link, Linked
@@ -137,6 +138,10 @@ class InliningCompiler:
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
         with _scratch() as folder:
             return run_check(check, binary.path, folder / name, limit)
+
+    def count(self, workload: Check, binary: SharedFile, name: str, limit: float | None) -> int:
+        with _scratch() as folder:
+            return count_instructions(workload, binary.path, name, folder, limit)
 
     def _applied(self, job: Job, policy: SharedFile) -> tuple[list[str], Policy | None]:
         """What the launcher would add to this compile, and the policy if its network decides."""

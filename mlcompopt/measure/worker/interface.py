@@ -187,3 +187,7 @@ class Compiler(Protocol):
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
         """The seconds that the check takes on the binary under that name, if it passes in time."""
         ...
+
+    def count(self, workload: Check, binary: SharedFile, name: str, limit: float | None) -> int:
+        """The instructions that the binary executes under the workload, if that passes in time."""
+        ...

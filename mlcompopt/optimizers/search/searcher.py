@@ -84,7 +84,8 @@ class Searcher:
             return False
         tried = [changed(base.choices, self._without_barred(change)) for change in changes]
         deadline = math.inf if confirming else self._pace.budget.deadline
-        results = yield from self._measure(tried, deadline)
+        # Only a smaller build can win, so no other is worth a run of the workload.
+        results = yield from self._measure(tried, deadline, size_to_beat=base.build.size)
         builds = [result.build for result in results]
         seconds = [self._pace.seconds(result, base.build) for result in results]
         credited: Sequence[Candidate] = ()
@@ -125,6 +126,7 @@ class Searcher:
     def _measure(
         self, choices: Sequence[Choices], deadline: float = math.inf, **settings: Any
     ) -> Steps[Sequence[Measurement]]:
+        settings["workload"] = self._subject.objective.workload
         trials = [Trial(self._subject.corpus, self.policy(each), **settings) for each in choices]
         results = yield Batch(trials, "search", deadline)
         self.builds += len(trials)

@@ -223,6 +223,16 @@ def _program_remarks(program: ProgramReport) -> list[str]:
     said += [f"The policy breaks a guard: {each}." for each in program.violations]
     if program.guards:
         said.append(f"These guards held: {', '.join(program.guards)}.")
+    if counts := program.others.get("instructions"):
+        said.append(
+            f"Under the workload it executes {counts[1]:,} instructions, against {counts[0]:,} "
+            f"without the policy ({counts[1] / counts[0] - 1:+.2%})."
+        )
+    if depths := program.others.get("stack"):
+        said.append(
+            f"Its deepest chain of direct calls takes {depths[1]:,} bytes of stack, against "
+            f"{depths[0]:,} without the policy."
+        )
     if program.check_seconds is not None and program.default_check_seconds is not None:
         said.append(
             f"The check passed in {program.check_seconds:.2f} s, against "
