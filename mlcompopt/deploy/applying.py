@@ -1,5 +1,6 @@
 """What the launcher adds to one command for a policy, and when the policy steps aside."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from mlcompopt.toolchains.llvm import costs, traits
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy_file import StoredNetwork
 from mlcompopt.toolchains.tuning import Kind, Tuning
+
+WITHHELD_LOG = "MLCOMPOPT_WITHHELD_LOG"
+"""The variable by which a replay asks for the options that the launcher withholds."""
 
 Wrap = Callable[[Sequence[str], list[str]], list[str]]
 _TYPE_TESTS = (b"llvm.type.test", b"llvm.public.type.test", b"llvm.type.checked.load")
@@ -82,7 +86,11 @@ def _for_step(
 ) -> Applied:
     if advised or traits.matter_to(flags):
         limits = traits.stack_limits(in_link=wrap is for_linker) if network.cautious else []
-        flags, advised = traits.restricted(flags, scan(argv), advised, limits)
+        found = scan(argv)
+        if path := os.environ.get(WITHHELD_LOG):
+            with open(path, "a") as log:
+                print(json.dumps(traits.overriding(flags, found)), file=log)
+        flags, advised = traits.restricted(flags, found, advised, limits)
     flags, table = costs.separated(flags)
     if table:
         flags += costs.reading(in_memory(table), table)

@@ -1,6 +1,7 @@
 """Runs steps of a watched build under a policy, with the build's own tools."""
 
 import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.watching.sandbox import Sandbox, replay
 from mlcompopt.corpus.watching.steps import Places, Product, Step
 from mlcompopt.deploy import running
+from mlcompopt.deploy.applying import WITHHELD_LOG
 from mlcompopt.deploy.command_line import for_compiler, for_linker, with_flags
 from mlcompopt.measure.worker.survey import SURVEY_PASSES, Survey
 from mlcompopt.pool import SharedFile
@@ -124,7 +126,8 @@ class _Runner:
             link = [f"--lto-obj-path={notes / 'object'}", "--thinlto-jobs=1"]
             link += remarks.linker_flags(notes / "remarks-of-link", SURVEY_PASSES)
             flags += for_linker(argv, link)
-        return ["env", f"MLCOMPOPT_POLICY={policy}", *running.launcher(), *with_flags(argv, flags)]
+        settings = f"MLCOMPOPT_POLICY={policy}", f"{WITHHELD_LOG}={notes / 'withheld'}"
+        return ["env", *settings, *running.launcher(), *with_flags(argv, flags)]
 
     def _survey(self, step: Step, notes: Path) -> None:
         outputs = [self.sandbox.path(path) for path in step.outputs]
@@ -137,8 +140,10 @@ class _Runner:
         contents = (path.read_bytes() for path in sorted(outputs) if path.is_file())
         objects = [content for content in contents if content.startswith(b"\x7fELF")]
         text = b"".join(path.read_bytes() for path in sorted(notes.glob("remarks*")))
-        survey = Survey.of(objects, text)
+        lines = (line for path in notes.glob("withheld") for line in path.read_text().splitlines())
+        withheld = {option: name for line in lines for option, name in json.loads(line).items()}
+        survey = Survey.of(objects, text, withheld)
         if step.links:  # An earlier pass linked the same functions.
             self.surveys.insert(0, survey)
-        elif objects:
+        elif objects or withheld:
             self.surveys.append(survey)
