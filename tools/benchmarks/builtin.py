@@ -6,32 +6,22 @@ does.
 """
 
 import argparse
-import json
 import statistics
 import sys
 from pathlib import Path
 
 from mlcompopt import api
-from mlcompopt.toolchains.tuning import Kind
 from tools.benchmarks.programs import size
 from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, run
 
 UNSEEN = ["yaml-cpp", "cpptoml", "lzip", "gperf", "mujs", "bzip2", "endpoint"]
-THRESHOLDS = [15, 25]
 
 
-def baseline(name: str, kind: Kind, work: Path, clang: str) -> tuple[int, dict[int, int]]:
-    """The program's bytes without a policy, and with each threshold. They are measured once."""
-    folder = work / "build" / f"{name}-{kind}-{Path(clang).name}"
-    stored = folder / "sizes.json"
-    if not stored.exists():
-        plain = build(name, kind, work, clang, folder)
-        corpus = api.extract(folder, folder / "corpus", program=plain)
-        reports = (api.evaluate(corpus, "builtin", inline_threshold=each) for each in THRESHOLDS)
-        sizes = [report.sizes.threshold_linked_size for report in reports]
-        stored.write_text(json.dumps([size(plain), sizes]))
-    before, sizes = json.loads(stored.read_text())
-    return before, dict(zip(THRESHOLDS, sizes, strict=True))
+def best_threshold(plain: Path, thresholds: list[int]) -> str:
+    corpus = api.extract(plain.parent, plain.parent / "corpus", program=plain)
+    reports = [api.evaluate(corpus, "builtin", inline_threshold=each) for each in thresholds]
+    best = max(reports, key=lambda report: report.sizes.threshold_linked_reduction)
+    return f"{best.sizes.threshold_linked_reduction:.2%} at {best.threshold}"
 
 
 def main() -> None:
@@ -40,6 +30,7 @@ def main() -> None:
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=UNSEEN)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--clang", default="clang-22")
+    parser.add_argument("--thresholds", type=int, nargs="*", default=[15, 25])
     flags = parser.parse_args()
     work = flags.work_dir
 
@@ -48,15 +39,18 @@ def main() -> None:
         print("| --- | --- | --: | --: | --- |", flush=True)
         saved = {}
         for name in flags.programs:
-            before, tuned = baseline(name, kind, work, flags.clang)
-            folder = work / "build" / f"{name}-{kind}-builtin-{Path(flags.clang).name}"
+            plain = work / "build" / f"{name}-{kind}" / "program"
+            if not plain.exists():
+                build(name, kind, work, flags.clang, plain.parent)
+            before = size(plain)
+            folder = work / "build" / f"{name}-{kind}-builtin"
             rebuilt = build(name, kind, work, flags.clang, folder, Path("builtin"))
             run([sys.executable, TOOLS / "exercise.py", name, rebuilt])
             saved[name] = 1 - size(rebuilt) / before
-            best = min(tuned, key=tuned.__getitem__)
+            tuned = best_threshold(plain, flags.thresholds) if flags.thresholds else ""
             print(
                 f"| {name} | {PROGRAMS[name].language} | {before:,} | {saved[name]:.2%} "
-                f"| {1 - tuned[best] / before:.2%} at {best} |",
+                f"| {tuned} |",
                 flush=True,
             )
         print(f"\nThe mean is {statistics.mean(saved.values()):.2%}.")
