@@ -16,8 +16,9 @@ from mlcompopt.corpus.writer import files_of
 from mlcompopt.pool import CancellationManager
 from mlcompopt.toolchains.faults import Fault, blame
 from mlcompopt.toolchains.llvm.bitcode import is_bitcode, producer_version
+from mlcompopt.toolchains.llvm.channel import advised_compile
 from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.llvm.inliner import advised_compile
+from mlcompopt.toolchains.llvm.inliner import Inliner
 from mlcompopt.toolchains.process import ToolError, run_tool
 
 _UNREADABLE = re.compile(r"Producer: |bitcode|Invalid (record|abbrev)|Malformed|can't skip to bit")
@@ -111,7 +112,9 @@ class Inspector:
 
         start = self._toolchain.clang if command.is_cc1 else self._toolchain.driver
         argv = [*start, *command.argv(module.bitcode, module.thinlto_index, folder / "module.o")]
-        advised_compile(argv, lambda _: refuse, folder, CancellationManager.current().popen)
+        advised_compile(
+            argv, Inliner(lambda _: refuse), folder, CancellationManager.current().popen
+        )
         return next(asked)
 
     def _wrong_level(self, module: Module, command: Command, folder: Path) -> str | None:

@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mlcompopt.deploy.command_line import with_flags
-from mlcompopt.toolchains.llvm.channel import Channel
-from mlcompopt.toolchains.llvm.inliner import Advisor, channel_flags, replying
+from mlcompopt.toolchains.llvm.channel import Advisor, Channel
 from mlcompopt.toolchains.process import Process
 
 _PASSED_ON = (
@@ -49,13 +48,13 @@ def run_advised(
     folder = _make_folder()
     with Channel(folder) as channel, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
-            with_flags(argv, wrap(argv, channel_flags(channel.base))),
+            with_flags(argv, wrap(argv, advisor.flags(channel.base))),
             close_fds=False,
             preexec_fn=prepare,
         )
         _pass_signals_to(clang)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        channel.serve(clang, replying(advisor))
+        channel.serve(clang, advisor)
         status = clang.wait()
         if status == 0:
             with contextlib.suppress(BrokenPipeError):

@@ -100,9 +100,9 @@ def _launch(argv: list[str]) -> int:
 
     from mlcompopt.deploy.hosting import run_advised
     from mlcompopt.deploy.inference import bind
-    from mlcompopt.toolchains.llvm.inliner import greedy
+    from mlcompopt.toolchains.llvm.inliner import Inliner, greedy
 
-    status = run_advised(argv, greedy(lambda offsets: bind(network, offsets)), wrap)
+    status = run_advised(argv, Inliner(greedy(lambda offsets: bind(network, offsets))), wrap)
     if status > 0:
         from mlcompopt.toolchains.llvm.versions import OLDEST, major_of
 

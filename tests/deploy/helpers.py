@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mlcompopt.toolchains.llvm.inliner import advised_compile
+from mlcompopt.toolchains.llvm.channel import advised_compile
+from mlcompopt.toolchains.llvm.inliner import Inliner
 from mlcompopt.toolchains.policy import Policy
 from tests import programs
 
@@ -58,7 +59,7 @@ def reference(toolchain, policy, folder, *arguments):
 
         return decide
 
-    advised_compile([*toolchain.driver, *arguments, "-o", "reference.o"], advisor, folder)
+    advised_compile([*toolchain.driver, *arguments, "-o", "reference.o"], Inliner(advisor), folder)
     return (folder / "reference.o").read_bytes(), np.array(rows)
 
 

@@ -4,7 +4,8 @@ import sys
 import psutil
 import pytest
 
-from mlcompopt.toolchains.llvm.inliner import advised_compile
+from mlcompopt.toolchains.llvm.channel import advised_compile
+from mlcompopt.toolchains.llvm.inliner import Inliner
 from mlcompopt.toolchains.process import ToolError
 from tests import programs
 
@@ -17,7 +18,7 @@ def ask(toolchain, folder, *arguments, answer=False):
         modules.append([])
         return lambda raw: modules[-1].append(raw) or answer
 
-    advised_compile([*toolchain.driver, *arguments], advisor, folder)
+    advised_compile([*toolchain.driver, *arguments], Inliner(advisor), folder)
     return modules
 
 
@@ -58,7 +59,9 @@ def test_a_front_end_error_is_quoted(wheel, folder):
 def test_a_failed_advisor_leaves_no_clang_and_no_fifo(wheel, folder):
     before = set(psutil.Process().children())
     with pytest.raises(ZeroDivisionError):
-        advised_compile([*wheel.driver, "-Oz", "-c", "a.cpp"], lambda _: lambda _: 1 / 0, folder)
+        advised_compile(
+            [*wheel.driver, "-Oz", "-c", "a.cpp"], Inliner(lambda _: lambda _: 1 / 0), folder
+        )
     assert set(psutil.Process().children()) <= before
     assert not list(folder.glob("channel*"))
 
@@ -82,5 +85,5 @@ def test_tensors_are_read_by_length_however_they_arrive(tmp_path):
     def advisor(header):
         return lambda raw: not seen.append(struct.unpack_from("q", raw, header.offsets["x"]))
 
-    advised_compile([sys.executable, "-c", _DRIBBLER], advisor, tmp_path)
+    advised_compile([sys.executable, "-c", _DRIBBLER], Inliner(advisor), tmp_path)
     assert seen == [(-246,)]  # Its low byte is a newline.

@@ -19,7 +19,7 @@ from mlcompopt.corpus.demo import demo_corpora
 from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
-from mlcompopt.toolchains.llvm.inliner import REPLIES, channel_flags
+from mlcompopt.toolchains.llvm.inliner import REPLIES, Inliner
 from mlcompopt.toolchains.process import run_tool
 
 
@@ -31,7 +31,7 @@ def replay(toolchain: Clang, job: Job, replies: bytes) -> bytes:
         start = toolchain.clang if job.command.is_cc1 else toolchain.driver
         index = job.thinlto_index.path if job.thinlto_index else None
         argv = job.command.argv(job.bitcode.path, index, folder / "a.o")
-        run_tool([*start, *argv, *channel_flags(folder / "channel")], folder)
+        run_tool([*start, *argv, *Inliner.flags(folder / "channel")], folder)
         return (folder / "a.o").read_bytes()
 
 

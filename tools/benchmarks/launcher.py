@@ -19,9 +19,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlcompopt.toolchains.llvm.channel import Header
+from mlcompopt.toolchains.llvm.channel import Header, advised_compile
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
-from mlcompopt.toolchains.llvm.inliner import REPLIES, Decide, advised_compile, channel_flags
+from mlcompopt.toolchains.llvm.inliner import REPLIES, Decide, Inliner
 from mlcompopt.toolchains.policy import Policy
 
 LAUNCHER = str(Path(sysconfig.get_path("scripts")) / "mlcompopt-cc")
@@ -62,7 +62,7 @@ def record(toolchain: Clang, arguments: list[str], folder: Path) -> int:
 
         return decide
 
-    advised_compile([*toolchain.driver, *arguments], advisor, folder)
+    advised_compile([*toolchain.driver, *arguments], Inliner(advisor), folder)
     (folder / "replay.in").write_bytes(b"".join(REPLIES[answer] for answer in answers))
     return len(answers)
 
@@ -100,7 +100,7 @@ def main() -> None:
             arguments = ["-Oz", "-c", "unit.c"]
             questions = record(toolchain, arguments, folder)
             clang = [*toolchain.driver, *arguments]
-            commands = [clang, [*clang, *channel_flags(folder / "replay")], [LAUNCHER, *clang]]
+            commands = [clang, [*clang, *Inliner.flags(folder / "replay")], [LAUNCHER, *clang]]
             plain, replayed, ours = medians(commands, folder, options.repeats)
             cells = " | ".join(f"{ms:.0f}" for ms in (plain, replayed, ours, ours - replayed))
             print(f"| compile | {questions} | {cells} |", flush=True)

@@ -1,4 +1,4 @@
-"""Advisors for LLVM's inliner, and the record of what they were asked."""
+"""Ways to answer LLVM's inliner, and the record of what they were asked."""
 
 from collections.abc import Sequence
 
@@ -7,24 +7,24 @@ import numpy as np
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Decisions
 from mlcompopt.toolchains.llvm.channel import Header
-from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Advisor, Decide, obeying
+from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Decide, Decider, obeying
 from mlcompopt.toolchains.policy import Policy
 
 NO_DECISIONS = Decisions((), np.zeros((0, 0), np.int64), np.zeros(0, np.bool_))
 
 
 class Recorder:
-    """An advisor that passes questions on to another, and keeps them with their answers."""
+    """A decider that passes questions on to another, and keeps them with their answers."""
 
-    def __init__(self, advisor: Advisor) -> None:
-        self._advisor = advisor
+    def __init__(self, decider: Decider) -> None:
+        self._decider = decider
         self._header: Header | None = None
         self._rows: list[bytes] = []
         self._actions: list[bool] = []
 
     def __call__(self, header: Header) -> Decide:
         self._header = header
-        decide, rows, actions = self._advisor(header), self._rows, self._actions
+        decide, rows, actions = self._decider(header), self._rows, self._actions
 
         def record(raw: bytes) -> bool:
             action = decide(raw)
@@ -42,10 +42,10 @@ class Recorder:
         return Decisions(features, observations, np.array(self._actions, np.bool_))
 
 
-def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> Advisor:
+def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> Decider:
     """Appends the policy's logit for each question to `logits`."""
 
-    def advisor(header: Header) -> Decide:
+    def decider(header: Header) -> Decide:
         logit = obeying(policy.bind(header.offsets), header)
         answer = exploration.bind(header.offsets)
 
@@ -56,19 +56,19 @@ def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> 
 
         return decide
 
-    return advisor
+    return decider
 
 
-def heuristic(labels_are_sound: bool) -> Advisor:
+def heuristic(labels_are_sound: bool) -> Decider:
     """Gives the answer that clang sends along under `INCLUDE_DEFAULT`."""
 
-    def advisor(header: Header) -> Decide:
+    def decider(header: Header) -> Decide:
         at = header.offsets[DEFAULT_FEATURE if labels_are_sound else "callee_basic_block_count"]
         return lambda raw: any(raw[at : at + 8])
 
-    return advisor
+    return decider
 
 
-def replaying(answers: Sequence[bool]) -> Advisor:
+def replaying(answers: Sequence[bool]) -> Decider:
     remaining = iter(answers)
     return lambda _: lambda _: next(remaining, False)

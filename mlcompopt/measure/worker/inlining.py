@@ -23,7 +23,7 @@ from mlcompopt.toolchains.functions import places_of
 from mlcompopt.toolchains.llvm.bitcode import is_c
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.estimate import linked_size
-from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Advisor, greedy
+from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Decider, greedy
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 from mlcompopt.toolchains.tuning import Kind, Tuning
@@ -83,8 +83,8 @@ class InliningCompiler:
                 flags += ["-ffunction-sections"]
         logits: list[float] = []
         with self._step(job) as step:
-            advisor = advising.exploring(network, exploration, logits)
-            decisions = self._run(step, flags, advisor, EPISODE_PASSES)
+            decider = advising.exploring(network, exploration, logits)
+            decisions = self._run(step, flags, decider, EPISODE_PASSES)
             binary = step.binary() if isinstance(step, LinkStep) else None
             if isinstance(job, Job) and job.link:
                 with _scratch() as folder:
@@ -169,18 +169,18 @@ class InliningCompiler:
     def _decide(
         self, step: Step, flags: Sequence[str], network: Policy | None, surveyed: bool
     ) -> Decisions:
-        advisor, cautious = (greedy(network.bind), network.cautious) if network else (None, False)
-        return self._run(step, flags, advisor, SURVEY_PASSES * surveyed, cautious)
+        decider, cautious = (greedy(network.bind), network.cautious) if network else (None, False)
+        return self._run(step, flags, decider, SURVEY_PASSES * surveyed, cautious)
 
     def _run(
         self,
         step: Step,
         flags: Sequence[str],
-        advisor: Advisor | None,
+        decider: Decider | None,
         passes: str = "",
         cautious: bool = False,
     ) -> Decisions:
-        recorder = advising.Recorder(advisor) if advisor else None
+        recorder = advising.Recorder(decider) if decider else None
         step.run(flags, recorder, passes, cautious)
         return recorder.decisions(self._toolchain.features) if recorder else advising.NO_DECISIONS
 

@@ -18,8 +18,9 @@ from mlcompopt.measure.worker.interface import Job, Link
 from mlcompopt.pool import CancellationManager
 from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm import costs, remarks, traits
+from mlcompopt.toolchains.llvm.channel import advised_compile
 from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.llvm.inliner import Advisor, advised_compile
+from mlcompopt.toolchains.llvm.inliner import Decider, Inliner
 from mlcompopt.toolchains.llvm.lld import OUTPUT, lay_out, link_program, program_linker
 from mlcompopt.toolchains.process import Process, ToolError, run_tool
 
@@ -48,7 +49,7 @@ class Step(abc.ABC):
     def run(
         self,
         flags: Sequence[str],
-        advisor: Advisor | None = None,
+        decider: Decider | None = None,
         passes: str = "",
         cautious: bool = False,
     ) -> None:
@@ -56,18 +57,18 @@ class Step(abc.ABC):
 
         `passes` is a regular expression for those whose remarks to keep.
         """
-        if advisor or traits.matter_to(flags):
+        if decider or traits.matter_to(flags):
             limits = traits.stack_limits(isinstance(self, LinkStep)) if cautious else []
             self.withheld = traits.overriding(flags, found := self._traits())
-            flags, advised = traits.restricted(flags, found, bool(advisor), limits)
-            advisor = advisor if advised else None
+            flags, advised = traits.restricted(flags, found, bool(decider), limits)
+            decider = decider if advised else None
         flags, table = costs.separated(flags)
         if table:
             (self.folder / _COSTS).write_bytes(table)
-        self._run([*flags, *costs.reading(_COSTS, table)], advisor, passes)
+        self._run([*flags, *costs.reading(_COSTS, table)], decider, passes)
 
     @abc.abstractmethod
-    def _run(self, flags: Sequence[str], advisor: Advisor | None, passes: str) -> None: ...
+    def _run(self, flags: Sequence[str], decider: Decider | None, passes: str) -> None: ...
 
     @abc.abstractmethod
     def _traits(self) -> traits.Traits: ...
@@ -84,10 +85,10 @@ class Step(abc.ABC):
         ordered = sorted(paths, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
         return [content for path in ordered if (content := path.read_bytes())]
 
-    def _execute(self, argv: Sequence[str], advisor: Advisor | None) -> bytes:
-        if advisor is None:
+    def _execute(self, argv: Sequence[str], decider: Decider | None) -> bytes:
+        if decider is None:
             return run_tool(argv, self.folder, self._spawn)
-        return advised_compile(argv, advisor, self.folder, self._spawn)
+        return advised_compile(argv, Inliner(decider), self.folder, self._spawn)
 
 
 class CompileStep(Step):
@@ -100,7 +101,7 @@ class CompileStep(Step):
         is_shared = traits.is_for_shared_library(["-cc1"] * command.is_cc1 + [*command.arguments])
         return traits.traits_of([self._job.bitcode.path.read_bytes()], is_shared)
 
-    def _run(self, flags: Sequence[str], advisor: Advisor | None, passes: str) -> None:
+    def _run(self, flags: Sequence[str], decider: Decider | None, passes: str) -> None:
         job, folder = self._job, self.folder
         is_cc1 = job.command.is_cc1
         index = Path(job.thinlto_index.path) if job.thinlto_index else None
@@ -111,7 +112,7 @@ class CompileStep(Step):
         if flags:  # A policy's answers can be too many for a command line.
             (folder / ".flags").write_bytes(response_file_bytes(flags))
             argv.append("@.flags")
-        self._execute(argv, advisor)
+        self._execute(argv, decider)
         if not (folder / OBJECT).exists():
             raise ToolError("The compiler wrote no object. Check the module's command.")
 
@@ -136,7 +137,7 @@ class LinkStep(Step):
         is_shared = traits.is_for_shared_library(self._recipe.arguments)
         return traits.traits_of(traits.modules_in(self.folder.rglob("*")), is_shared)
 
-    def _run(self, flags: Sequence[str], advisor: Advisor | None, passes: str) -> None:
+    def _run(self, flags: Sequence[str], decider: Decider | None, passes: str) -> None:
         last = [*flags]
         if self._recipe.kind.has_lto:
             last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1"]
@@ -145,7 +146,7 @@ class LinkStep(Step):
             self._recipe,
             program_linker(self._toolchain, self._recipe.kind),
             self.folder,
-            lambda argv: self._execute(argv, advisor),
+            lambda argv: self._execute(argv, decider),
             self._first,
             last,
         )

@@ -10,11 +10,11 @@ import json
 import math
 import os
 import select
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
-from mlcompopt.toolchains.process import Process, ToolError
+from mlcompopt.toolchains.process import Process, Spawner, ToolError, run_tool, spawn
 
 
 class Header(NamedTuple):
@@ -25,8 +25,16 @@ class Header(NamedTuple):
     size: int
 
 
-Responder = Callable[[Header], Callable[[bytes], bytes]]
-"""Called once for each module. What it returns turns an observation's raw tensors into a reply."""
+class Advisor(Protocol):
+    """One of LLVM's advisors, together with whatever answers its questions."""
+
+    def flags(self, base: Path) -> list[str]:
+        """The options, for the driver, `-cc1` or lld, that put it on the channel at `base`."""
+        ...
+
+    def responder(self, header: Header) -> Callable[[bytes], bytes]:
+        """Called for each module. What it returns turns an observation into a legal reply."""
+        ...
 
 
 class Channel:
@@ -48,7 +56,7 @@ class Channel:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def serve(self, process: Process, responder: Responder) -> None:
+    def serve(self, process: Process, advisor: Advisor) -> None:
         """Answers questions until `process` has ended."""
         poller = select.poll()
         poller.register(self._questions, select.POLLIN)
@@ -80,8 +88,17 @@ class Channel:
                     start = end + 1
                 elif not pending.startswith(b'{"context"'):
                     header = _parse_header(pending[:start])
-                    size, reply = header.size, responder(header)
+                    size, reply = header.size, advisor.responder(header)
                 pending = pending[start:]
+
+
+def advised_compile(
+    argv: Sequence[str], advisor: Advisor, folder: Path, spawner: Spawner = spawn
+) -> bytes:
+    """Like `run_tool`, for a clang or lld command whose questions `advisor` answers."""
+    with Channel(folder) as channel:
+        argv = [*argv, *advisor.flags(channel.base)]
+        return run_tool(argv, folder, spawner, lambda tool: channel.serve(tool, advisor))
 
 
 def _open_fifo(path: str, stack: contextlib.ExitStack) -> int:

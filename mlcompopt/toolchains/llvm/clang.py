@@ -11,13 +11,8 @@ from dataclasses import dataclass
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.toolchains.builtin import file_of, target_of
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
-from mlcompopt.toolchains.llvm.channel import Header
-from mlcompopt.toolchains.llvm.inliner import (
-    DEFAULT_FEATURE,
-    INCLUDE_DEFAULT,
-    Decide,
-    advised_compile,
-)
+from mlcompopt.toolchains.llvm.channel import Header, advised_compile
+from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Inliner
 from mlcompopt.toolchains.llvm.scratch import watched_scratch
 from mlcompopt.toolchains.llvm.versions import adapted, major_in
 from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
@@ -124,7 +119,7 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Cla
             title = banner.decode(errors="replace").partition("\n")[0]
             if (major := major_in(title)) and major < _FIRST_WITH_CHANNEL:
                 raise ToolError(f"it is clang {major}, which is too old.")
-            advised_compile(argv, advisor, folder, spawner)
+            advised_compile(argv, Inliner(advisor), folder, spawner)
             if not seen:
                 raise ToolError("its inliner asked for no advice")
         except (ToolError, MachineError) as error:

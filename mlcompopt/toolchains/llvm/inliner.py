@@ -1,12 +1,12 @@
 """LLVM's inliner on the channel: the options that put it there, and the form of its replies."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from mlcompopt.toolchains.llvm import costs
-from mlcompopt.toolchains.llvm.channel import Channel, Header, Responder
-from mlcompopt.toolchains.process import Spawner, run_tool, spawn
+from mlcompopt.toolchains.llvm.channel import Header
 
 DEFAULT_FEATURE = "inlining_default"
 INCLUDE_DEFAULT = ("-mllvm", "-inliner-interactive-include-default")
@@ -17,26 +17,35 @@ _CERTAIN = 30.0
 
 Decide = Callable[[bytes], bool]
 """Given an observation's raw tensors, says whether to inline."""
-Advisor = Callable[[Header], Decide]
+Decider = Callable[[Header], Decide]
 """Called once for each module that clang compiles, before its first question."""
 
 
-def channel_flags(base: Path) -> list[str]:
-    """The options, for the driver, `-cc1` or lld, that put the inliner on the channel at `base`."""
-    return [
-        *("-mllvm", "-enable-ml-inliner=release"),
-        *("-mllvm", f"-inliner-interactive-channel-base={base}"),
-    ]
+class Inliner(NamedTuple):
+    """An `Advisor`."""
+
+    decider: Decider
+
+    @staticmethod
+    def flags(base: Path) -> list[str]:
+        return [
+            *("-mllvm", "-enable-ml-inliner=release"),
+            *("-mllvm", f"-inliner-interactive-channel-base={base}"),
+        ]
+
+    def responder(self, header: Header) -> Callable[[bytes], bytes]:
+        decide = self.decider(header)
+        return lambda raw: REPLIES[decide(raw)]
 
 
-def greedy(bind: Callable[[dict[str, int]], Callable[[bytes], float]]) -> Advisor:
+def greedy(bind: Callable[[dict[str, int]], Callable[[bytes], float]]) -> Decider:
     """Inlines where the logit is above zero. `bind` is a policy's, or its equivalent."""
 
-    def advisor(header: Header) -> Decide:
+    def decider(header: Header) -> Decide:
         logit = obeying(bind(header.offsets), header)
         return lambda raw: logit(raw) > 0
 
-    return advisor
+    return decider
 
 
 def obeying(logit: Callable[[bytes], float], header: Header) -> Callable[[bytes], float]:
@@ -50,20 +59,3 @@ def obeying(logit: Callable[[bytes], float], header: Header) -> Callable[[bytes]
         return logit(raw) if answer is None else _CERTAIN if answer else -_CERTAIN
 
     return overruled
-
-
-def replying(advisor: Advisor) -> Responder:
-    def responder(header: Header) -> Callable[[bytes], bytes]:
-        decide = advisor(header)
-        return lambda raw: REPLIES[decide(raw)]
-
-    return responder
-
-
-def advised_compile(
-    argv: Sequence[str], advisor: Advisor, folder: Path, spawner: Spawner = spawn
-) -> bytes:
-    """Like `run_tool`, for a clang or lld command, with `advisor` as its inliner."""
-    with Channel(folder) as channel:
-        argv = [*argv, *channel_flags(channel.base)]
-        return run_tool(argv, folder, spawner, lambda tool: channel.serve(tool, replying(advisor)))
