@@ -203,7 +203,7 @@ class WatchedEvaluator:
     ) -> Build:
         """`own` has the surveys of single sources."""
         size, usage = footprint(binary, self._build.layout, relaxation)
-        survey, weights = weighed(binary, survey, self._build.callees)
+        survey, weights = weighed(binary, survey, self._build.callees, self._setting.has_lto)
         keys = {
             self._build.name_of(step.sources[0]): self._reach.key(self._reach.part(policy, number))
             for number, step in self._first.items()

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from mlcompopt.measure.worker.survey import Survey
@@ -21,7 +21,9 @@ class Weighed(NamedTuple):
     weights: Mapping[str, Weight]
 
 
-def weighed(binary: bytes, survey: Survey, callees: Mapping[str, Mapping[str, Callee]]) -> Weighed:
+def weighed(
+    binary: bytes, survey: Survey, callees: Mapping[str, Mapping[str, Callee]], has_lto: bool
+) -> Weighed:
     """`survey` is what the tools told. `callees` has a GCC build's functions, by source."""
     places = places_of(binary)
     if not survey.functions:  # The steps kept no objects, so the binary has to do.
@@ -30,7 +32,7 @@ def weighed(binary: bytes, survey: Survey, callees: Mapping[str, Mapping[str, Ca
         survey = dataclasses.replace(survey, functions=functions)
     if callees:
         survey, places = _by_source_name(survey, places)
-        survey = _with_calls(survey, {n: c for own in callees.values() for n, c in own.items()})
+        survey = _with_calls(survey, callees.values(), has_lto)
     return Weighed(survey, weigh([survey.functions], places))
 
 
@@ -48,12 +50,13 @@ def _by_source_name(survey: Survey, places: Places) -> tuple[Survey, Places]:
     return dataclasses.replace(survey, functions=functions), merged
 
 
-def _with_calls(survey: Survey, callees: Mapping[str, Callee]) -> Survey:
+def _with_calls(survey: Survey, sources: Collection[Mapping[str, Callee]], has_lto: bool) -> Survey:
     """GCC's inlining is inferred: a callee of the sources that the binary lacks was inlined."""
     present = survey.functions.keys()
     inlined, refused = {}, set()
-    for caller, function in callees.items():
-        for name in function.calls.keys() & callees.keys():
+    callees = {name: each for source in sources for name, each in source.items()}
+    for caller, source in ((name, each) for each in sources for name in each):
+        for name in source[caller].calls.keys() & (callees if has_lto else source).keys():
             if name in present:
                 refused.add((caller, name))
             if name not in present or callees[name].size <= _SMALL:

@@ -23,6 +23,11 @@ __attribute__((weak)) int hook(void) { return 4; }
 __attribute__((noinline)) int apart(void) { return 1; }
 __attribute__((section(".ramfunc"))) int in_ram(void) { return 2; }
 inline int c99(void) { return 3; }
+int sum(int n, ...) {
+  __builtin_va_list v; __builtin_va_start(v, n); return __builtin_va_arg(v, int); }
+static int deep(int n) { return n ? deep(n - 1) * deep(n / 2) : sum(n, 1); }
+int jumps(int n) { static void *to[] = {&&a, &&b};
+  goto *to[n]; a: return deep(hook()); b: return 2; }
 static inline int helper(void) { return 5; }
 int all(void) { return hook() + apart() + in_ram() + c99() + helper(); }
 """
@@ -57,7 +62,7 @@ def test_the_catalogue_leaves_the_language_the_abi_and_the_users_flags_alone(tmp
     assert set(macros[0].splitlines()) == set(macros[1].splitlines())
 
 
-def test_a_function_whose_source_has_a_say_takes_no_answer(tmp_path, monkeypatch):
+def test_a_function_that_gcc_or_its_source_rules_out_takes_no_answer(tmp_path, monkeypatch):
     folder = kit.hosted(tmp_path / "p")
     with (folder / "one.c").open("a") as file:
         file.write(OWN)

@@ -1,5 +1,6 @@
 """The functions of a source before any inlining, and which of them can be given an answer."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +17,21 @@ _APART = (
     *("-fno-lto", "-fno-inline", "-fno-partial-inlining", "-fno-ipa-sra", "-fno-ipa-cp"),
     *("-fno-ipa-icf", "-ffunction-sections", "-g0", "-w"),
 )
+_PROBING = (
+    *(
+        "-S",
+        "-O0",
+        "-g0",
+        "-flto",
+        "-fno-fat-lto-objects",
+        "-fdisable-tree-einline",
+        "-iquote",
+        ".",
+    ),
+    *("-w", "-fmax-errors=0", "-Wno-fatal-errors", "-ftrack-macro-expansion=0"),
+    *("-fno-diagnostics-show-caret", "-fdiagnostics-color=never"),
+)
+_NODE = re.compile(r"^(\w+)/\d+ .*\n(?:  .*\n)*?  Calls:(.*)", re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _CLONE = re.compile(r"\.(constprop|isra|part|cold|lto_priv|localalias)\b.*")
 
@@ -57,30 +73,31 @@ def survey_callees(
         names &= {each.name for each in Elf(content).symbols() if not each.info >> 4}
     is_c = source.endswith(".c") and request.is_all_c() and not re.search(r'["\\\n]', source)
     names = set(filter(_IDENTIFIER.fullmatch, names)) if is_c else set()
-    names -= _refusing(base, source, sorted(names), folder, run) if names else set()
+    names = _answerable(base, source, names, folder, run)
     return {
         name: Callee(each.length, dict(each.references), name in names)
         for name, each in functions.items()
     }
 
 
-def _refusing(
-    base: list[str], source: str, names: list[str], folder: Path, run: Callable[[list[str]], object]
+def _answerable(
+    base: list[str], source: str, names: set[str], folder: Path, run: Callable[[list[str]], object]
 ) -> set[str]:
-    """Tries an answer for each, and reads from the errors' lines which don't take one."""
-    text = flags.with_answers(source, dict.fromkeys(names, False))
-    (file := folder / "answers.c").write_text(text, errors="surrogateescape")
-    quiet = [
-        "-fsyntax-only",
-        "-w",
-        "-fmax-errors=0",
-        "-Wno-fatal-errors",
-        "-ftrack-macro-expansion=0",
-    ]
-    try:
-        run([*base, *quiet, "-fno-diagnostics-show-caret", "-iquote", ".", str(file)])
-    except ToolError as error:
-        lines = {int(number) for number in re.findall(r"answers\.c:(\d+):", error.output)}
-        first = text.count("\n") - len(names) + 1
-        return {name for line, name in enumerate(names, first) if line in lines} or set(names)
-    return set()
+    """Asks to inline each, and leaves out those that GCC objects to. It stops before it inlines."""
+    file, graph = folder / "answers.c", folder / "graph"
+    argv = [*base, *_PROBING, f"-fdump-ipa-cgraph={graph}", str(file), "-o", os.devnull]
+    while names:
+        text = flags.with_answers(source, dict.fromkeys(names, True))
+        file.write_text(text, errors="surrogateescape")
+        try:
+            run(argv)
+        except ToolError as error:
+            lines = {int(number) for number in re.findall(r"answers\.c:(\d+):", error.output)}
+            first = text.count("\n") - len(names) + 1
+            refused = {name for line, name in enumerate(sorted(names), first) if line in lines}
+            refused |= names.intersection(re.findall(r"error: .*?(\w+)\W+can never", error.output))
+            names = names - refused if refused else set()
+        else:
+            nodes = _NODE.findall(graph.read_text(errors="replace"))
+            return names - {name for name, calls in nodes if f" {name}/" in calls}
+    return names
