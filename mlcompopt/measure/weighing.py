@@ -13,7 +13,9 @@ from mlcompopt.toolchains.gcc.callees import Callee, source_name
 
 _SMALL = 32
 """A function of so few bytes has likely been inlined somewhere, even if it is in the binary."""
-_CALL_BYTES = 8
+_CALL_COST = 35
+"""Costs are in LLVM's units, by which the search passes over trivial callees. Keeping one of those
+apart never pays, and can keep alive code that doesn't link."""
 
 
 class Weighed(NamedTuple):
@@ -60,7 +62,7 @@ def _with_calls(survey: Survey, sources: Collection[Mapping[str, Callee]], has_l
             if name in present:
                 refused.add((caller, name))
             if name not in present or callees[name].size <= _SMALL:
-                inlined[caller, name] = max(callees[name].size - _CALL_BYTES, 0)
+                inlined[caller, name] = callees[name].size * 3 // 2 - _CALL_COST
     entered: set[str] = set()
 
     @functools.cache

@@ -127,7 +127,17 @@ class WatchedBuild(msgspec.Struct, dict=True):
 
     def name_of(self, source: str) -> str:
         """How a policy names a source: by an end of its path that is the same in any checkout."""
-        return os.path.relpath(source, os.path.commonpath([source, self.commands.directory]))
+        return self._names[source]
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        """Below the build's folder, or else below the folder that holds all the other sources."""
+        every, here = {*self.sources, *self.other_sources}, self.commands.directory
+        long = {each: os.path.relpath(each, os.path.commonpath([each, here])) for each in every}
+        outside = [each for each in every if not each.startswith(os.path.join(here, ""))]
+        shared = os.path.commonpath([*map(os.path.dirname, outside)] or [here])
+        short = long | {each: os.path.relpath(each, shared) for each in outside}
+        return short if len(set(short.values())) == len(short) else long
 
     def save(self, folder: Path) -> None:
         records.save(self, folder / FILE_NAME, FORMAT_VERSION)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,7 +97,7 @@ class _Runner:
         def execute(more: list[str]) -> None:
             said = sandbox.run(step, [*argv, *more])
             if gcc_flags.DROPPED.encode() in said:
-                raise ToolError("GCC can't follow the policy's answers.")
+                raise ToolError("GCC can't follow the policy's answers.", os.fsdecode(said))
 
         if step.links:
             needed = sandbox.link(step, execute, self.relaxation or self._job.relaxation)
