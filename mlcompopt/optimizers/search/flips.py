@@ -151,6 +151,11 @@ class FlipLever(Lever):
         for number, flip in enumerate(flips):
             for name in strays.intersection(_near(flip, graphs)):
                 claims[name].append(number)
+        # GCC limits how much a function may grow, so one callee's coming in can push another out.
+        for name in strays & (before.weights.keys() ^ after.weights.keys()):
+            hosts = graphs[name in before.weights].hosts(name)
+            if owners := [n for n, flip in enumerate(flips) if not flip.reach.isdisjoint(hosts)]:
+                claims[name] = owners
         for name, claimants in sorted(claims.items()):
             for number in claimants:
                 gains[number] += saved[name] / len(claimants)
