@@ -24,7 +24,7 @@ from mlcompopt.deploy.instructions import instructions
 from mlcompopt.measure.limits import Limits
 from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.scoring import mismatch
+from mlcompopt.measure.suitability import mismatch
 from mlcompopt.run import evaluation
 from mlcompopt.run.reporting import Progress, print_report, write_scores
 from mlcompopt.toolchains import builtin

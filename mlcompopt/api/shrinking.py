@@ -14,8 +14,8 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.corpus.command import optimization_level
 from mlcompopt.measure.exemptions import Exemptions
 from mlcompopt.measure.limits import NO_LIMITS, Limits
-from mlcompopt.measure.scoring import mismatch, own_build
 from mlcompopt.measure.store import digest
+from mlcompopt.measure.suitability import mismatch, own_build
 from mlcompopt.measure.switches import Switch, try_switches
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.worker.checking import Check

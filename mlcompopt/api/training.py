@@ -11,7 +11,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.overlap import without_overlap
-from mlcompopt.measure.scoring import mismatch
+from mlcompopt.measure.suitability import mismatch
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
 from mlcompopt.optimizers.gradient.links import kind_of
 from mlcompopt.optimizers.gradient.optimizer import PolicyGradient

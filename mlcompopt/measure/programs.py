@@ -31,9 +31,6 @@ from mlcompopt.toolchains.policy_file import StoredTuning
 
 T = TypeVar("T")
 
-_SLOWEST_STEP = 10
-"""How many times its first CPU time a step may take. Some options hang LLVM."""
-
 
 class ProgramEvaluator:
     def __init__(self, corpus: Corpus, toolchain: Clang, scratch: Path) -> None:
@@ -41,10 +38,9 @@ class ProgramEvaluator:
         self.corpus, self._program, self._toolchain = corpus, corpus.program, toolchain
         self._scratch = Scratch(scratch)
         self._jobs = {module.name: steps.read_job(module) for module in corpus.modules}
-        self._objects = weakref.WeakValueDictionary[tuple[str, str], Object]()
+        self._steps = steps.StepCache[str, Object]()
         self._builds = weakref.WeakValueDictionary[str, Build]()
         self._traced: Mapping[str, Object] = {}
-        self._cpu_limits: dict[str | None, int] = {}
         self._checker = steps.Checker(corpus.name, self._program.name)
         self._layout: Layout | None = None
         paths = {module.name: module.bitcode for module in corpus.modules}
@@ -93,11 +89,11 @@ class ProgramEvaluator:
         recipe = dataclasses.replace(
             link.recipe, kind=kind, arguments=arguments + variant.link_flags
         )
-        limit = None if trial.variant else self._cpu_limits.get(None)
+        limit = None if trial.variant else self._steps.cpu_limits.get(None)
         link = dataclasses.replace(link, recipe=recipe, cpu_limit=limit)
         file = self._scratch.policy(policy)
         (call,) = yield [Work(task(Compiler.link_program, link, file, None, True))]
-        if (linked := self._outcome(call, None, result)) is None:
+        if (linked := self._steps.outcome(call, None, result)) is None:
             result.failures.append(Problem.of(self.corpus.name, None, call.exception()))
             return None
         native = [] if kind.has_lto else [each.survey for each in objects.values()]
@@ -125,29 +121,23 @@ class ProgramEvaluator:
         result: Measurement,
     ) -> Plan[dict[str, Object]]:
         def keep(name: str, call: Call[Any]) -> Object | Problem:
-            if (compiled := self._outcome(call, name, result)) is None:
+            if (compiled := self._steps.outcome(call, name, result)) is None:
                 return Problem.of(self.corpus.name, name, call.exception() or Exception())
             stored = self._scratch.store(compiled.object_file)
-            made = Object(stored, compiled.size, keys[name], compiled.survey)
-            return self._objects.setdefault((name, made.key), made)
+            return Object(stored, compiled.size, keys[name], compiled.survey)
 
         def work(name: str) -> Work:
             job, cost = jobs[name]
             command = Command(job.command.arguments + variant.compile_flags, job.command.is_cc1)
-            limit = None if variant.kind else self._cpu_limits.get(name)
+            limit = None if variant.kind else self._steps.cpu_limits.get(name)
             job = dataclasses.replace(
                 job, command=command, kind=variant.kind or job.kind, cpu_limit=limit
             )
             start = task(Compiler.survey, job, self._scratch.policy(policy))
-            return Work(start, functools.partial(keep, name), cost, (id(self), name, keys[name]))
+            return Work(start, functools.partial(keep, name), cost)
 
         keys = self._keys(policy, variant, jobs)
-        found = {name: self._objects.get((name, key)) for name, key in keys.items()}
-        missing = [name for name, each in found.items() if each is None]
-        made = yield [work(name) for name in missing]
-        result.failures += [each for each in made if isinstance(each, Problem)][:1]
-        found.update(zip(missing, made, strict=True))
-        return {name: each for name, each in found.items() if isinstance(each, Object)}
+        return (yield from self._steps.compile(keys, work, result))
 
     def _keys(
         self, policy: Policy, variant: Variant, jobs: Mapping[str, tuple[Job, int]]
@@ -169,14 +159,6 @@ class ProgramEvaluator:
             for name in self._holders(symbol):
                 found[name][symbol] = value
         return found
-
-    def _outcome(self, call: Call[Any], step: str | None, result: Measurement) -> Any:
-        """The result of a module's compile or of the link, or None if that failed."""
-        result.cpu_seconds += call.timing.cpu_seconds
-        if call.exception():
-            return None
-        self._cpu_limits.setdefault(step, int(_SLOWEST_STEP * (call.timing.cpu_seconds + 1)))
-        return call.result()
 
     def _trace(self, trial: Trial, jobs: Mapping[str, tuple[Job, int]]) -> Plan[Measurement]:
         link = Link.of(self._program)

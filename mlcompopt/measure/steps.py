@@ -1,6 +1,10 @@
-"""What evaluators share: reading a module's job, tracing the inliner, and running the check."""
+"""What evaluators share: rerunning only what changed, tracing the inliner, and the check."""
 
+import dataclasses
 import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.corpus import Module
@@ -13,10 +17,51 @@ from mlcompopt.measure.worker.interface import Link
 from mlcompopt.pool import Call, CallTimeoutError, Worker
 from mlcompopt.toolchains import faults
 
+K = TypeVar("K")
+V = TypeVar("V")
+
+_SLOWEST_STEP = 10
+"""How many times its first CPU time a step may take. Some options hang a compiler."""
 SLOWEST_CHECK = 10
 """How many times as long as on the user's own build a check may take, with a second to spare."""
 _SLOWEST_LATE_CHECK = 2
 """The same once the run's time is up."""
+
+
+class StepCache(Generic[K, V]):
+    """A program's compiles, whose results are kept for as long as something holds them.
+
+    The link goes by the name None. No step may take much longer than it did the first time.
+    """
+
+    def __init__(self) -> None:
+        self.cpu_limits: dict[K | None, int] = {}
+        self._made = weakref.WeakValueDictionary[tuple[K, str], V]()
+
+    def compile(
+        self,
+        keys: Mapping[K, str],
+        work_of: Callable[[K], Work],
+        result: Measurement,
+    ) -> Plan[dict[K, V]]:
+        """Runs those whose key is new. A work's `keep` gives what it made, or a `Problem`."""
+        found = {name: self._made.get((name, key)) for name, key in keys.items()}
+        missing = [name for name, each in found.items() if each is None]
+        made = yield [dataclasses.replace(work_of(n), key=(id(self), n, keys[n])) for n in missing]
+        for name, each in zip(missing, made, strict=True):
+            if not isinstance(each, Problem):
+                found[name] = self._made.setdefault((name, keys[name]), each)
+            elif not result.failures:
+                result.failures.append(each)
+        return {name: each for name, each in found.items() if each is not None}
+
+    def outcome(self, call: Call[Any], name: K | None, result: Measurement) -> Any:
+        """The result of a step's call, or None if that failed."""
+        result.cpu_seconds += call.timing.cpu_seconds
+        if call.exception():
+            return None
+        self.cpu_limits.setdefault(name, int(_SLOWEST_STEP * (call.timing.cpu_seconds + 1)))
+        return call.result()
 
 
 class Checker:

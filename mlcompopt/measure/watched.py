@@ -18,13 +18,13 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.corpus.watching.steps import CONTENTS, Product, Step
 from mlcompopt.measure import real_build
 from mlcompopt.measure.reaching import Reach
-from mlcompopt.measure.steps import Checker
+from mlcompopt.measure.steps import Checker, StepCache
 from mlcompopt.measure.store import Scratch, digest
 from mlcompopt.measure.trial import NO_SURVEY, Build, Measurement, Object, Problem, Trial
 from mlcompopt.measure.weighing import weighed
 from mlcompopt.measure.work import Plan, Work, task
 from mlcompopt.measure.worker import Compiler
-from mlcompopt.measure.worker.replaying import Replay, Replayed, Setting
+from mlcompopt.measure.worker.replaying import Replay, Setting
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import Call, SharedFile
 from mlcompopt.toolchains import faults
@@ -33,9 +33,6 @@ from mlcompopt.toolchains.memory import footprint
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import ToolError
 from mlcompopt.toolchains.protocols import Toolchain
-
-_SLOWEST_STEP = 10
-"""How many times its first CPU time a step may take."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +54,9 @@ class WatchedEvaluator:
         self._setting = Setting(build.places, build.commands.environment, *about)
         self._first = {n: step for n, step in enumerate(build.steps) if step.is_independent}
         self._rest = {n: step for n, step in enumerate(build.steps) if n not in self._first}
-        self._compiled = weakref.WeakValueDictionary[tuple[int, str], _Compiled]()
+        self._steps = StepCache[int, _Compiled]()
         self._builds = weakref.WeakValueDictionary[str, Build]()
         self._held = weakref.WeakKeyDictionary[Build, Mapping[int, _Compiled]]()
-        self._cpu_limits: dict[int | None, int] = {}
         self._relaxation = build.relaxation
         self._tree = threading.Lock()
 
@@ -99,7 +95,7 @@ class WatchedEvaluator:
         while True:
             start = task(Compiler.replay, dataclasses.replace(job, relaxation=relaxation))
             (call,) = yield [Work(start)]
-            if (linked := self._outcome(call, None, result)) is None:
+            if (linked := self._steps.outcome(call, None, result)) is None:
                 result.failures.append(Problem.of(self.corpus.name, None, call.exception()))
                 return None
             image, binary = (linked.outputs.get(each) or self._own(each) for each in wanted)
@@ -122,28 +118,22 @@ class WatchedEvaluator:
 
     def _compile(self, policy: Policy, result: Measurement) -> Plan[dict[int, _Compiled]]:
         def keep(number: int, call: Call[Any]) -> _Compiled | Problem:
-            if (done := self._outcome(call, number, result)) is None:
+            if (done := self._steps.outcome(call, number, result)) is None:
                 name = self._build.name_of(self._first[number].sources[0])
                 return Problem.of(self.corpus.name, name, call.exception() or Exception())
             files = {product: self._scratch.store(each) for product, each in done.outputs.items()}
             self._reach.learn(number, done.survey)
-            return self._compiled.setdefault((number, keys[number]), _Compiled(files, done.survey))
+            return _Compiled(files, done.survey)
 
         def work(number: int) -> Work:
             step = self._first[number]
             outputs = [(number, path) for path in step.outputs]
             job = self._job(number, {number: step}, {number: parts[number]}, {}, outputs)
-            key, cost = (id(self), number, keys[number]), step.cost
-            return Work(task(Compiler.replay, job), functools.partial(keep, number), cost, key)
+            return Work(task(Compiler.replay, job), functools.partial(keep, number), step.cost)
 
         parts = {number: self._reach.part(policy, number) for number in self._first}
         keys = {number: self._reach.key(part) for number, part in parts.items()}
-        found = {number: self._compiled.get((number, key)) for number, key in keys.items()}
-        missing = [number for number, each in found.items() if each is None]
-        made = yield [work(number) for number in missing]
-        result.failures += [each for each in made if isinstance(each, Problem)][:1]
-        found.update(zip(missing, made, strict=True))
-        return {number: each for number, each in found.items() if isinstance(each, _Compiled)}
+        return (yield from self._steps.compile(keys, work, result))
 
     def _job(
         self,
@@ -161,16 +151,8 @@ class WatchedEvaluator:
             {each: SharedFile(self.corpus.path / CONTENTS / each) for each in digests},
             changed,
             frozenset(wanted),
-            cpu_limit=self._cpu_limits.get(name),
+            cpu_limit=self._steps.cpu_limits.get(name),
         )
-
-    def _outcome(self, call: Call[Any], name: int | None, result: Measurement) -> Replayed | None:
-        result.cpu_seconds += call.timing.cpu_seconds
-        if call.exception():
-            return None
-        self._cpu_limits.setdefault(name, int(_SLOWEST_STEP * (call.timing.cpu_seconds + 1)))
-        replayed: Replayed = call.result()
-        return replayed
 
     def _own(self, product: Product) -> bytes:
         name = self._build.steps[product[0]].outputs[product[1]]

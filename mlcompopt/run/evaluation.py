@@ -9,7 +9,8 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.scoring import Scorer, mismatch
+from mlcompopt.measure.scoring import Scorer
+from mlcompopt.measure.suitability import mismatch
 from mlcompopt.measure.work import Executor, OnProgress
 from mlcompopt.pool import WorkerPool
 from mlcompopt.run.lending import Scheduler

@@ -5,7 +5,7 @@ from importlib import resources
 from pathlib import Path
 
 from mlcompopt.base.files import write_atomically
-from mlcompopt.run.reporting import findings
+from mlcompopt.run.reporting import findings, tables
 from mlcompopt.run.reporting.record import RunRecord
 
 
@@ -28,6 +28,7 @@ def write_report(root_dir: Path) -> Path:
         run=run,
         name=root_dir.absolute().name,
         findings=findings,
+        tables=tables,
         learnt=run.facts.explanation,
         validation_curve=charts.validation_curve(run) if run.reports else None,
         training_curve=charts.training_curve(rounds) if rounds else None,

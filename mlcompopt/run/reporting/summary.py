@@ -10,7 +10,7 @@ from pathlib import Path
 from mlcompopt.corpus.watching.steps import Commands
 from mlcompopt.measure.report import ProgramReport, Report
 from mlcompopt.measure.switches import Switch
-from mlcompopt.run.reporting import findings
+from mlcompopt.run.reporting import findings, tables
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.policy import Policy
 
@@ -28,7 +28,7 @@ def print_summary(root_dir: Path, last_word: str = "") -> None:
             _print_functions(program)
         print()
         print_report(run.best, findings.title(run.best))
-    for title, table in findings.search_tables(run):
+    for title, table in tables.search_tables(run):
         print()
         print_table(title, table, "<>><")
     if run.test:
@@ -55,7 +55,7 @@ def print_next_step(root_dir: Path) -> None:
 
 def print_switches(switches: Sequence[Switch]) -> None:
     print()
-    print_table(*findings.switch_table(switches), "<>><")
+    print_table(*tables.switch_table(switches), "<>><")
     print(flush=True)
 
 
@@ -100,7 +100,7 @@ def print_report(report: Report, title: str) -> None:
     if findings.is_real(report):
         table = [["program", "build", "bytes", "saved"], *([*r[:2], *r[4:]] for r in table[1:])]
     print_table(title, table, "<<>>>>")
-    for each in findings.region_tables(report):
+    for each in tables.region_tables(report):
         print_table(*each, "<>><")
     _say(findings.remarks(report))
 
