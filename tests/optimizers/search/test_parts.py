@@ -46,13 +46,13 @@ def test_answers_are_sorted_with_a_line_each():
 
 @pytest.mark.parametrize("bad", range(6))
 def test_bisection_finds_the_change_that_breaks_the_check(bad):
-    sound = {("option", "-gone"): "-gone"}
+    sound = {("option", "-gone"): "-gone", ("option", "-kept"): "-kept"}
     changes = {("option", "-gone"): None} | {("answer", str(n)): True for n in range(5)}
     key = list(changes)[bad]
 
     def passes(choices, works=lambda choices: choices.get(key) == sound.get(key)):
         yield from ()
-        return works(choices)
+        return not choices or works(choices)  # The user's own build passes.
 
     broken = changed(sound, changes)
     assert drive(culprit(sound, broken, passes), None) == (key, changes[key])
