@@ -6,7 +6,14 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from tests import programs, projects, support
 
-_SLOW = ("optimizers/gradient/test_train.py", "pool/cluster/", "optimizers/", "deploy/", "test_")
+_SLOW = (
+    "optimizers/gradient/test_train.py",
+    "pool/cluster/",
+    "optimizers/",
+    "watching/",
+    "deploy/",
+    "test_",
+)
 _QUICK = (
     *("base/", "cli/test_flags.py", "measure/test_objective.py", "measure/test_work.py"),
     *(f"optimizers/gradient/test_{name}.py" for name in ("credit", "made_up", "probes")),

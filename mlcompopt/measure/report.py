@@ -125,7 +125,7 @@ class ProgramReport:
 
 @dataclass(frozen=True)
 class Report:
-    """One policy against plain clang. The fields are described in docs/validation.md."""
+    """One policy against the baseline. The fields are described in docs/validation.md."""
 
     step: int
     corpora: Annotated[Mapping[str, Sizes], msgspec.Meta(min_length=1)]

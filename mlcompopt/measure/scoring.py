@@ -166,10 +166,10 @@ class Scorer:
         left_out = [problem for problem in problems if problem.module]
         if left_out and not estimates:
             raise UserError(
-                f"No held-out module compiles with plain clang. {left_out[0].subject}: "
+                f"No held-out module compiles without a policy. {left_out[0].subject}: "
                 f"{left_out[0].error}\n`mlcompopt check` says what is wrong with a corpus."
             )
-        _warn(left_out, "fails with plain clang, and is left out of the score")
+        _warn(left_out, "fails without a policy, and is left out of the score")
         unlinked = [problem for problem in problems if not problem.module]
         _warn(unlinked, "fails, so object sizes stand in for its linked sizes")
         self._baselines, self._left_out = baselines, left_out

@@ -66,7 +66,7 @@ class Scratch:
 
 
 class BaselineCache:
-    """What plain clang and the linker gave. Whatever can't be read back is made again."""
+    """What the heuristic and the linker gave. Whatever can't be read back is made again."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,5 +1,6 @@
 """`shrink` on a watched build, from the command line to the user's own build under the result."""
 
+import functools
 import json
 import os
 import re
@@ -96,7 +97,9 @@ def test_ctrl_c_in_a_build_under_the_policy_leaves_the_tree_without_it(tmp_path)
         )
     argv = [*MLCOMPOPT, "shrink", "--root_dir=run", "--program=app.bin", *BUILD]
     argv.append("--gin_bindings=Search.rounds=3")
-    with subprocess.Popen(argv, cwd=folder, start_new_session=True) as process:
+    # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(argv, cwd=folder, start_new_session=True, preexec_fn=heeding) as process:
         wait_until(lambda: (folder / "ready").exists() or process.poll() is not None)
         os.killpg(process.pid, signal.SIGINT)
     assert process.returncode == 128 + signal.SIGINT

@@ -89,7 +89,7 @@ class Decisions:
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """An object file, its size, and the decisions behind it (none under plain clang)."""
+    """An object file, its size, and the decisions behind it (none without a network)."""
 
     size: int
     """0 for bitcode."""

@@ -204,7 +204,7 @@ def remarks(report: Report) -> list[str]:
         said.append(f"Failed under the policy, and counted at the default's size: {names}.")
     if report.left_out:
         names = _named(report.left_out_modules, report.left_out)
-        said.append(f"Left out, as plain clang fails there: {names}.")
+        said.append(f"Left out, since they fail without a policy too: {names}.")
     if report.overlapping:
         said.append(f"Modules left out for being in the training data: {report.overlapping:,}.")
     if report.unlinked:

@@ -92,6 +92,7 @@ def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, 
 
 def test_a_check_that_hangs_is_killed_with_its_children(built, clang22, tmp_path, monkeypatch):
     monkeypatch.setattr("mlcompopt.measure.steps.SLOWEST_CHECK", 1)
+    monkeypatch.setattr("mlcompopt.optimizers.search.optimizer._OUTAGE_SECONDS", 0)
     project, pids = built("full"), tmp_path / "pids"
     check = script(
         tmp_path,
