@@ -17,7 +17,12 @@ _SLOW = (
 _QUICK = (
     *("base/", "cli/test_flags.py", "measure/test_objective.py", "measure/test_work.py"),
     *(f"optimizers/gradient/test_{name}.py" for name in ("credit", "made_up", "probes")),
-    *("optimizers/search/test_made_up.py", "run/lending/test_planner.py", "run/test_history.py"),
+    *(
+        "optimizers/search/test_made_up.py",
+        "optimizers/evolution/test_made_up.py",
+        "run/lending/test_planner.py",
+        "run/test_history.py",
+    ),
     *("run/test_runner.py", "run/reporting/test_summary.py", "pool/test_topology.py"),
     *(f"toolchains/test_{name}.py" for name in ("policy", "elf", "bitcode")),
     *(f"corpus/test_{name}.py" for name in ("command", "database", "reader")),

@@ -121,3 +121,20 @@ def random_policy(features, seed=0):
         weights[0, :] = 0.0
     layers[1][0][0, 0], layers[2][0][0, 0], layers[2][1][0] = 1.0, -1.0, 24.0
     return Policy(tuple(features), tuple(layers), "any clang")
+
+
+def crowded(count=6):
+    """C whose functions keep more values alive across calls than there are registers."""
+    text = "void note(long);\n"
+    for number in range(count):
+        rng, names = random.Random(number), [f"v{n}" for n in range(12)]
+        start = "".join(f"long {name} = x * {rng.randint(3, 999)};" for name in names)
+        body = "".join(
+            "if ({} & 4) {{ {} += {} ^ i; note({}); }} else {} -= {};".format(*rng.sample(names, 6))
+            for _ in range(8)
+        )
+        loop = f"for (long i = 0; i < x; ++i) {{ {body} }}"
+        text += (
+            f"{_KEPT} long crowd{number}(long x) {{ {start} {loop} return {'^'.join(names)}; }}\n"
+        )
+    return text

@@ -19,6 +19,7 @@ import pytest
 
 from mlcompopt.base import config
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.policy import Policy
 from tests.cli.test_flags import defaults_of
 from tests.optimizers.gradient.runs import latest, lines, train, train_arguments
@@ -139,11 +140,20 @@ def test_the_releases_bindings_still_parse(release, commit, max_advantage):
         gin.clear_config()
 
 
-def test_the_first_release_refuses_a_newer_policy(release, tmp_path):
-    network_policy("plain").save(tmp_path)
+@pytest.mark.parametrize(
+    ("commit", "choices"),
+    [
+        (FIRST, {}),
+        (SECOND, {"priority": {"": (0.0,) * 7}}),
+        (SECOND, {"function_options": {"main": ("cold",)}}),
+        (SECOND, {"extra": ExtraFlags(link=("-Wl,-O2",))}),
+    ],
+)
+def test_a_release_refuses_a_newer_policy(release, tmp_path, commit, choices):
+    network_policy("plain", **choices).save(tmp_path)
     launcher = "from mlcompopt.deploy.launcher import main; exit(main())"
     argv = [sys.executable, "-c", launcher, "wheel", "-c", "unit.c"]
-    done = run_in(release(FIRST), *argv, check=False, MLCOMPOPT_POLICY=str(tmp_path))
+    done = run_in(release(commit), *argv, check=False, MLCOMPOPT_POLICY=str(tmp_path))
     assert done.returncode == 1 and "has format version" in done.stderr
 
 
@@ -188,8 +198,9 @@ def test_a_search_resumes_on_the_corpus_that_its_release_extracted(release, buil
 
     done = mlcompopt("shrink", f"--data_path={tmp_path / 'corpus'}", *flags)
     after = json.loads((tmp_path / "search.json").read_text())
-    assert "warning" not in done.stderr and after["switches"] == before["switches"]
-    assert after["round"] > before["round"] and after["levers"].keys() == before["levers"].keys()
+    assert "warning" not in done.stderr
+    assert [row[:3] for row in after["switches"]] == before["switches"]
+    assert after["round"] > before["round"] and after["levers"].keys() >= before["levers"].keys()
     assert lines(tmp_path / "training.jsonl")[: len(rounds)] == rounds
     new_best = [line for line in lines(tmp_path / "validation.jsonl") if line["best"]][-1]
     assert (

@@ -47,6 +47,7 @@ def evaluate(
     workload_command: str | None = None,
     max_slowdown: float | None = None,
     max_stack_growth: int | None = None,
+    objective: str = "size",
     clang_path: str | None = None,
     workers: Workers = DEFAULT_WORKERS,
     gin: Sequence[str] = (),
@@ -61,7 +62,7 @@ def evaluate(
     """
     output = None if output_path is None else _output(as_path(output_path))
     configure(gin_files, gin)
-    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth)
+    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
     corpora = open_corpora(data_path, watched=True)
     build = (corpora[0].kind, corpora[0].triple) if corpora else ()
     policy, toolchain = (
@@ -142,7 +143,9 @@ def _excesses(report: Report, max_size: int | None, strict: bool) -> Iterator[st
             yield f"{name} has {size:,} bytes, which is {size - max_size:,} over --max_size."
         overflow = report.programs[name].overflow if strict and name in report.programs else {}
         yield from (f"{name} is {n:,} bytes too large for {part}." for part, n in overflow.items())
-        if strict and sizes.linked_reduction < 0:
+        if strict and report.for_speed and report.gain < 0:
+            yield f"{name} executes more instructions than with no policy. Build without it."
+        if strict and not report.for_speed and sizes.linked_reduction < 0:
             yield (
                 f"{name} is {size - sizes.default_linked_size:,} bytes larger than with no policy. "
                 "Run `mlcompopt shrink` again, or build without it."

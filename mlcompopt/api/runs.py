@@ -20,6 +20,7 @@ from mlcompopt.api.resources import (
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.builds import clang_for, toolchain_for
 from mlcompopt.corpus.demo import demo_corpora
+from mlcompopt.measure.ladder import check_names
 from mlcompopt.measure.limits import Limits
 from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
@@ -27,7 +28,7 @@ from mlcompopt.measure.worker.checking import Check
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import Progress, print_next_step, print_summary, write_report
 from mlcompopt.run.reporting.record import RunRecord
-from mlcompopt.run.reporting.summary import print_build_lines, print_switches
+from mlcompopt.run.reporting.summary import print_build_lines, print_ladder
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
 
@@ -46,6 +47,8 @@ def shrink(
     workload_command: str | None = None,
     max_slowdown: float | None = None,
     max_stack_growth: int | None = None,
+    objective: str = "size",
+    rungs: Sequence[str] = (),
     time_budget: float = 600,
     exempt_functions: Sequence[str] = (),
     exempt_files: Sequence[str] = (),
@@ -77,7 +80,8 @@ def shrink(
     configure(gin_files, gin)
     folder = RunFolder(as_path(root_dir).absolute())
     check = None if check_command is None else Check.parse(check_command)
-    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth)
+    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
+    check_names(rungs)
     if policy_path:
         Policy.load(as_path(policy_path))  # A wrong path is refused before the extraction.
     if names_build:
@@ -116,6 +120,7 @@ def shrink(
         else None,
         started=started,
         limits=limits,
+        rungs=rungs,
     )
     if data_path:
         _log.info("Compiler: %s", toolchain)
@@ -125,10 +130,10 @@ def shrink(
     with _on_interrupt(advice), contextlib.ExitStack() as tree:
         if corpus.watched and corpus.watched.obstacle:
             tree.enter_context(restoring(corpus.watched))
-        advise = (lambda _: None) if quiet else print_switches
+        advise = (lambda _: None) if quiet else lambda rows: print_ladder(rows, bool(check))
         shrinking.shrink(request, workers.pool_maker(toolchain), advise)
         best, confirmation = RunRecord.read(folder.root).best, ""
-        if corpus.watched and best and best.linked_reduction > 0:
+        if corpus.watched and best and best.gain > 0:
             if reason := confirming.obstacle_to_confirming(corpus):
                 _log.warning("Your own build can't confirm the result. %s", reason)
             else:
@@ -147,6 +152,10 @@ def train(
     *,
     validation_data_path: Places = (),
     test_data_path: Places = (),
+    advisor: str = "inliner",
+    optimizer: str | None = None,
+    policy_path: Place | None = None,
+    objective: str = "size",
     workload_command: str | None = None,
     max_slowdown: float | None = None,
     max_stack_growth: int | None = None,
@@ -161,7 +170,7 @@ def train(
     """Trains, and returns the report of `root_dir/best_policy` if anything scored it."""
     started, root = time.monotonic(), as_path(root_dir)
     configure(gin_files, gin)
-    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth)
+    limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
     data, held_out, test = map(open_corpora, (data_path, validation_data_path, test_data_path))
     if not data:
         raise UserError("There is no corpus to train on. Give at least one.")
@@ -177,6 +186,11 @@ def train(
         cpus,
         started=started,
         limits=limits,
+        advisor=advisor,
+        optimizer=optimizer,
+        start=Policy.load(as_path(policy_path), data[0].kind, data[0].triple)
+        if policy_path
+        else None,
     )
     _log.info("Compiler: %s", toolchain)
     with _on_interrupt("Run the same command again to resume."):

@@ -3,25 +3,29 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.limits import NO_LIMITS, Limits
+from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import without_overlap
 from mlcompopt.measure.suitability import mismatch
+from mlcompopt.optimizers.evolution.genomes import genome_of
+from mlcompopt.optimizers.evolution.optimizer import Evolution, EvolutionState, EvolutionStrategies
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
 from mlcompopt.optimizers.gradient.links import kind_of
 from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
-from mlcompopt.optimizers.protocol import Budget
+from mlcompopt.optimizers.protocol import Budget, Optimizer
 from mlcompopt.pool import CpuPlan
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.loop import optimize
 from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning
 
 _log = logging.getLogger(__name__)
@@ -45,7 +49,29 @@ class Run:
     started: float | None = None
     """The `time.monotonic()` from which the budget counts, by default that of calling `train`."""
     limits: Limits = NO_LIMITS
-    """Validation keeps to them. Training itself knows only sizes."""
+    """Validation keeps to them. Training itself knows only the metric that is to fall."""
+    advisor: str = "inliner"
+    optimizer: str | None = None
+    """By default `gradient` where that can do the job, and else `evolution`."""
+    start: Policy | None = None
+    """Evolution keeps all of it but the advisor's weights, and starts from those."""
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in (None, "gradient", "evolution"):
+            raise UserError(f"--optimizer is {self.optimizer!r}. Give gradient or evolution.")
+        if self.optimizer == "gradient" and not self._suits_gradient:
+            raise UserError(
+                "--optimizer=gradient trains only the inliner, for size, and from its own start. "
+                "Give --optimizer=evolution."
+            )
+
+    @property
+    def evolves(self) -> bool:
+        return self.optimizer == "evolution" or not self._suits_gradient
+
+    @property
+    def _suits_gradient(self) -> bool:
+        return self.advisor == "inliner" and not self.limits.for_speed and self.start is None
 
 
 def train(run: Run, make_pool: PoolMaker) -> None:
@@ -62,20 +88,18 @@ def train(run: Run, make_pool: PoolMaker) -> None:
     with RunFolder(run.root_dir).claim() as folder:
         if folder.search.exists():
             raise UserError(f"{folder.root} holds a run of `shrink`. Train in another --root_dir.")
-        checkpoint = Checkpoint.load(folder.root)
-        folder.forget_rounds_after(checkpoint.manifest.step if checkpoint else -1)
-        earlier = checkpoint.manifest.elapsed_seconds if checkpoint else 0.0
-        budget = Budget(run.time_budget, started, earlier)
-        settings = run.warm_start, run.collection, run.learning
-        trainer = PolicyGradient(run.corpora, run.toolchain, budget, run.seed, settings)
-        if checkpoint:
-            trainer.restore(checkpoint)
+        if (folder.checkpoint if run.evolves else folder.evolution).exists():
+            raise UserError(
+                f"{folder.root} holds a run of another --optimizer. Train in another --root_dir."
+            )
+        trainer, budget = (_evolution if run.evolves else _gradient)(run, folder, started)
         with RunFrame(folder, make_pool, run.toolchain, run.cpus, seen, budget) as frame:
             if run.validation_corpora:
                 frame.validate(scored, objective, trained_on=run.corpora)
             elif scored:
                 frame.validate(scored, objective, fitted=True)
-            if (workers := len(frame.pool.workers)) > 2 * run.collection.modules_per_round:
+            workers = len(frame.pool.workers)
+            if not run.evolves and workers > 2 * run.collection.modules_per_round:
                 _log.warning(
                     "A round is too small to keep %d workers busy. Add "
                     "--gin_bindings=Collection.modules_per_round=%d",
@@ -84,3 +108,37 @@ def train(run: Run, make_pool: PoolMaker) -> None:
                 )
             optimize(frame, trainer, "Training")
             frame.finish(run.test_corpora)
+
+
+def _gradient(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
+    checkpoint = Checkpoint.load(folder.root)
+    folder.forget_rounds_after(checkpoint.manifest.step if checkpoint else -1)
+    earlier = checkpoint.manifest.elapsed_seconds if checkpoint else 0.0
+    budget = Budget(run.time_budget, started, earlier)
+    settings = run.warm_start, run.collection, run.learning
+    trainer = PolicyGradient(run.corpora, run.toolchain, budget, run.seed, settings)
+    if checkpoint:
+        trainer.restore(checkpoint)
+    return trainer, budget
+
+
+def _evolution(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
+    kind, first = kind_of(run.corpora), run.corpora[0]
+    base = run.toolchain.empty_policy(kind)
+    if run.start:
+        if sentence := mismatch(run.start.tuning, first):
+            raise UserError(f"{sentence} Give --policy_path one for this build.")
+        base = replace(run.toolchain.adapt(run.start)[0], compiler=base.compiler, step=0)
+        base = replace(base, tuning=base.tuning._replace(build=base.tuning.build or kind))
+    genome = genome_of(run.advisor, base, run.toolchain.builtin(kind, first.triple))
+    if run.limits.for_speed and not all(corpus.program for corpus in run.corpora):
+        raise UserError("--objective=speed trains on a real program. Extract it with --program.")
+    objective = run.limits.objective(run.corpora) if run.limits.for_speed else Objective()
+    state = EvolutionState.load(folder.root)
+    budget = Budget(run.time_budget, started, state.elapsed_seconds if state else 0.0)
+    about = run.corpora, objective, configured(Evolution), budget, run.seed
+    trainer = EvolutionStrategies(run.advisor, genome, base, *about)
+    if state:
+        trainer.restore(state)
+    folder.forget_rounds_after(state.step if state else -1)
+    return trainer, budget

@@ -37,6 +37,8 @@ def define_clang_path(default: str | None = None) -> None:
 
 
 def define_limit_flags() -> None:
+    text = "What is to fall: the bytes, or the instructions that --workload_command executes."
+    flags.DEFINE_enum("objective", "size", ["size", "speed"], text)
     text = "A typical run of {program}, under which its executed instructions are counted."
     flags.DEFINE_string("workload_command", None, text)
     text = "The fraction by which that count may exceed your own build's: 0.01 allows 1%."

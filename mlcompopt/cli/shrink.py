@@ -18,6 +18,11 @@ def define_flags() -> None:
     flags.DEFINE_string(
         "check_command", None, "A test that each best must pass; {program} stands for its binary."
     )
+    flags.DEFINE_list(
+        "rungs",
+        [],
+        "Rungs of the ladder to start from, such as lto,unwind-tables. A run lists them.",
+    )
     flags.DEFINE_multi_string(
         "exempt_functions", [], "A pattern for functions whose code must stay as it is. Repeatable."
     )
@@ -26,7 +31,7 @@ def define_flags() -> None:
         "experimental", False, "Also try options that LLVM leaves off. Needs --check_command."
     )
     flags.DEFINE_bool(
-        "network", True, "With --nonetwork, the result is flags alone, and builds need no Python."
+        "network", True, "With --nonetwork the result has no advisor, so builds need no Python."
     )
     flags.DEFINE_string("policy_path", None, "A policy to start from.")
     seed = (

@@ -1,4 +1,4 @@
-"""Trains an inlining policy on one or more corpora.
+"""Trains LLVM's inliner or its register allocator on one or more corpora.
 
 With --validation_data_path, snapshots are scored on CPUs that training leaves idle, and
 ROOT_DIR/best_policy is the best of them. Without it, a corpus that is a program is scored itself.
@@ -20,6 +20,10 @@ def define_flags() -> None:
     flags.DEFINE_multi_string(
         "test_data_path", [], "A held-out corpus that is scored once, at the end. Repeatable."
     )
+    flags.DEFINE_enum("advisor", "inliner", ["inliner", "eviction", "priority"], "What to train.")
+    text = "How. Default: gradient for the inliner's size, and else evolution."
+    flags.DEFINE_enum("optimizer", None, ["gradient", "evolution"], text)
+    flags.DEFINE_string("policy_path", None, "A policy that the trained advisor is added to.")
     options.define_run_flags(time_budget=600)
     options.define_limit_flags()
     options.define_clang_path()

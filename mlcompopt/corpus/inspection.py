@@ -113,7 +113,7 @@ class Inspector:
         start = self._toolchain.clang if command.is_cc1 else self._toolchain.driver
         argv = [*start, *command.argv(module.bitcode, module.thinlto_index, folder / "module.o")]
         advised_compile(
-            argv, Inliner(lambda _: refuse), folder, CancellationManager.current().popen
+            argv, [Inliner(lambda _: refuse)], folder, CancellationManager.current().popen
         )
         return next(asked)
 

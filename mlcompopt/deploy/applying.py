@@ -23,8 +23,10 @@ _TYPE_TESTS = (b"llvm.type.test", b"llvm.public.type.test", b"llvm.type.checked.
 class Applied(NamedTuple):
     flags: list[str]
     wrap: Wrap | None = None
-    """If the network is to decide, how to spell the channel's flags."""
+    """If an advisor is to decide, how to spell the channels' flags."""
     has_costs: bool = False
+    inlines: bool = False
+    """Whether the network is among those."""
 
 
 def apply(
@@ -60,8 +62,10 @@ def apply(
         else:
             flags = tuning.compile_flags(kind, source)
             decides = tuning.decides_in_compile(kind, source)
-        decides &= bool(network.layers) and not (network.skips_c and request.is_all_c())
-        applied = _for_step(argv, flags, decides, network, for_compiler, scanning.of_compile)
+        inlines = decides and bool(network.layers) and not (network.skips_c and request.is_all_c())
+        applied = _for_step(argv, flags, inlines, network, for_compiler, scanning.of_compile)
+        if decides and tuning.allocates:
+            applied = applied._replace(wrap=for_compiler)
     if request.links and tuning.has_lto:
         if tuning.pipeline and (
             request.needs_own_passes or any(map(_tests_types, request.objects))
@@ -70,7 +74,8 @@ def apply(
         elif scanning.links_with_lld(argv):
             flags = tuning.link_flags(kind, decides := bool(network.layers))
             link = _for_step(argv, flags, decides, network, for_linker, scanning.of_link)
-            applied = link._replace(flags=applied.flags + link.flags)
+            wrap = for_linker if tuning.allocates else link.wrap
+            applied = link._replace(flags=applied.flags + link.flags, wrap=wrap)
         else:
             say("The policy decides in lld, so it steps aside in this link. Add -fuse-ld=lld.")
     return applied
@@ -94,7 +99,7 @@ def _for_step(
     flags, table = costs.separated(flags)
     if table:
         flags += costs.reading(in_memory(table), table)
-    return Applied(wrap(argv, flags), wrap if advised else None, bool(table))
+    return Applied(wrap(argv, flags), wrap if advised else None, bool(table), advised)
 
 
 def in_memory(content: bytes) -> str:

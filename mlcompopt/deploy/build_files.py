@@ -19,13 +19,13 @@ from mlcompopt.toolchains.tuning import Kind, Tuning
 
 CMAKE_FILE = "mlcompopt.cmake"
 FILE_FLAGS = "files"
-ANSWERS, COSTS = "answers.flags", "answers.csv"
+ANSWERS, COSTS, CXX = "answers.flags", "answers.csv", "cxx.flags"
 _DRIVER = ("clang",)
 _PIECE = 8000
 
 
 def has_flags(tuning: Tuning) -> bool:
-    return tuning != Tuning(tuning.build)
+    return tuning._replace(eviction={}, priority={}) != Tuning(tuning.build)
 
 
 def write_flags(policy: Policy, folder: Path, home: Path, also: Sequence[str] = ()) -> None:
@@ -33,9 +33,20 @@ def write_flags(policy: Policy, folder: Path, home: Path, also: Sequence[str] = 
 
     The files name each other by `home`, where they will be. `also` is for the deciding step.
     """
-    tuning = policy.tuning
+    tuning, extra = policy.tuning, policy.tuning.extra
     if tuning.gcc:
-        return gcc.write_flags(tuning, folder, home)
+        gcc.write_flags(tuning, folder, home)
+    else:
+        _write_for_clang(tuning, folder, home, also)
+    for path in folder.rglob("*.flags") if extra else ():
+        added = [*extra.compile, *(extra.link if path == folder / "link.flags" else ())]
+        if path != folder / ANSWERS:
+            path.write_bytes(response_file_bytes(added) + path.read_bytes())
+    if extra.cxx:
+        (folder / CXX).write_bytes(response_file_bytes(extra.cxx))
+
+
+def _write_for_clang(tuning: Tuning, folder: Path, home: Path, also: Sequence[str]) -> None:
     answers, table = _answers(tuning)
     answers += [*costs.reading(str(home / COSTS), table), *also]
     if table:
@@ -59,20 +70,23 @@ def write_flags(policy: Policy, folder: Path, home: Path, also: Sequence[str] = 
 def write_cmake(policy: Policy, folder: Path) -> None:
     """Only a build's own commands show what CMake made of its settings, so a launcher applies it.
 
-    That is `mlcompopt-cc` for a network, and otherwise a shell script that the file holds.
+    That is `mlcompopt-cc` for an advisor, or for flags that a command must lose or that go by
+    its language. Otherwise it is a shell script that the file holds.
     """
     tuning = policy.tuning
     kind = tuning.build or Kind.NO_LTO
     files = {"policy.json": policy.to_bytes()}
-    if tuning.gcc:
+    needs_launcher = policy.is_hosted or bool(tuning.extra.without or tuning.extra.cxx)
+    if tuning.gcc and not needs_launcher:
         files = gcc.cmake_files(tuning)
-    elif not policy.layers:
+    elif not needs_launcher:
         answers, table = _answers(tuning)
         link = _link_options(tuning)
         script = _render(
             "apply.sh.jinja",
             words=shlex.join,
             kind=kind,
+            extra=tuning.extra,
             common=_compile_options(tuning, ""),
             files=[
                 (source, tuning.exempts(source), _compile_options(tuning, source))
@@ -91,7 +105,8 @@ def write_cmake(policy: Policy, folder: Path) -> None:
         kind=kind,
         majors=majors_in(policy.compiler),
         gcc=tuning.gcc and {"target": tuning.gcc.target, "version": policy.compiler},
-        has_network=bool(policy.layers),
+        needs_launcher=needs_launcher,
+        adds_lto=tuning.kind_in(Kind.NO_LTO).has_lto,
         digest=hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16],
         files={name: _pieces(os.fsdecode(content)) for name, content in files.items()},
     )
@@ -107,6 +122,8 @@ def cmake_lines(folder: Path) -> str:
 def flag_lines(tuning: Tuning, folder: Path) -> str:
     compiles, links = (shlex.quote(f"@{folder / name}.flags") for name in ("compile", "link"))
     lines = [f"  CFLAGS += {compiles}", f"  CXXFLAGS += {compiles}", f"  LDFLAGS += {links}"]
+    if tuning.extra.cxx:
+        lines[1] += f" {shlex.quote(f'@{folder / CXX}')}"
     if not tuning.gcc and (special := _special(tuning)):
         own = f"@{folder / FILE_FLAGS}/SOURCE.flags"
         lines.append(f"  # {len(special)} of the sources take {own} in place of compile.flags.")
@@ -121,19 +138,20 @@ def _special(tuning: Tuning) -> list[str]:
 
 
 def _answers(tuning: Tuning) -> tuple[list[str], bytes]:
-    """The flags for answers and levels, and the costs that go with them."""
+    """The flags for single functions, and the table that goes with them."""
     kind = tuning.build or Kind.NO_LTO
     alone = Tuning(tuning.build, answers=tuning.answers, levels=tuning.levels)
+    alone = alone._replace(function_options=tuning.function_options)
     return costs.separated(alone.link_flags(kind) + alone.compile_flags(kind))
 
 
 def _compile_options(tuning: Tuning, source: str) -> list[str]:
-    rest = tuning._replace(answers={}, levels={})
+    rest = tuning.for_symbols(())
     return for_compiler(_DRIVER, rest.compile_flags(tuning.build or Kind.NO_LTO, source))
 
 
 def _link_options(tuning: Tuning) -> list[str]:
-    return tuning._replace(answers={}, levels={}).link_flags(tuning.build or Kind.NO_LTO)
+    return tuning.for_symbols(()).link_flags(tuning.build or Kind.NO_LTO)
 
 
 def _text(words: list[str]) -> bytes:

@@ -9,8 +9,9 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
 from mlcompopt.deploy import gcc
-from mlcompopt.deploy.build_files import ANSWERS, COSTS, FILE_FLAGS, write_cmake, write_flags
+from mlcompopt.deploy.build_files import ANSWERS, COSTS, CXX, FILE_FLAGS, write_cmake, write_flags
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.tuning import ANY_FUNCTION
 
 __all__ = ["FORMATS", "export"]
 
@@ -27,13 +28,8 @@ def export(policy: Policy, form: str, folder: Path) -> None:
             f"The policy reads {odd[0]!r}, which is no name of an LLVM feature. "
             "Copy the policy again from the training run."
         )
-    if policy.layers and form == "flags":
-        raise UserError(
-            "The policy has a network, which flags can't hold. Use --format=cmake or plugin, or "
-            "make one without: mlcompopt shrink --nonetwork."
-        )
-    if not policy.layers and form not in ("cmake", "flags"):
-        raise UserError("The policy has no network to export. Use --format=cmake or flags.")
+    if reason := _obstacle(policy, form):
+        raise UserError(reason)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
         # Made elsewhere first: a failure leaves nothing, and TensorFlow never sees an odd path.
@@ -47,6 +43,30 @@ def export(policy: Policy, form: str, folder: Path) -> None:
             else:
                 write_atomically(target, path.read_bytes())
                 shutil.copymode(path, target)
+
+
+def _obstacle(policy: Policy, form: str) -> str | None:
+    """Why this form wouldn't build what was measured."""
+    tuning = policy.tuning
+    if policy.layers and form == "flags":
+        return (
+            "The policy has a network, which flags can't hold. Use --format=cmake or plugin, or "
+            "make one without: mlcompopt shrink --nonetwork."
+        )
+    has_own = {*tuning.eviction, *tuning.priority} - {ANY_FUNCTION}
+    if tuning.allocates and form != "cmake" and (has_own or form in ("flags", "plugin")):
+        return (
+            f"The policy advises the register allocator, which --format={form} can't hold. Use "
+            "--format=cmake or `mlcompopt run`, or make one without: mlcompopt shrink --nonetwork."
+        )
+    if tuning.extra.without and form in ("flags", "plugin"):
+        return (
+            f"The policy leaves out {tuning.extra.without[0]}, and a file can only add flags. Take "
+            "that out of your build and shrink it again, or use --format=cmake or `mlcompopt run`."
+        )
+    if not policy.is_hosted and form not in ("cmake", "flags"):
+        return "The policy has no network to export. Use --format=cmake or flags."
+    return None
 
 
 def _write(policy: Policy, form: str, scratch: Path, home: Path) -> None:
@@ -67,7 +87,12 @@ def _write(policy: Policy, form: str, scratch: Path, home: Path) -> None:
 def _leftovers(form: str, folder: Path, scratch: Path) -> Iterator[Path]:
     """What an earlier export left that would pass for part of this one."""
     if form in ("flags", "plugin"):
-        yield from (folder / ANSWERS, folder / COSTS, *folder.glob(f"{FILE_FLAGS}/**/*.flags"))
+        yield from (
+            folder / ANSWERS,
+            folder / COSTS,
+            folder / CXX,
+            *folder.glob(f"{FILE_FLAGS}/**/*.flags"),
+        )
         yield from folder.glob(gcc.SCRIPTS)
     if form == "plugin":
         old, new = (each / "InlinerSizeModel.h" for each in (folder, scratch))

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import response_file_bytes
 from mlcompopt.deploy.applying import in_memory
+from mlcompopt.deploy.quiet import hide_noise
 from mlcompopt.toolchains.gcc import driver, flags
 from mlcompopt.toolchains.invocation import Request, Tool, tool_of
 from mlcompopt.toolchains.tuning import Tuning
@@ -34,7 +35,9 @@ def command_under(
     if warning:
         say(f"warning: {warning}")
     sources = [*map(os.path.realpath, request.sources)]
-    return flags.applied(tuning, argv, sources, lambda text: in_memory(os.fsencode(text)))
+    argv = tuning.extra.added_to(argv, sources, request.links, is_linker=False)
+    argv = flags.applied(tuning, argv, sources, lambda text: in_memory(os.fsencode(text)))
+    return hide_noise(argv, flags.NOISE) if tuning.function_options else argv
 
 
 def write_flags(tuning: Tuning, folder: Path, home: Path) -> None:
@@ -55,8 +58,12 @@ def cmake_files(tuning: Tuning) -> dict[str, bytes]:
     script = flags.wrapper_script(tuning)
     compiles = shlex.join(flags.compile_flags(tuning))
     compiles += ' -wrapper "/bin/sh,${0%/*}/sources.sh"' * bool(script)
+    links = [*flags.link_flags(tuning), *tuning.extra.link]
     launcher = (
-        f'#!/bin/sh\nfor word; do [ "$word" = -c ] && exec "$@" {compiles}; done\n'
-        f'exec "$@" {shlex.join(flags.link_flags(tuning))}\n'
+        f'#!/bin/sh\nset -- "$@" {shlex.join(tuning.extra.compile)}\nis_link=yes\n'
+        'for word; do [ "$word" = -c ] && is_link=; done\n'
+        f'if [ "$is_link" ]; then set -- "$@" {shlex.join(links)}\n'
+        f'else set -- "$@" {compiles}; fi\n'
+        + (f"{flags.QUIETLY}\n" if tuning.function_options else 'exec "$@"\n')
     )
     return {"mlcompopt-apply": os.fsencode(launcher), "sources.sh": os.fsencode(script)}

@@ -1,4 +1,4 @@
-"""One compile or link with its inliner on the channel, as if the build had started clang itself.
+"""One compile or link with advisors on their channels, as if the build had started clang itself.
 
 Clang keeps the launcher's process group, terminal, descriptors and environment. It spins for ever
 if it outlives the channel, so three things see to its end: the launcher passes signals on, the
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mlcompopt.deploy.command_line import with_flags
-from mlcompopt.toolchains.llvm.channel import Advisor, Channel
+from mlcompopt.toolchains.llvm.channel import Advisor, Channels
 from mlcompopt.toolchains.process import Process
 
 _PASSED_ON = (
@@ -28,7 +28,9 @@ _GIVE_UP_SECONDS = 10.0
 
 
 def run_advised(
-    argv: Sequence[str], advisor: Advisor, wrap: Callable[[Sequence[str], list[str]], list[str]]
+    argv: Sequence[str],
+    advisors: Sequence[Advisor],
+    wrap: Callable[[Sequence[str], list[str]], list[str]],
 ) -> int:
     """Runs clang, and returns its exit status or minus its signal. Takes over signal handling.
 
@@ -46,15 +48,15 @@ def run_advised(
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     folder = _make_folder()
-    with Channel(folder) as channel, _guardian(folder) as lifeline:
+    with Channels(folder, advisors) as channels, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
-            with_flags(argv, wrap(argv, advisor.flags(channel.base))),
+            with_flags(argv, wrap(argv, channels.flags)),
             close_fds=False,
             preexec_fn=prepare,
         )
         _pass_signals_to(clang)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        channel.serve(clang, advisor)
+        channels.serve(clang)
         status = clang.wait()
         if status == 0:
             with contextlib.suppress(BrokenPipeError):

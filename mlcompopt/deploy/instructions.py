@@ -9,6 +9,18 @@ from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Kind
 
+_ALLOCATORS = {
+    "eviction": (
+        "For eviction, configure LLVM with:\n  -DLLVM_RAEVICT_MODEL_PATH={}",
+        "For eviction:\n  -mllvm -regalloc-enable-advisor=development -mllvm -regalloc-model={}",
+    ),
+    "priority": (
+        "The model for priority is {}. LLVM's CMake has no setting that embeds one.",
+        "For priority:\n  -mllvm -regalloc-enable-priority-advisor=development "
+        "-mllvm -regalloc-priority-model={}",
+    ),
+}
+
 
 def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Iterator[str]:
     path = shlex.quote(str(folder))
@@ -32,7 +44,12 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
             yield f"For the one that fits your build best, name it: {names}"
     else:
         yield f"Exported the policy of round {policy.step}{trained}."
-    yield advice[form]
+    if policy.layers or form not in ("saved_model", "tflite"):
+        yield advice[form]
+    for name in _ALLOCATORS if form in ("saved_model", "tflite") else ():
+        if getattr(tuning, name):
+            model = shlex.quote(str(folder / name))
+            yield _ALLOCATORS[name][form == "tflite"].format(model)
     if form == "plugin" and tuning.has_lto:
         plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
         yield f"The policy decides in the link, so that is where it goes:\n  {plugin}"
@@ -42,4 +59,4 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
         if policy.skips_c:
             yield "The policy is not for C, and LLVM can't tell: turn it on for C++ files only."
         if has_flags(tuning) or tuning.has_lto:
-            yield "This holds the network alone. The launcher and the plugin apply the rest too."
+            yield "This holds the advisors alone. The launcher applies the rest too."

@@ -1,6 +1,6 @@
 """Usage: MLCOMPOPT_POLICY=DIR mlcompopt-cc [ccache] COMPILER ARGUMENTS...
 
-Runs a compile or an LTO link under the policy in DIR. Other commands run unchanged.
+Runs a compile or a link under the policy in DIR. Other commands run unchanged.
 
   DIR       the best_policy folder of a run, `builtin` for the policy that came with mlcompopt,
             or `none` for no policy
@@ -8,16 +8,21 @@ Runs a compile or an LTO link under the policy in DIR. Other commands run unchan
             `wheel` and `wheel++` are the clang that came with mlcompopt
 """
 
+import functools
 import gc
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy import command_line
 from mlcompopt.toolchains import builtin, invocation
 from mlcompopt.toolchains.llvm.wheel import with_wheel
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.tuning import Kind, Tuning
+
+if TYPE_CHECKING:
+    from mlcompopt.toolchains.policy_file import StoredNetwork
 
 __all__ = ["main"]
 
@@ -55,7 +60,10 @@ def _launch(argv: list[str]) -> int:
     if os.path.basename(argv[0]) in ("rustc", "clippy-driver"):
         raise UserError("rustc isn't supported: a policy needs clang. Unset RUSTC_WRAPPER.")
     request = invocation.read(argv)
-    is_gcc = invocation.tool_of(argv) is invocation.Tool.GCC
+    tool = invocation.tool_of(argv)
+    is_gcc = tool is invocation.Tool.GCC
+    if tool and not is_gcc and (request.sources or request.links) and setting:
+        argv, request = _with_extra_flags(setting, argv, request, tool is invocation.Tool.LINKER)
     if not (request.sources or (setting and (request.links if is_gcc else _is_lto_link(request)))):
         return _become(argv)
     if request.links and not request.sources and not is_gcc:
@@ -77,32 +85,35 @@ def _launch(argv: list[str]) -> int:
     if program == "ccache":
         caches.put_ccache_first(argv[0], file)
         return _become([argv[0], *with_wheel(argv[1:])])
-    from pathlib import Path
-
     from mlcompopt.base.words import response_file_bytes
     from mlcompopt.deploy.applying import apply, clang_of, in_memory
-    from mlcompopt.toolchains.policy_file import read_policy
 
-    network, tuning = read_policy(Path(file))
+    network, tuning = _read(file)
     if tuning.gcc or is_gcc:
         from mlcompopt.deploy.gcc import command_under
 
         return _become(command_under(network.compiler, tuning, argv, request, _say))
-    flags, wrap, has_costs = apply(network, tuning, argv, request, _say)
+    flags, wrap, has_costs, inlines = apply(network, tuning, argv, request, _say)
     if flags:  # Answers can be too many for a command line.
         argv = command_line.with_flags(argv, [f"@{in_memory(response_file_bytes(flags))}"])
     if has_costs:
         from mlcompopt.deploy.quiet import hide_noise
+        from mlcompopt.toolchains.llvm.costs import NOISE
 
-        argv = hide_noise(argv)
+        argv = hide_noise(argv, NOISE)
     if wrap is None:
         return _become(argv)
 
     from mlcompopt.deploy.hosting import run_advised
-    from mlcompopt.deploy.inference import bind
-    from mlcompopt.toolchains.llvm.inliner import Inliner, greedy
+    from mlcompopt.toolchains.llvm.allocator import allocators
 
-    status = run_advised(argv, Inliner(greedy(lambda offsets: bind(network, offsets))), wrap)
+    advisors = allocators(tuning)
+    if inlines:
+        from mlcompopt.deploy.inference import bind
+        from mlcompopt.toolchains.llvm.inliner import Inliner, greedy
+
+        advisors.insert(0, Inliner(greedy(lambda offsets: bind(network, offsets))))
+    status = run_advised(argv, advisors, wrap)
     if status > 0:
         from mlcompopt.toolchains.llvm.versions import OLDEST, major_of
 
@@ -117,6 +128,28 @@ def _launch(argv: list[str]) -> int:
         signal.raise_signal(-status)
         status = 128 - status
     os._exit(status)  # Nothing is buffered, and tearing the interpreter down takes milliseconds.
+
+
+@functools.cache
+def _read(file: str) -> "tuple[StoredNetwork, Tuning]":
+    from pathlib import Path
+
+    from mlcompopt.toolchains.policy_file import read_policy
+
+    return read_policy(Path(file))
+
+
+def _with_extra_flags(
+    setting: str, argv: list[str], request: invocation.Request, is_linker: bool
+) -> tuple[list[str], invocation.Request]:
+    """A command of clang or lld, as it is once its owner has climbed the policy's rungs."""
+    if builtin.is_named(setting) or "-cc1" in argv[1:3]:
+        return argv, request
+    tuning = _read(find_policy(setting))[1]
+    if tuning.gcc or not tuning.extra or (request.build and not tuning.fits(request.build)):
+        return argv, request
+    argv = tuning.extra.added_to(argv, request.sources, request.links, is_linker)
+    return argv, invocation.read(argv)
 
 
 def find_policy(setting: str) -> str:

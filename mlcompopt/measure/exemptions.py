@@ -9,9 +9,11 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.evaluators import Measure
 from mlcompopt.measure.objective import Violation
-from mlcompopt.measure.trial import Build, Object, Trial, Variant
+from mlcompopt.measure.trial import Build, Object, Trial
+from mlcompopt.toolchains.extra_flags import ExtraFlags
+from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.symbols import demangle
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.tuning import Kind, Tuning
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,9 @@ def _objects_of(
             )
         return [baseline.objects[source] for source in sources]
     modules = [module for module in corpus.modules if module.name in sources]
-    variant = Variant(Kind.NO_LTO if corpus.kind.has_lto else None)
-    (own,) = measure([Trial(corpus.path, modules=modules, linked=False, variant=variant)])
+    flags = ExtraFlags(("-fno-lto",) * corpus.kind.has_lto)
+    native = Policy((), (), tuning=Tuning(Kind.NO_LTO, extra=flags))
+    (own,) = measure([Trial(corpus.path, native, modules=modules, linked=False)])
     if own.build is None:
         raise UserError(f"{own.failures[0].subject} can't be exempt: {own.failures[0].error}")
     return own.build.objects.values()

@@ -1,15 +1,15 @@
-"""The user's limits on speed and stack, and the objective that keeps to them."""
+"""What the user wants lowered and within which limits, and the objective that stands for that."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.objective import Guard, Objective
-from mlcompopt.measure.speed import Instructions
+from mlcompopt.measure.speed import SPEED, Instructions
 from mlcompopt.measure.stack import StackDepth
 from mlcompopt.measure.worker.checking import Check
 
@@ -21,9 +21,21 @@ class Limits:
     workload: Check | None = None
     max_slowdown: float | None = None
     max_stack_growth: int | None = None
+    for_speed: bool = False
+    """Whether it is the executed instructions that are to fall, and not the bytes."""
 
     @classmethod
-    def parse(cls, workload: str | None, slowdown: float | None, stack_growth: int | None) -> Self:
+    def parse(
+        cls,
+        workload: str | None,
+        slowdown: float | None,
+        stack_growth: int | None,
+        goal: str = "size",
+    ) -> Self:
+        if goal not in ("size", SPEED):
+            raise UserError(f"--objective is {goal!r}. Give size or speed.")
+        if goal == SPEED and workload is None:
+            raise UserError("--objective=speed needs something to measure. Add --workload_command.")
         if slowdown is not None and workload is None:
             raise UserError("--max_slowdown needs something to measure. Add --workload_command.")
         if slowdown is not None and not (math.isfinite(slowdown) and 0 <= slowdown < 1):
@@ -32,9 +44,8 @@ class Limits:
             )
         if stack_growth is not None and stack_growth < 0:
             raise UserError(f"--max_stack_growth is {stack_growth}. Give 0 or more bytes.")
-        return cls(
-            None if workload is None else Check.parse(workload, "workload"), slowdown, stack_growth
-        )
+        command = None if workload is None else Check.parse(workload, "workload")
+        return cls(command, slowdown, stack_growth, goal == SPEED)
 
     def objective(
         self,
@@ -43,7 +54,7 @@ class Limits:
         check: Check | None = None,
         settings: tuple[object, ...] = (),
     ) -> Objective:
-        """The least size for these corpora, under the binary's guards and any further ones."""
+        """For these corpora, under the binary's guards and any further ones."""
         programs = sum(bool(corpus.program_name) for corpus in corpora)
         if (self.workload and programs != 1) or (
             self.max_stack_growth is not None and not programs
@@ -54,20 +65,24 @@ class Limits:
                 "Score one corpus that was extracted with --program."
             )
         others: dict[str, Instructions | StackDepth] = {}
-        if self.workload:
-            others["instructions"] = Instructions(self.workload, self.max_slowdown)
+        if speed := self.workload and Instructions(self.workload, self.max_slowdown):
+            others["instructions"] = speed
         if self.max_stack_growth is not None:
             others["stack"] = StackDepth(self.max_stack_growth)
         if others:
             argv = self.workload and self.workload.argv
             settings = (*settings, argv, self.max_slowdown, self.max_stack_growth)
-        return Objective(
-            guards=[*guards, BinaryGuards(), *others.values()],
+        objective = Objective(
+            guards=[*guards, BinaryGuards()],
             check=check,
-            settings=settings,
+            settings=(*settings, *[SPEED] * self.for_speed),
             workload=self.workload,
             others=others,
+            limits=[*others.values()],
         )
+        if speed and self.for_speed:
+            return replace(objective, metric=speed)
+        return replace(objective, toll=speed.toll) if speed else objective
 
 
 NO_LIMITS = Limits()

@@ -1,11 +1,12 @@
 """Which of two results is better. Nothing else decides that."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from mlcompopt.measure.trial import Build
 from mlcompopt.measure.worker.checking import Check
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 
 Costs = Sequence[tuple[int, int]]
 """For each corpus, its cost without a policy and with one."""
@@ -17,11 +18,20 @@ class Metric(Protocol):
         ...
 
 
+class Goal(Metric, Protocol):
+    """A metric that a search can lower, one function at a time."""
+
+    def by_function(self, build: Build) -> Mapping[str, float]: ...
+
+
 class Bytes:
     """A program's text and data, or the estimate for modules that have no link of their own."""
 
     def cost(self, build: Build) -> int:
         return build.size
+
+    def by_function(self, build: Build) -> Mapping[str, float]:
+        return {name: weight.size / weight.copies for name, weight in build.weights.items()}
 
 
 @dataclass(frozen=True)
@@ -42,8 +52,9 @@ class Guard(Protocol):
 class Objective:
     """The metric to lower, and what a program must satisfy to count at all."""
 
-    metric: Metric = field(default_factory=Bytes)
+    metric: Goal = field(default_factory=Bytes)
     guards: Sequence[Guard] = ()
+    """These compare a candidate with its start: the baseline, with the policy's extra flags."""
     check: Check | None = None
     """The user's own test. Validation runs it on each candidate for the best."""
     settings: tuple[object, ...] = ()
@@ -52,12 +63,31 @@ class Objective:
     """What speed is measured on. A build is compared only once its trial has had it."""
     others: Mapping[str, Metric] = field(default_factory=dict)
     """The metrics that reports give beside the size, by name."""
+    limits: Sequence[Guard] = ()
+    """These compare it with the baseline itself."""
+    toll: Callable[[Build, Build, Iterable[str] | None], float] = lambda *_: 0.0
+    """What a change to some functions, or to all, must gain to be worth its use of the limits."""
+    starts: dict[ExtraFlags, Build] = field(default_factory=dict, compare=False)
+    """Whoever measures a policy with extra flags puts its start here first."""
+
+    @property
+    def is_for_speed(self) -> bool:
+        return not isinstance(self.metric, Bytes)
+
+    def savings(self, before: Build, after: Build) -> dict[str, float]:
+        """What each function has gained, for those that changed, in a fixed order."""
+        old, new = self.metric.by_function(before), self.metric.by_function(after)
+        pairs = ((name, old.get(name, 0) - new.get(name, 0)) for name in old.keys() | new.keys())
+        return dict(sorted((name, saved) for name, saved in pairs if name and saved))
 
     def gain(self, before: Build, after: Build) -> int:
         return self.metric.cost(before) - self.metric.cost(after)
 
     def violations(self, baseline: Build, candidate: Build) -> list[Violation]:
-        return [each for guard in self.guards for each in guard.violations(baseline, candidate)]
+        flags = candidate.policy.tuning.extra if candidate.policy else ExtraFlags()
+        start = self.starts.get(flags, baseline)
+        found = [each for guard in self.guards for each in guard.violations(start, candidate)]
+        return found + [v for limit in self.limits for v in limit.violations(baseline, candidate)]
 
     def improves(self, baseline: Build, incumbent: Build, candidate: Build | None) -> bool:
         """Whether the candidate, which is None if it failed, should replace the incumbent."""

@@ -10,26 +10,26 @@ import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mlcompopt.corpus import Command, Corpus
 from mlcompopt.measure import steps
 from mlcompopt.measure.store import Scratch, digest
-from mlcompopt.measure.trial import Build, Measurement, Object, Problem, Trial, Variant
+from mlcompopt.measure.trial import Build, Measurement, Object, Problem, Trial
 from mlcompopt.measure.work import Plan, Work, task
 from mlcompopt.measure.worker import Compiler, Job
 from mlcompopt.measure.worker.interface import Link
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import Call
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.functions import weigh
 from mlcompopt.toolchains.llvm.bitcode import symbol_names
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.memory import Layout, footprint, layout_of
 from mlcompopt.toolchains.policy import Policy, empty_policy
 from mlcompopt.toolchains.policy_file import StoredTuning
-
-T = TypeVar("T")
+from mlcompopt.toolchains.tuning import Tuning
 
 
 class ProgramEvaluator:
@@ -74,33 +74,38 @@ class ProgramEvaluator:
         if trial.threshold is not None:
             options = (f"-inline-threshold={trial.threshold}",)
             policy = dataclasses.replace(policy, tuning=policy.tuning._replace(options=options))
-        variant = trial.variant or Variant()
-        key = digest(_network(policy), StoredTuning.of(policy.tuning), variant, trial.linked, *jobs)
+        tuning = policy.tuning
+        if not tuning.fits(self.corpus.kind):  # It steps aside, with its flags.
+            policy = dataclasses.replace(policy, tuning=tuning._replace(extra=ExtraFlags()))
+        if (extra := policy.tuning.extra).needs_sources:
+            reason = f"{extra} needs the sources. Extract the build with --build_command."
+            result.failures.append(Problem(self.corpus.name, None, reason))
+            return None
+        key = digest(_network(policy), StoredTuning.of(policy.tuning), trial.linked, *jobs)
         if build := self._builds.get(key):
             return build
-        objects = yield from self._compile(policy, variant, jobs, result)
+        optimized = trial.like.optimized if trial.like else None
+        objects = yield from self._compile(policy, jobs, result)
         if result.failures:
             return None
         size = sum(each.size for each in objects.values())
         if not trial.linked:
             return Build(size, objects, size, policy, linked=False)
         link = Link.of(self._program, {name: each.file for name, each in objects.items()})
-        kind, arguments = variant.kind or link.recipe.kind, link.recipe.arguments
-        recipe = dataclasses.replace(
-            link.recipe, kind=kind, arguments=arguments + variant.link_flags
-        )
-        limit = None if trial.variant else self._steps.cpu_limits.get(None)
-        link = dataclasses.replace(link, recipe=recipe, cpu_limit=limit)
+        kind, arguments = policy.tuning.kind_in(self.corpus.kind), link.recipe.arguments
+        recipe = dataclasses.replace(link.recipe, kind=kind, arguments=arguments + extra.for_lld)
+        limit = self._steps.cpu_limits.get((None, kind))
+        link = dataclasses.replace(link, recipe=recipe, cpu_limit=limit, optimized=optimized)
         file = self._scratch.policy(policy)
         (call,) = yield [Work(task(Compiler.link_program, link, file, None, True))]
-        if (linked := self._steps.outcome(call, None, result)) is None:
+        if (linked := self._steps.outcome(call, (None, kind), result)) is None:
             result.failures.append(Problem.of(self.corpus.name, None, call.exception()))
             return None
         native = [] if kind.has_lto else [each.survey for each in objects.values()]
         survey = Survey.merged([linked.survey, *(each for each in native if each.functions)])
         self._layout = self._layout or layout_of(linked.binary, linked.regions, linked.relaxation)
         total, usage = footprint(linked.binary, self._layout, linked.relaxation)
-        self._builds[key] = build = Build(
+        build = Build(
             size=total,
             objects=objects,
             object_size=linked.object_size + size,
@@ -110,55 +115,48 @@ class ProgramEvaluator:
             usage=usage,
             survey=survey,
             weights=weigh([survey.functions], linked.places),
+            pieces=linked.pieces,
+            optimized=self._scratch.store(linked.optimized) if linked.optimized else None,
+            is_rough=bool(optimized),
         )
-        return build
+        return build if optimized else self._builds.setdefault(key, build)
 
     def _compile(
-        self,
-        policy: Policy,
-        variant: Variant,
-        jobs: Mapping[str, tuple[Job, int]],
-        result: Measurement,
+        self, policy: Policy, jobs: Mapping[str, tuple[Job, int]], result: Measurement
     ) -> Plan[dict[str, Object]]:
         def keep(name: str, call: Call[Any]) -> Object | Problem:
-            if (compiled := self._steps.outcome(call, name, result)) is None:
+            if (compiled := self._steps.outcome(call, (name, edited[name].kind), result)) is None:
                 return Problem.of(self.corpus.name, name, call.exception() or Exception())
             stored = self._scratch.store(compiled.object_file)
             return Object(stored, compiled.size, keys[name], compiled.survey)
 
         def work(name: str) -> Work:
-            job, cost = jobs[name]
-            command = Command(job.command.arguments + variant.compile_flags, job.command.is_cc1)
-            limit = None if variant.kind else self._steps.cpu_limits.get(name)
-            job = dataclasses.replace(
-                job, command=command, kind=variant.kind or job.kind, cpu_limit=limit
-            )
+            job = edited[name]
+            job = dataclasses.replace(job, cpu_limit=self._steps.cpu_limits.get((name, job.kind)))
             start = task(Compiler.survey, job, self._scratch.policy(policy))
-            return Work(start, functools.partial(keep, name), cost)
+            return Work(start, functools.partial(keep, name), jobs[name][1])
 
-        keys = self._keys(policy, variant, jobs)
+        edited = {name: _with_flags(job, policy.tuning) for name, (job, _) in jobs.items()}
+        keys = self._keys(policy, edited)
         return (yield from self._steps.compile(keys, work, result))
 
-    def _keys(
-        self, policy: Policy, variant: Variant, jobs: Mapping[str, tuple[Job, int]]
-    ) -> dict[str, str]:
+    def _keys(self, policy: Policy, jobs: Mapping[str, Job]) -> dict[str, str]:
         """For each module, a key for all of the policy that its compile can feel."""
-        answers = self._by_module(policy.tuning.answers)
-        levels = self._by_module(policy.tuning.levels)
-        network, keys = _network(policy), {}
-        for name, (job, _) in jobs.items():
-            tuning = policy.tuning._replace(answers=answers[name], levels=levels[name])
-            decides = bool(policy.layers) and tuning.decides_in_compile(job.kind, name)
-            flags = tuning.compile_flags(job.kind, name)
-            keys[name] = digest(flags, network * decides, variant.kind, variant.compile_flags)
-        return keys
-
-    def _by_module(self, by_symbol: Mapping[str, T]) -> Mapping[str, dict[str, T]]:
-        found: defaultdict[str, dict[str, T]] = defaultdict(dict)
-        for symbol, value in () if self.corpus.kind.has_lto else by_symbol.items():
+        symbols: defaultdict[str, set[str]] = defaultdict(set)
+        for symbol in () if policy.tuning.has_lto else policy.tuning.symbols:
             for name in self._holders(symbol):
-                found[name][symbol] = value
-        return found
+                symbols[name].add(symbol)
+        network, keys = _network(policy), {}
+        whole = policy.tuning.for_symbols(()) if policy.tuning.has_lto else policy.tuning
+        for name, job in jobs.items():
+            tuning = whole.for_symbols(symbols[name])
+            advisors = network * bool(policy.layers), tuning.eviction, tuning.priority
+            asked = (
+                advisors if policy.is_hosted and tuning.decides_in_compile(job.kind, name) else ()
+            )
+            flags = tuning.compile_flags(job.kind, name)
+            keys[name] = digest(flags, asked, job.kind, tuning.extra.for_bitcode)
+        return keys
 
     def _trace(self, trial: Trial, jobs: Mapping[str, tuple[Job, int]]) -> Plan[Measurement]:
         link = Link.of(self._program)
@@ -169,12 +167,19 @@ class ProgramEvaluator:
         if trial.policy and trial.policy.tuning.prelink_options:
             result = Measurement()
             # Held, since the next round's traces need the same objects.
-            self._traced = objects = yield from self._compile(trial.policy, Variant(), jobs, result)
+            self._traced = objects = yield from self._compile(trial.policy, jobs, result)
             if result.failures:
                 return result
             link = Link.of(self._program, {name: each.file for name, each in objects.items()})
         cost = sum(cost for _, cost in jobs.values())
         return (yield from steps.trace(trial, link, cost, self._scratch))
+
+
+def _with_flags(job: Job, tuning: Tuning) -> Job:
+    if not tuning.extra:
+        return job
+    command = Command(job.command.arguments + tuning.extra.for_bitcode, job.command.is_cc1)
+    return dataclasses.replace(job, command=command, kind=tuning.kind_in(job.kind))
 
 
 def _network(policy: Policy) -> str:

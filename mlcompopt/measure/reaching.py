@@ -3,41 +3,68 @@
 import dataclasses
 from collections.abc import Collection
 
+import msgspec
+
 from mlcompopt.corpus.watching.steps import Step, WatchedBuild
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.worker.survey import Survey
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import ForGcc, Tuning
+from mlcompopt.toolchains.tuning import ForGcc, Tuning, kind_of
+
+
+def policy_of(trial: Trial, empty: Policy) -> Policy:
+    """A policy for another compiler or kind of build steps aside, as it does in a real build."""
+    ours, policy = empty.tuning, trial.policy
+    if trial.threshold is not None and not ours.gcc:
+        options = (f"-inline-threshold={trial.threshold}",)
+        return dataclasses.replace(empty, tuning=Tuning(ours.build, options))
+    if policy is None or ours.build is None:
+        return empty
+    theirs = policy.tuning
+    is_same = (ours.gcc and ours.gcc.target) == (theirs.gcc and theirs.gcc.target)
+    return policy if is_same and (theirs.gcc or theirs.fits(ours.build)) else empty
+
+
+def key_of(policy: Policy) -> str:
+    return digest(dataclasses.replace(policy, step=0).to_bytes())
 
 
 class Reach:
-    def __init__(self, build: WatchedBuild, empty: Policy) -> None:
-        self._build = build
-        self._empty = empty
+    """For the policies that have these extra flags. `build` has the flags, and parts don't."""
+
+    def __init__(self, build: WatchedBuild, empty: Policy, flags: ExtraFlags) -> None:
+        self.build, self._empty, self._flags = build, empty, flags
         self._symbols: dict[int, Collection[str]] = {}
-
-    def policy_of(self, trial: Trial) -> Policy:
-        """A policy for another compiler steps aside, as it does in a real build."""
-        ours, policy = self._empty.tuning.gcc, trial.policy
-        if trial.threshold is not None and not ours:
-            options = (f"-inline-threshold={trial.threshold}",)
-            return dataclasses.replace(self._empty, tuning=Tuning(self._build.kind, options))
-        theirs = policy and policy.tuning.gcc
-        if policy and (ours and ours.target) == (theirs and theirs.target):
-            return policy
-        return self._empty
-
-    def key(self, policy: Policy) -> str:
-        return digest(dataclasses.replace(policy, step=0).to_bytes())
+        if flags:
+            steps = [self._with_flags(step) for step in build.steps]
+            kind = kind_of(flags.compile, build.kind)
+            self.build = msgspec.structs.replace(build, steps=steps, kind=kind)
+        numbered = dict(enumerate(self.build.steps))
+        self.first = {number: step for number, step in numbered.items() if step.is_independent}
+        self.rest = {number: step for number, step in numbered.items() if number not in self.first}
 
     def has(self, step: Step) -> bool:
         """Whether a policy may change this step's command."""
-        if not step.links or step.sources or not self._build.kind.has_lto:
-            return bool(step.sources)
+        return bool(step.sources) or (
+            self._is_own_link(step) and (self.build.kind.has_lto or bool(self._flags))
+        )
+
+    def key(self, policy: Policy, number: int) -> str:
+        """Stands for all that a policy does to a compile."""
+        return digest(key_of(self.part(policy, number)), *self.build.steps[number].argv)
+
+    def _is_own_link(self, step: Step) -> bool:
         is_lld = step.tool is Tool.LINKER and any("lld" in word for word in step.argv[:2])
-        return step.tool is self._build.tool or (is_lld and self._build.tool is Tool.CLANG)
+        tool = self.build.tool
+        return step.links and (step.tool is tool or (is_lld and tool is Tool.CLANG))
+
+    def _with_flags(self, step: Step) -> Step:
+        links, is_linker = self._is_own_link(step), step.tool is Tool.LINKER
+        argv = self._flags.added_to(step.argv, step.sources, links, is_linker)
+        return msgspec.structs.replace(step, argv=argv)
 
     def learn(self, number: int, survey: Survey) -> None:
         """The first compile of a source by clang shows which functions it has."""
@@ -45,11 +72,12 @@ class Reach:
         self._symbols.setdefault(number, {*survey.functions, *calls})
 
     def part(self, policy: Policy, number: int) -> Policy:
-        step, tuning = self._build.steps[number], policy.tuning
+        step, tuning = self.build.steps[number], policy.tuning._replace(extra=ExtraFlags())
+        policy = dataclasses.replace(policy, tuning=tuning)
         if step.links or step.sources[1:]:
             return policy
         (source,) = step.sources
-        name, kind = self._build.name_of(source), self._build.kind
+        name, kind = self.build.name_of(source), self.build.kind
         if tuning.gcc:
             options, answers = tuning.for_source(source)
             tuning = Tuning(
@@ -63,10 +91,6 @@ class Reach:
             )
             return dataclasses.replace(self._empty, compiler=policy.compiler, tuning=rest)
         elif (symbols := self._symbols.get(number)) is not None:
-            tuning = tuning._replace(
-                options=tuning.for_source(source)[0],
-                file_options={},
-                answers={s: each for s, each in tuning.answers.items() if s in symbols},
-                levels={s: each for s, each in tuning.levels.items() if s in symbols},
-            )
+            options = tuning.for_source(source)[0]
+            tuning = tuning.for_symbols(symbols)._replace(options=options, file_options={})
         return dataclasses.replace(policy, tuning=tuning)

@@ -100,6 +100,17 @@ class FunctionChange:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some of a program's bytes."""
+
+    name: str
+    size: int
+    remark: str = ""
+    within: bool = False
+    """Whether it is one of the largest pieces of the last part that isn't."""
+
+
+@dataclass(frozen=True)
 class ProgramReport:
     """What else is known of a corpus that is a real program."""
 
@@ -121,6 +132,8 @@ class ProgramReport:
     """What the policy does that a guard forbids."""
     others: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """`instructions` and `stack`, where they were asked for: without the policy, and with it."""
+    parts: Sequence[Part] = ()
+    """Where its bytes are, under the policy."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +173,17 @@ class Report:
     """What the builds of those others use that an estimate knows nothing of."""
     fitted: bool = False
     """Whether the policy was made on these very programs."""
+    for_speed: bool = False
+    """Whether policies are ranked by executed instructions."""
+
+    @property
+    def costs(self) -> tuple[int, int]:
+        """The total of what policies are ranked by, without the policy and with it."""
+        return sum(before for before, _ in self._costs), sum(after for _, after in self._costs)
+
+    @property
+    def gain(self) -> float:
+        return reduction(*self.costs)
 
     @property
     def sizes(self) -> Sizes:
@@ -181,6 +205,8 @@ class Report:
 
     @property
     def _costs(self) -> objective.Costs:
+        if self.for_speed:
+            return [program.others["instructions"] for program in self.programs.values()]
         return [(s.default_linked_size, s.policy_linked_size) for s in self.corpora.values()]
 
     def abridged(self) -> Self:

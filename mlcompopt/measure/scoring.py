@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.measure.breakdown import parts_of
 from mlcompopt.measure.changes import changed_functions, grown_frames
 from mlcompopt.measure.evaluators import evaluator_for
 from mlcompopt.measure.guards.builds import BinaryGuards, as_in_baseline
@@ -125,6 +126,7 @@ class Scorer:
             },
             unmodelled=self._held_out.unmodelled,
             fitted=self._fitted,
+            for_speed=self._objective.is_for_speed,
         )
 
     def remedies(self, policy: Policy) -> dict[str, bool]:
@@ -184,6 +186,10 @@ class Scorer:
             trial = Trial(
                 evaluator.corpus.path, policy, threshold, fallback=baseline, workload=workload
             )
+            flags = policy.tuning.extra if policy and baseline.binary else None
+            if policy and flags and flags not in objective.starts:
+                start = yield from evaluator.measure(Trial(trial.corpus, policy.start()))
+                objective.starts.update({flags: start.build} if start.build else {})
             result = yield from evaluator.measure(trial)
             if result.build is baseline:
                 result.check_seconds = self._check_seconds[name]
@@ -236,6 +242,7 @@ class Scorer:
             default_usage=baseline.usage,
             usage=build.usage,
             image_size=build.image.path.stat().st_size if build.image else 0,
+            parts=parts_of(build),
         )
 
 

@@ -16,6 +16,7 @@ from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.interface import Link
 from mlcompopt.pool import Call, CallTimeoutError, Worker
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.tuning import Kind
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -31,11 +32,12 @@ _SLOWEST_LATE_CHECK = 2
 class StepCache(Generic[K, V]):
     """A program's compiles, whose results are kept for as long as something holds them.
 
-    The link goes by the name None. No step may take much longer than it did the first time.
+    The link goes by the name None. No step may take much longer than it did the first time, in
+    that kind of build.
     """
 
     def __init__(self) -> None:
-        self.cpu_limits: dict[K | None, int] = {}
+        self.cpu_limits: dict[tuple[K | None, Kind], int] = {}
         self._made = weakref.WeakValueDictionary[tuple[K, str], V]()
 
     def compile(
@@ -55,7 +57,7 @@ class StepCache(Generic[K, V]):
                 result.failures.append(each)
         return {name: each for name, each in found.items() if each is not None}
 
-    def outcome(self, call: Call[Any], name: K | None, result: Measurement) -> Any:
+    def outcome(self, call: Call[Any], name: tuple[K | None, Kind], result: Measurement) -> Any:
         """The result of a step's call, or None if that failed."""
         result.cpu_seconds += call.timing.cpu_seconds
         if call.exception():

@@ -1,6 +1,5 @@
 """What is asked of an evaluator, and what it answers."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +12,9 @@ from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import Weight
+from mlcompopt.toolchains.link_map import Piece
 from mlcompopt.toolchains.memory import Usage
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind
 
 NO_SURVEY = Survey.merged([])
 
@@ -66,8 +65,14 @@ class Build:
     survey: Survey = NO_SURVEY
     """Of the step that makes machine code, over all modules."""
     weights: Mapping[str, Weight] = field(default_factory=dict)
-    instructions: dict[Check, int] = field(default_factory=dict)
-    """How many it executes under each workload that has been run on it."""
+    pieces: Sequence[Piece] = ()
+    """What the link took from libraries that aren't the build's own."""
+    optimized: SharedFile | None = None
+    """With clang's full LTO, the bitcode that the machine code was made from."""
+    is_rough: bool = False
+    """Whether it was made from that of another build, and so may be a few bytes off."""
+    instructions: dict[Check, Mapping[str, int]] = field(default_factory=dict)
+    """How many each function executes, under each workload that has been run on it."""
 
     @property
     def overflow(self) -> dict[str, int]:
@@ -76,15 +81,6 @@ class Build:
     def bytes_of(self, symbol: str) -> float:
         weight = self.weights.get(symbol)
         return weight.size / weight.copies if weight else 0.0
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A change to a program's own flags, as its owner might make. No policy holds one."""
-
-    kind: Kind | None = None
-    compile_flags: tuple[str, ...] = ()
-    link_flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,13 +96,12 @@ class Trial:
     linked: bool = True
     fallback: Build | None = None
     """In a corpus without a program, a module or a link that fails counts as it does here."""
-    variant: Variant | None = None
+    like: Build | None = None
+    """A build whose policy differs only in register allocation. A rough build from it will do."""
     check: Check | None = None
     """A test that the program must pass."""
     workload: Check | None = None
     """A command under which to count the program's instructions."""
-    size_to_beat: float = math.inf
-    """Counting is slow, so it is left out for a build that isn't smaller than this."""
     trace: Exploration | None = None
     """Asks for the inliner's decisions in place of a build: in the one module, or the LTO link.
 

@@ -9,15 +9,15 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.corpus.watching.steps import CONTENTS, Product, Step
+from mlcompopt.corpus.watching.steps import CONTENTS, Product
 from mlcompopt.measure import real_build
-from mlcompopt.measure.reaching import Reach
+from mlcompopt.measure.reaching import Reach, key_of, policy_of
 from mlcompopt.measure.steps import Checker, StepCache
 from mlcompopt.measure.store import Scratch, digest
 from mlcompopt.measure.trial import NO_SURVEY, Build, Measurement, Object, Problem, Trial
@@ -28,6 +28,7 @@ from mlcompopt.measure.worker.replaying import Replay, Setting
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import Call, SharedFile
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.link_map import Piece
 from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.memory import footprint
 from mlcompopt.toolchains.policy import Policy
@@ -45,15 +46,9 @@ class WatchedEvaluator:
     def __init__(self, corpus: Corpus, toolchain: Toolchain, scratch: Path) -> None:
         assert corpus.watched is not None
         self.corpus, self._build = corpus, (build := corpus.watched)
-        self._scratch, self._reach = (
-            Scratch(scratch),
-            Reach(build, toolchain.empty_policy(build.kind)),
-        )
+        self._scratch, self._empty = Scratch(scratch), toolchain.empty_policy(build.kind)
+        self._reaches = functools.cache(lambda flags: Reach(build, self._empty, flags))
         self._checker = Checker(corpus.name, corpus.program_name)
-        about = tuple(build.compiler), build.banner, build.kind.has_lto
-        self._setting = Setting(build.places, build.commands.environment, *about)
-        self._first = {n: step for n, step in enumerate(build.steps) if step.is_independent}
-        self._rest = {n: step for n, step in enumerate(build.steps) if n not in self._first}
         self._steps = StepCache[int, _Compiled]()
         self._builds = weakref.WeakValueDictionary[str, Build]()
         self._held = weakref.WeakKeyDictionary[Build, Mapping[int, _Compiled]]()
@@ -68,9 +63,8 @@ class WatchedEvaluator:
         return digest(self._build.banner, *fixed)
 
     def measure(self, trial: Trial) -> Plan[Measurement]:
-        result, policy = Measurement(), self._reach.policy_of(trial)
-        key = self._reach.key(policy)
-        if (build := self._builds.get(key)) is None:
+        result, policy = Measurement(), policy_of(trial, self._empty)
+        if (build := self._builds.get(key := key_of(policy))) is None:
             if self._build.obstacle:
                 build = self._build_really(policy, result)
             else:
@@ -82,20 +76,19 @@ class WatchedEvaluator:
         return result
 
     def _replay(self, policy: Policy, result: Measurement) -> Plan[Build | None]:
-        compiled = yield from self._compile(policy, result)
+        reach = self._reaches(policy.tuning.extra)
+        compiled = yield from self._compile(policy, reach, result)
         if result.failures:
             return None
         changed = {product: f for each in compiled.values() for product, f in each.outputs.items()}
-        parts = {
-            n: self._reach.part(policy, n) for n, s in self._rest.items() if self._reach.has(s)
-        }
+        parts = {n: reach.part(policy, n) for n, step in reach.rest.items() if reach.has(step)}
         wanted = [self._build.image, self._build.linked]
-        job = self._job(None, self._rest, parts, changed, wanted)
+        job = self._job(None, reach, parts, changed, wanted)
         relaxation = self._relaxation
         while True:
             start = task(Compiler.replay, dataclasses.replace(job, relaxation=relaxation))
             (call,) = yield [Work(start)]
-            if (linked := self._steps.outcome(call, None, result)) is None:
+            if (linked := self._steps.outcome(call, (None, reach.build.kind), result)) is None:
                 result.failures.append(Problem.of(self.corpus.name, None, call.exception()))
                 return None
             image, binary = (linked.outputs.get(each) or self._own(each) for each in wanted)
@@ -110,48 +103,53 @@ class WatchedEvaluator:
         own = {
             self._build.name_of(source): each.survey
             for number, each in compiled.items()
-            for source in self._first[number].sources
+            for source in reach.first[number].sources
         }
-        build = self._assemble(policy, image, binary, needed, survey, own)
+        build = self._assemble(policy, image, binary, needed, survey, own, linked.pieces)
         self._held[build] = compiled
         return build
 
-    def _compile(self, policy: Policy, result: Measurement) -> Plan[dict[int, _Compiled]]:
+    def _compile(
+        self, policy: Policy, reach: Reach, result: Measurement
+    ) -> Plan[dict[int, _Compiled]]:
         def keep(number: int, call: Call[Any]) -> _Compiled | Problem:
-            if (done := self._steps.outcome(call, number, result)) is None:
-                name = self._build.name_of(self._first[number].sources[0])
+            if (done := self._steps.outcome(call, (number, reach.build.kind), result)) is None:
+                name = self._build.name_of(reach.first[number].sources[0])
                 return Problem.of(self.corpus.name, name, call.exception() or Exception())
             files = {product: self._scratch.store(each) for product, each in done.outputs.items()}
-            self._reach.learn(number, done.survey)
+            reach.learn(number, done.survey)
             return _Compiled(files, done.survey)
 
         def work(number: int) -> Work:
-            step = self._first[number]
+            step = reach.first[number]
             outputs = [(number, path) for path in step.outputs]
-            job = self._job(number, {number: step}, {number: parts[number]}, {}, outputs)
+            job = self._job(number, reach, {number: reach.part(policy, number)}, {}, outputs)
             return Work(task(Compiler.replay, job), functools.partial(keep, number), step.cost)
 
-        parts = {number: self._reach.part(policy, number) for number in self._first}
-        keys = {number: self._reach.key(part) for number, part in parts.items()}
+        keys = {number: reach.key(policy, number) for number in reach.first}
         return (yield from self._steps.compile(keys, work, result))
 
     def _job(
         self,
         name: int | None,
-        steps: Mapping[int, Step],
+        reach: Reach,
         parts: Mapping[int, Policy],
         changed: Mapping[Product, SharedFile],
         wanted: Iterable[Product],
     ) -> Replay:
+        """For the compile of that number, or with None for all later steps."""
+        build, steps = reach.build, reach.rest if name is None else {name: reach.first[name]}
+        about = tuple(build.compiler), build.banner, build.kind.has_lto
         digests = {each.digest for step in steps.values() for each in step.inputs if each.digest}
         return Replay(
-            self._setting,
+            Setting(build.places, build.commands.environment, *about),
             steps,
             {number: self._scratch.policy(part) for number, part in parts.items()},
             {each: SharedFile(self.corpus.path / CONTENTS / each) for each in digests},
             changed,
             frozenset(wanted),
-            cpu_limit=self._steps.cpu_limits.get(name),
+            cpu_limit=self._steps.cpu_limits.get((name, build.kind)),
+            last_link=build.linked[0],
         )
 
     def _own(self, product: Product) -> bytes:
@@ -182,13 +180,15 @@ class WatchedEvaluator:
         relaxation: Relaxation,
         survey: Survey,
         own: Mapping[str, Survey],
+        pieces: Sequence[Piece] = (),
     ) -> Build:
         """`own` has the surveys of single sources."""
         size, usage = footprint(binary, self._build.layout, relaxation)
-        survey, weights = weighed(binary, survey, self._build.callees, self._setting.has_lto)
+        reach = self._reaches(policy.tuning.extra)
+        survey, weights = weighed(binary, survey, self._build.callees, reach.build.kind.has_lto)
         keys = {
-            self._build.name_of(step.sources[0]): self._reach.key(self._reach.part(policy, number))
-            for number, step in self._first.items()
+            self._build.name_of(step.sources[0]): reach.key(policy, number)
+            for number, step in reach.first.items()
         }
         file, objects = self._scratch.store(binary), {}
         for name in map(self._build.name_of, self._build.sources):
@@ -208,4 +208,5 @@ class WatchedEvaluator:
             usage=usage,
             survey=survey,
             weights=weights,
+            pieces=pieces,
         )

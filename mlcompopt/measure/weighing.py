@@ -42,14 +42,15 @@ def _by_source_name(survey: Survey, places: Places) -> tuple[Survey, Places]:
     """GCC's clones and parts of a function have other names from one build to the next."""
     merged: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
     functions: dict[str, Function] = {}
+    clones: dict[str, tuple[str, ...]] = {}
     for symbol in sorted(survey.functions.keys() & places.keys()):
         name, new = source_name(symbol), survey.functions[symbol]
         merged[name] += places[symbol]
         if old := functions.get(name):
             checksum = zlib.crc32(b"%d" % new.checksum, old.checksum)
             new = Function(old.size + new.size, False, old.length + new.length, checksum, {})
-        functions[name] = new
-    return dataclasses.replace(survey, functions=functions), merged
+        functions[name], clones[name] = new, (*clones.get(name, ()), symbol)
+    return dataclasses.replace(survey, functions=functions, clones=clones), merged
 
 
 def _with_calls(survey: Survey, sources: Collection[Mapping[str, Callee]], has_lto: bool) -> Survey:

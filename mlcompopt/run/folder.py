@@ -12,6 +12,7 @@ from typing import Self
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
+from mlcompopt.optimizers.evolution import optimizer as evolution
 from mlcompopt.optimizers.gradient import checkpoint
 from mlcompopt.optimizers.search import state
 
@@ -49,6 +50,8 @@ class RunFolder:
         self.report = root / "report.html"
         self.checkpoint = root / checkpoint.FILE_NAME
         self.search = root / state.FILE_NAME
+        self.evolution = root / evolution.FILE_NAME
+        self.front = root / "front"
         self.corpus = root / "corpus"
         self.scratch = root / ".scratch"
 

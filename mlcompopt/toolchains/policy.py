@@ -110,6 +110,17 @@ class Policy:
         """Its options alone, in the passes that lld runs by itself."""
         return Policy((), (), self.compiler, self.step, tuning=self.tuning._replace(pipeline=""))
 
+    @property
+    def is_hosted(self) -> bool:
+        """Whether a build needs the launcher, to answer the compiler's questions."""
+        return bool(self.layers) or self.tuning.allocates
+
+    def start(self) -> "Policy":
+        """Its extra flags alone. The guards compare its build with this one's."""
+        own = self.tuning
+        gcc = own.gcc and own.gcc._replace(sources={})
+        return Policy((), (), self.compiler, tuning=Tuning(own.build, gcc=gcc, extra=own.extra))
+
     def to_bytes(self) -> bytes:
         """The content of the policy's file."""
         layers = [StoredLayer(weights.tolist(), biases.tolist()) for weights, biases in self.layers]

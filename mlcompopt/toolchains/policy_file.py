@@ -11,16 +11,24 @@ import msgspec
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_RECORD_BYTES, read_json
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning, named
 
 FILE_NAME = "policy.json"
 FORMAT_VERSION = 3
-"""Version 1 has a network and nothing else. Only a policy for GCC, or a cautious one, needs 3."""
+"""Version 1 has a network and nothing else. A policy has the lowest version that can hold it."""
 
 _ADVICE = "Mend that, or copy the policy again from its run."
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*$", description="a name")]
 _Identifier = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]\w*\Z", description="a C name")]
 _Option = Annotated[str, msgspec.Meta(pattern=r"^-[^\0]*$", description="an option, as in `-name`")]
+_Attribute = Annotated[
+    str, msgspec.Meta(pattern=r"^\w[\w-]*(=[\w.+-]+)?\Z", description="an attribute or a pass")
+]
+_Weight = Annotated[float, msgspec.Meta(ge=-1000, le=1000)]
+_Eviction = Annotated[tuple[_Weight, ...], msgspec.Meta(min_length=13, max_length=13)]
+_Priority = Annotated[tuple[_Weight, ...], msgspec.Meta(min_length=7, max_length=7)]
+_OF_VERSION_3 = ("extra_flags", "function_options", "eviction", "priority")
 
 
 class StoredGcc(msgspec.Struct):
@@ -29,10 +37,10 @@ class StoredGcc(msgspec.Struct):
 
     @classmethod
     def of(cls, tuning: Tuning, gcc: ForGcc) -> Self:
-        """Only the sources with answers, and those that would else be taken for a named one."""
-        answered = {
-            name: (*filter(tuning.answers.__contains__, s),) for name, s in gcc.sources.items()
-        }
+        """Only the sources with choices, and those that would else be taken for a named one."""
+        chosen = {*tuning.answers}
+        chosen.update(() if tuning.has_lto else (s.split(".")[0] for s in tuning.function_options))
+        answered = {name: (*filter(chosen.__contains__, s),) for name, s in gcc.sources.items()}
         special = {*tuning.file_options, *tuning.exempt_files, *filter(answered.get, answered)}
         kept = (
             name for name in sorted(answered) if named(name, special - {name}) or answered[name]
@@ -40,7 +48,14 @@ class StoredGcc(msgspec.Struct):
         return cls(gcc.target, {name: answered[name] for name in kept})
 
 
-class StoredTuning(msgspec.Struct):
+class _StoredFlags(msgspec.Struct, omit_defaults=True, frozen=True):
+    compile: tuple[_Option, ...] = ()
+    cxx: tuple[_Option, ...] = ()
+    link: tuple[_Option, ...] = ()
+    without: tuple[_Option, ...] = ()
+
+
+class StoredTuning(msgspec.Struct, omit_defaults=True):
     """A `Tuning` as files spell it. A table that was emptied by hand may have become `[]`."""
 
     build: Kind
@@ -51,6 +66,10 @@ class StoredTuning(msgspec.Struct):
     file_options: dict[_Name, tuple[_Option, ...]] | tuple[()]
     levels: dict[_Name, Literal["Os", "Oz"]] | tuple[()]
     answers: dict[_Name, Literal["inline", "call"]] | tuple[()]
+    extra_flags: _StoredFlags | None = None
+    function_options: dict[_Name, tuple[_Attribute, ...]] | tuple[()] = ()
+    eviction: dict[_Name, _Eviction] | tuple[()] = ()
+    priority: dict[_Name, _Priority] | tuple[()] = ()
 
     @classmethod
     def of(cls, tuning: Tuning) -> Self:
@@ -58,13 +77,16 @@ class StoredTuning(msgspec.Struct):
         values = tuning._replace(answers=answers)._asdict()  # type: ignore[arg-type]
         tables = ("file_options", "levels", "answers")
         values.update({key: dict(sorted(values[key].items())) for key in tables})
-        del values["gcc"]
-        return cls(**values)
+        values.update({key: dict(sorted(values[key].items())) or () for key in _OF_VERSION_3[1:]})
+        del values["gcc"], values["extra"]
+        return cls(**values, extra_flags=_StoredFlags(*tuning.extra) if tuning.extra else None)
 
     def tuning(self) -> Tuning:
-        return Tuning(**msgspec.structs.asdict(self))._replace(
-            file_options=dict(self.file_options),
-            levels=dict(self.levels),
+        values = msgspec.structs.asdict(self)
+        values |= {key: dict(values[key]) for key in ("file_options", "levels", *_OF_VERSION_3[1:])}
+        extra = ExtraFlags(*msgspec.structs.astuple(values.pop("extra_flags") or _StoredFlags()))
+        return Tuning(**values)._replace(
+            extra=extra,
             answers={name: word == "inline" for name, word in dict(self.answers).items()},
         )
 
@@ -118,14 +140,19 @@ def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
     bulk = json.dumps({key: stored.pop(key) for key in ("features", "layers")})
     if not tuning.build:
         return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()
-    stored = {
-        "version": 3 if tuning.gcc or network.cautious else 2,
-        **stored,
-        **msgspec.structs.asdict(StoredTuning.of(tuning)),
-    }
+    own = msgspec.to_builtins(StoredTuning.of(tuning))
+    is_new = tuning.gcc or network.cautious or not own.keys().isdisjoint(_OF_VERSION_3)
+    tables = "".join(
+        f' "{key}": {{\n'
+        + ",\n".join(f"  {json.dumps({s: row})[1:-1]}" for s, row in rows)
+        + "\n },\n"
+        for key in _OF_VERSION_3[1:]
+        if (rows := own.pop(key, {}).items())
+    )
+    stored = {"version": 3 if is_new else 2, **stored, **own}
     if tuning.gcc:
         stored["gcc"] = msgspec.structs.asdict(StoredGcc.of(tuning, tuning.gcc))
-    return f"{json.dumps(stored, indent=1)[:-2]},\n {bulk[1:-1]}\n}}\n".encode()
+    return f"{json.dumps(stored, indent=1)[:-2]},\n{tables} {bulk[1:-1]}\n}}\n".encode()
 
 
 def _flaw(network: StoredNetwork) -> str | None:

@@ -20,6 +20,10 @@ class Catalogue:
     """Passes for an LTO link."""
     prelink_options: Mapping[tuple[str, ...], float] = field(default_factory=dict)
     """For the compiles of an LTO build."""
+    passes: Mapping[str, float] = field(default_factory=dict)
+    """Single passes that can follow those of an LTO link."""
+    function_options: Mapping[str, float] = field(default_factory=dict)
+    """What can be set for one function: an attribute with clang, a pass to leave out with GCC."""
     per_file_under_lto: bool = False
     """Whether a source's options stay with its functions through an LTO link."""
     slow: Collection[str] = ()
@@ -46,7 +50,7 @@ class Toolchain(Protocol):
         """The policy that makes no choice, and so gives the user's own build."""
         ...
 
-    def catalogue(self, kind: Kind, triple: str) -> Catalogue:
+    def catalogue(self, kind: Kind, triple: str, for_speed: bool = False) -> Catalogue:
         """Which choices exist for this kind of build and this target."""
         ...
 

@@ -6,10 +6,15 @@ every compile, so it imports next to nothing.
 
 import enum
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.llvm import costs
+
+ANY_FUNCTION = ""
+PROMOTED = ".llvm."
+"""ThinLTO adds this and a hash of the module to a local name. The next build has another hash."""
 
 
 class Kind(enum.StrEnum):
@@ -36,6 +41,7 @@ class Kind(enum.StrEnum):
 
 
 _FOR_OWN_PASSES = ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-fthinlto-index")
+_BY_SYMBOL = ("answers", "levels", "function_options", "eviction", "priority")
 _LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
 # The first two can turn a few stores into a call of `memset` or `memcpy`, even within those
 # routines. With the last, the outliner can lose a return address in Thumb code.
@@ -55,7 +61,7 @@ class ForGcc(NamedTuple):
     target: str
     """As `gcc -dumpmachine` says it. A build's other compilers are left alone."""
     sources: Mapping[str, tuple[str, ...]] = {}
-    """The functions of each source that an answer is to reach."""
+    """The functions of each source that an answer, or without LTO an option, is to reach."""
 
 
 class Tuning(NamedTuple):
@@ -81,6 +87,18 @@ class Tuning(NamedTuple):
     exempt_files: tuple[str, ...] = ()
     """These are compiled as if there were no policy."""
     gcc: ForGcc | None = None
+    function_options: Mapping[str, tuple[str, ...]] = {}
+    """For single symbols: attributes with clang, and with GCC the passes to leave out."""
+    eviction: Mapping[str, tuple[float, ...]] = {}
+    priority: Mapping[str, tuple[float, ...]] = {}
+    """The weights of the register allocator's advisors, for symbols and for `ANY_FUNCTION`."""
+    extra: ExtraFlags = ExtraFlags()
+    """These come first. `build` is the kind that the build has with them."""
+
+    @property
+    def allocates(self) -> bool:
+        """Whether it advises the register allocator."""
+        return bool(self.eviction or self.priority)
 
     @property
     def has_lto(self) -> bool:
@@ -88,7 +106,27 @@ class Tuning(NamedTuple):
         return self.build not in (None, Kind.NO_LTO)
 
     def fits(self, kind: Kind) -> bool:
-        return self.build in (None, kind)
+        """Whether it is for a build that has this kind by its own flags."""
+        return self.build in (None, self.kind_in(kind))
+
+    def kind_in(self, own: Kind) -> Kind:
+        """What its extra flags make of a build's own kind."""
+        return kind_of(self.extra.compile, own)
+
+    @property
+    def symbols(self) -> set[str]:
+        """The functions that have a choice of their own."""
+        return {symbol for name in _BY_SYMBOL for symbol in getattr(self, name)} - {ANY_FUNCTION}
+
+    def for_symbols(self, kept: Container[str]) -> "Tuning":
+        """Less its choices for all other functions."""
+        tables = {
+            name: {s: each for s, each in getattr(self, name).items() if not s or s in kept}
+            for name in _BY_SYMBOL
+        }
+        for name in ("eviction", "priority"):  # An advisor that is on stays so.
+            tables[name] = tables[name] or dict([*getattr(self, name).items()][:1])
+        return self._replace(**tables)  # type: ignore[arg-type]
 
     @property
     def named_files(self) -> set[str]:
@@ -101,10 +139,19 @@ class Tuning(NamedTuple):
             return (), {}
         symbols = self.gcc.sources.get(name, ()) if self.gcc else ()
         answers = {symbol: self.answers[symbol] for symbol in symbols if symbol in self.answers}
-        return self.file_options.get(name, self.options), answers
+        disabled = self.disabled_passes({*symbols}) if symbols and not self.has_lto else ()
+        return (*self.file_options.get(name, self.options), *disabled), answers
+
+    def disabled_passes(self, functions: Container[str] | None = None) -> list[str]:
+        """GCC's flags for the options of these functions and their clones, or of all."""
+        symbols: dict[str, list[str]] = {}
+        for symbol, passes in sorted(self.function_options.items()):
+            for name in passes if functions is None or symbol.split(".")[0] in functions else ():
+                symbols.setdefault(name, []).append(symbol)
+        return [f"-fdisable-{name}={','.join(own)}" for name, own in symbols.items()]
 
     def decides_in_compile(self, kind: Kind, source: str = "") -> bool:
-        """Whether a network answers the inliner in a compile of this kind."""
+        """Whether its advisors, if it has any, are asked in a compile of this kind."""
         return self.build is None or (
             self.build == kind == Kind.NO_LTO and not self.exempts(source)
         )
@@ -127,7 +174,8 @@ class Tuning(NamedTuple):
         if self.gcc or self.build != kind or kind == Kind.NO_LTO:
             return []
         flags = [f"--lto-newpm-passes={self.pipeline}"] if self.pipeline else []
-        flags += ["--thinlto-jobs=1"] * (advised and kind == Kind.THIN)
+        flags += ["--thinlto-jobs=1"] * ((advised or self.allocates) and kind == Kind.THIN)
+        flags += ["--lto-partitions=1"] * (self.allocates and kind == Kind.FULL)
         return flags + _for_llvm([*self.options, *self._forced()])
 
     def exempts(self, source: str) -> bool:
@@ -145,12 +193,14 @@ class Tuning(NamedTuple):
         for symbol, level in sorted(self.levels.items()):
             if ":" not in symbol and not RUNTIME_ROUTINE.fullmatch(symbol):
                 options.append(f"{_LEVELS[level]}={symbol}:minsize")
+        for symbol, attributes in sorted(self.function_options.items()):
+            if costs.can_name(symbol) and not RUNTIME_ROUTINE.fullmatch(symbol):
+                options += (costs.attribute(symbol, each) for each in attributes)
         return options
 
 
-def kind_of(flags: Iterable[str]) -> Kind:
-    """The kind of build that a compiler's flags ask for."""
-    kind = Kind.NO_LTO
+def kind_of(flags: Iterable[str], kind: Kind = Kind.NO_LTO) -> Kind:
+    """The kind of build that a compiler's flags ask for, after others that ask for `kind`."""
     for flag in flags:
         if flag == "-fno-lto":
             kind = Kind.NO_LTO

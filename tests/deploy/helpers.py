@@ -59,7 +59,9 @@ def reference(toolchain, policy, folder, *arguments):
 
         return decide
 
-    advised_compile([*toolchain.driver, *arguments, "-o", "reference.o"], Inliner(advisor), folder)
+    advised_compile(
+        [*toolchain.driver, *arguments, "-o", "reference.o"], [Inliner(advisor)], folder
+    )
     return (folder / "reference.o").read_bytes(), np.array(rows)
 
 

@@ -12,6 +12,8 @@ from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.evaluation import evaluate
+from mlcompopt.toolchains.extra_flags import ExtraFlags
+from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning
@@ -50,6 +52,8 @@ def flags_policy(kind, inline=True):
             kind
         ],
         levels={"main": "Os"},
+        function_options={"note": ("cold", "tune-cpu=atom"), "absent": ("no-jump-tables=true",)},
+        extra=ExtraFlags(link=("-Wl,-z,pack-relative-relocs",)),
         prelink_options=("-inline-threshold=0",) * (kind != "plain"),
         file_options={"lib/unit2.cpp": ("-inline-threshold=90",)} if kind == "plain" else {},
         exempt_files=("unit1.cpp",),
@@ -74,7 +78,9 @@ def copy_of(project, folder):
 )
 def test_the_launcher_builds_what_evaluate_foretold(built, tmp_path, kind, firmware, clang):
     project = built(kind, firmware, clang)
-    policy = network_policy(kind, options=("-disable-lsr",), answers={"_ZN3VecIlE4pushEl": False})
+    allocators = {name: {"": (0.5,) * count} for name, count in SIZES.items()}
+    answers = {"_ZN3VecIlE4pushEl": False}
+    policy = network_policy(kind, options=("-disable-lsr",), answers=answers, **allocators)
     policy.save(tmp_path / "policy")
     again = copy_of(project, tmp_path / "source")
     assert "mlcompopt" not in again.build(tmp_path / "policy")

@@ -14,6 +14,7 @@ from mlcompopt.measure.trial import Build
 from mlcompopt.measure.worker.checking import Check, CheckFailedError
 from mlcompopt.measure.worker.counting import count_instructions
 from mlcompopt.pool import SharedFile
+from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning
 from tests.projects import BOARD, CORTEX_M
@@ -51,7 +52,8 @@ def test_a_longer_loop_adds_exactly_its_instructions(tmp_path, firmware, command
         app = program(
             folder, f"int main() {{ {_LOOPS[firmware] % turns}; return 0; }}", firmware=firmware
         )
-        counts.append(count_instructions(Check.parse(command, "workload"), app, "app", folder, 60))
+        found = count_instructions(Check.parse(command, "workload"), app, "app", folder, 60)
+        counts.append(sum(found.values()))
     assert counts[1] - counts[0] == 2 * 5000 * runs
 
 
@@ -118,10 +120,13 @@ int main(int count, char** words) {
 @pytest.fixture(scope="module")
 def hot(tmp_path_factory):
     """A corpus in which calling `hot` and `cold` saves bytes, and only the first costs time."""
+    return corpus_of_hot(tmp_path_factory.mktemp("hot"), "-O2")
+
+
+def corpus_of_hot(folder, *level):
     require("valgrind")
-    folder = tmp_path_factory.mktemp("hot")
     (folder / "a.c").write_text(_HOT)
-    flags = ["-O2", "-fno-asynchronous-unwind-tables", "-fno-unroll-loops"]
+    flags = [*level, "-fno-asynchronous-unwind-tables", "-fno-unroll-loops"]
     compile_, link = [require("clang-22"), *flags, "-c", "a.c"], "clang-22 -fuse-ld=lld a.o -o app"
     (folder / "compile_commands.json").write_text(
         f'[{{"directory": ".", "file": "a.c", "command": "{shlex.join(compile_)}"}}]'
@@ -151,6 +156,25 @@ def test_a_limit_on_speed_costs_only_the_gain_in_hot_code(hot, tmp_path):
         api.evaluate(hot, tmp_path / "both", must_build=True, **limits)
 
 
+def test_for_speed_the_hot_function_is_inlined_and_each_point_of_the_front_is_real(tmp_path):
+    hot = corpus_of_hot(tmp_path, "-Os", "-mllvm", "-inline-threshold=0")
+    settings = {"workload_command": "{program}", "objective": "speed", "workers": api.Workers(1)}
+    try:
+        bindings = ["Search.levers = ['answers']", "Search.rounds = 5"]
+        best = api.shrink(hot, tmp_path / "run", gin=bindings, **settings)
+    finally:
+        gin.clear_config()
+    assert Policy.load(tmp_path / "run/best_policy").tuning.answers == {"hot": True}
+    assert best.gain > 0.1 and best.linked_reduction < 0
+    page = (tmp_path / "run/report.html").read_text()
+    assert "fewer instructions" in page and "Size against speed" in page
+    small, fast = RunRecord.read(tmp_path / "run").facts.front
+    assert small.size < fast.size and small.instructions > fast.instructions
+    again = api.evaluate(hot, tmp_path / "run/front" / fast.name, strict=True, **settings)
+    assert again.sizes.policy_linked_size == fast.size
+    assert again.costs[1] == pytest.approx(fast.instructions, rel=1e-3)
+
+
 def test_the_workload_must_pass_on_the_users_own_build(hot):
     with pytest.raises(
         UserError, match=r"own build of app, the workload exited with 1\nMend --work"
@@ -164,6 +188,7 @@ def test_the_workload_must_pass_on_the_users_own_build(hot):
         ((None, 0.01, None), "Add --workload_command"),
         (("{program}", 5, None), "0.01 allows 1%"),
         (("{program}", float("nan"), None), "0.01 allows 1%"),
+        ((None, None, None, "speed"), "Add --workload_command"),
         (("./bench", None, None), "--workload_command='"),
         ((None, None, -1), "0 or more bytes"),
         (("{program}", None, None), "for a real program"),

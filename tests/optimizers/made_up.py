@@ -46,6 +46,8 @@ class Program:
     """What each callee of 100 bytes adds to its caller."""
     AT_OS: ClassVar = {"calls_huge": -16}
     """Any other function grows by 4 bytes."""
+    COLD: ClassVar = {"main": -30}
+    """Any other function grows by 6 bytes."""
     BASELINE = 10_000 + 3 * 1000 + 3 * 100
     BEST = BASELINE - 300 - 40 - 90 - 90 - 50 - 16
 
@@ -73,6 +75,11 @@ class Program:
             else:
                 sizes[caller], sizes[callee], calls[caller] = 1000, 100, {callee: 1}
         sizes = {n: size + (n in levels) * self.AT_OS.get(n, 4) for n, size in sizes.items()}
+        for name in sizes if tuning else ():
+            sizes[name] += (name in tuning.function_options) * self.COLD.get(name, 6)
+            if tuning.allocates:  # Each starts 20 bytes worse, and can become 10 better.
+                weight = (tuning.priority.get(name) or tuning.priority[""])[0]
+                sizes[name] += 20 - round(30 * min(max(weight, 0), 1))
         functions = {
             n: Function(size, False, size, size, calls.get(n, {})) for n, size in sizes.items()
         }

@@ -18,7 +18,7 @@ def ask(toolchain, folder, *arguments, answer=False):
         modules.append([])
         return lambda raw: modules[-1].append(raw) or answer
 
-    advised_compile([*toolchain.driver, *arguments], Inliner(advisor), folder)
+    advised_compile([*toolchain.driver, *arguments], [Inliner(advisor)], folder)
     return modules
 
 
@@ -60,7 +60,7 @@ def test_a_failed_advisor_leaves_no_clang_and_no_fifo(wheel, folder):
     before = set(psutil.Process().children())
     with pytest.raises(ZeroDivisionError):
         advised_compile(
-            [*wheel.driver, "-Oz", "-c", "a.cpp"], Inliner(lambda _: lambda _: 1 / 0), folder
+            [*wheel.driver, "-Oz", "-c", "a.cpp"], [Inliner(lambda _: lambda _: 1 / 0)], folder
         )
     assert set(psutil.Process().children()) <= before
     assert not list(folder.glob("channel*"))
@@ -85,5 +85,5 @@ def test_tensors_are_read_by_length_however_they_arrive(tmp_path):
     def advisor(header):
         return lambda raw: not seen.append(struct.unpack_from("q", raw, header.offsets["x"]))
 
-    advised_compile([sys.executable, "-c", _DRIBBLER], Inliner(advisor), tmp_path)
+    advised_compile([sys.executable, "-c", _DRIBBLER], [Inliner(advisor)], tmp_path)
     assert seen == [(-246,)]  # Its low byte is a newline.

@@ -40,6 +40,7 @@ def policy_in(folder, kind=Kind.NO_LTO, **choices):
         "options": OPTIONS,
         "answers": {"one_mix0": False, "two_mix1": False},
         "file_options": {"two.c": ("-fno-ivopts",)},
+        "function_options": {"one_mix0": ("rtl-combine", "rtl-sched2")},
     } | choices
     Policy((), (), empty.compiler, tuning=empty.tuning._replace(**choices)).save(folder / "policy")
     return folder / "policy"
@@ -76,16 +77,23 @@ def test_run_the_launcher_flag_files_and_cmake_give_the_same_bytes(tmp_path, lto
     folder = kit.hosted(tmp_path / "it's $here", flags=f"{lto} -Wall -Wextra -Wpedantic -Werror")
     policy, seen = policy_in(tmp_path, Kind.FULL if lto else Kind.NO_LTO), []
 
-    def built(command):
-        assert not kit.shell(folder, f"make -s clean && {command}").stderr
+    def built(command, notes=False):
+        said = kit.shell(folder, f"make -s clean && {command}").stderr.splitlines()
+        assert all("disable pass" in line for line in said) and bool(said) == notes
         seen.append(kit.loaded(folder / "app"))
 
     built("make")
     built(f"{shlex.join(MLCOMPOPT)} run --policy_path={policy} -- make")
     assert "one_mix0" in kit.shell(folder, "nm app").stdout
+    all_passes = policy_in(
+        tmp_path / "other", Kind.FULL if lto else Kind.NO_LTO, function_options={}
+    )
+    built(f"MLCOMPOPT_POLICY={all_passes} make CC='{LAUNCHER} gcc'")
+    assert seen.pop() != seen[1]
     built(f"MLCOMPOPT_POLICY={policy} make CC='{LAUNCHER} gcc'")
     api.export(policy, tmp_path / "flags", format="flags")
-    built(f"make CC='gcc @{tmp_path}/flags/compile.flags'")
+    compiles, link = (f"CC='gcc @{tmp_path}/flags/{name}.flags'" for name in ("compile", "link"))
+    built(f"make main.o one.o two.o {compiles} && make {link}", notes=True)
     api.export(policy, tmp_path / "cmake", format="cmake")
     (folder / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.21)\nproject(p C)\n"

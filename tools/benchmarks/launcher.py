@@ -62,7 +62,7 @@ def record(toolchain: Clang, arguments: list[str], folder: Path) -> int:
 
         return decide
 
-    advised_compile([*toolchain.driver, *arguments], Inliner(advisor), folder)
+    advised_compile([*toolchain.driver, *arguments], [Inliner(advisor)], folder)
     (folder / "replay.in").write_bytes(b"".join(REPLIES[answer] for answer in answers))
     return len(answers)
 

@@ -1,14 +1,14 @@
-"""Measures what `shrink` or `train` takes off real programs, by real rebuilds, and prints Markdown.
+"""Measures what `shrink` or `train` takes off lean builds of real programs, and prints Markdown.
 
-Each program is built without a policy, given to the command, rebuilt through the launcher, and then
-run. Needs clang and lld, cmake, ninja and dpkg-dev; the firmware needs gcc-arm-none-eabi,
-libstdc++-arm-none-eabi-newlib and qemu-system-arm, and vim libncurses-dev.
+Each program is built in the usual way, lean, and lean with GCC. The lean clang build goes to the
+command, is rebuilt through the launcher, and then run. Needs clang and lld, g++, cmake, ninja and
+dpkg-dev; firmware needs gcc-arm-none-eabi, libstdc++-arm-none-eabi-newlib and qemu-system-arm, and
+vim libncurses-dev.
 """
 
 import argparse
 import contextlib
 import json
-import random
 import shlex
 import shutil
 import sys
@@ -16,16 +16,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from mlcompopt import api
-from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution
-from mlcompopt.optimizers.search.moves import moves_of
-from mlcompopt.optimizers.search.settings import LEVERS
 from mlcompopt.toolchains.elf import program_size
 from tools.programs.debian import source_of
 from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, program_path, run
 
+UNSEEN = ["mujs", "lzip", "endpoint"]
+"""These have no part in tuning the search."""
 # A renamed function, two new members, and a new branch with a call in it.
 NINJA_EDITS = {
     "CanonicalizePath": "NormalizePath",
@@ -34,39 +32,6 @@ NINJA_EDITS = {
     "  if (edge->is_phony())\n    return true;": "  if (edge->is_phony())\n    return true;\n"
     '  if (edge->GetBindingBool("announce"))\n    Warning("%s", edge->EvaluateCommand().c_str());',
 }
-
-
-class RandomSearch(Lever):
-    """Makes one change at random in each proposal, and knows nothing but the binary's size."""
-
-    def __init__(self, request: Any, *_: object) -> None:
-        catalogue = request.toolchain.catalogue(request.corpus.kind, request.corpus.triple)
-        self._moves, self._rng = moves_of(catalogue, {}), random.Random(request.seed)
-
-    def expected_gain_per_second(self, best: Solution) -> float:
-        return 1.0
-
-    def propose(self, best: Solution) -> list[Proposal]:
-        survey, choose = best.build.survey, self._rng.choice
-        callees = {callee for _, callee in (*survey.refused, *survey.inlined)} - survey.bound
-        changes = [
-            choose(self._moves).change,
-            {("answer", choose(sorted(callees))): choose([True, False])},
-            {("level", choose(sorted(best.build.weights))): "Os"},
-        ]
-        return [Proposal(choose(changes))]
-
-    def judge(
-        self, proposal: Proposal, before: Solution, after: Any, seconds: float
-    ) -> list[Candidate]:
-        gain = before.build.size - after.size if after else 0
-        return [Candidate(proposal.change, gain)] if gain > 0 else []
-
-    def state(self) -> None:
-        return None
-
-    def restore(self, state: None) -> None:
-        return None
 
 
 def size(binary: Path) -> int:
@@ -78,44 +43,46 @@ def lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def search(flags: argparse.Namespace, name: str, plain: Path, root: Path) -> None:
+def built(flags: argparse.Namespace, name: str, kind: str, how: str = "lean") -> Path:
+    """The program without a policy: `usual`, `lean`, or `gcc`, which is lean too."""
+    program = flags.work_dir / "build" / f"{name}-{kind}-{how}" / "program"
+    gcc = "arm-none-eabi-gcc" if PROGRAMS[name].language == "firmware" else "gcc"
+    if not program.exists():
+        compiler = gcc if how == "gcc" else flags.clang
+        build(name, kind, flags.work_dir, compiler, program.parent, lean=how != "usual")
+        run([sys.executable, TOOLS / "exercise.py", name, program])
+    return program
+
+
+def search(flags: argparse.Namespace, name: str, lean: Path, root: Path) -> None:
     check = shlex.join([sys.executable, str(TOOLS / "exercise.py"), name, "{program}"])
-    start = f"WarmStart.builtin = {not flags.cold}"
-    if flags.command == "shrink" and not flags.only:
-        whole = [f"--compile_commands={plain.parent}", f"--program={plain}", f"--root_dir={root}"]
-        more = [f"--time_budget={flags.time_budget}", f"--check_command={check}", "--verbosity=1"]
-        said = run([program_path("mlcompopt"), "shrink", *whole, *more, f"--gin_bindings={start}"])
-        (root / "output.txt").write_text(said)
-        return
-    corpus = api.extract(plain.parent, plain.parent / "corpus", program=plain)
-    if flags.command == "train":
-        more = [f"--data_path={corpus}", f"--root_dir={root}", f"--time_budget={flags.time_budget}"]
-        run([program_path("mlcompopt"), "train", *more, f"--gin_bindings={start}"])
-        return
-    gin = ["Search.switches = False", start]
-    with contextlib.ExitStack() as stack:
-        if flags.only == ["random"]:
-            lever = lambda *arguments: {"random": RandomSearch(*arguments)}  # noqa: E731
-            stack.enter_context(mock.patch("mlcompopt.api.shrinking._levers", lever))
-        else:
-            gin.append(f"Search.levers = {flags.only}")
-        api.shrink(corpus, root, check_command=check, time_budget=flags.time_budget, gin=gin)
+    more = [f"--root_dir={root}", f"--time_budget={flags.time_budget}", *flags.more]
+    if flags.max_slowdown is not None:
+        more += [f"--workload_command={check}", f"--max_slowdown={flags.max_slowdown}"]
+    if flags.command == "shrink":
+        more += [f"--compile_commands={lean.parent}", f"--program={lean}"]
+        more += [f"--check_command={check}", "--verbosity=1"]
+    else:
+        more.append(f"--data_path={api.extract(lean.parent, lean.parent / 'corpus', program=lean)}")
+    (root / "output.txt").write_text(run([program_path("mlcompopt"), flags.command, *more]))
 
 
 def measure(flags: argparse.Namespace, name: str, kind: str) -> list[str]:
-    work = flags.work_dir
-    plain = work / "build" / f"{name}-{kind}" / "program"
-    if not plain.exists():
-        build(name, kind, work, flags.clang, plain.parent)
-    root = work / "runs" / "-".join([flags.command, *flags.only, name, kind])
+    work, lean = flags.work_dir, built(flags, name, kind)
+    others = {"usual": "", "gcc": ""}
+    if not flags.alone and kind != "thin":
+        others = {how: f"{size(built(flags, name, kind, how)):,}" for how in others}
+    root = work / "runs" / "-".join([flags.command, name, kind, *flags.tag])
     shutil.rmtree(root, ignore_errors=True)
     started = time.monotonic()
-    search(flags, name, plain, root)
+    search(flags, name, lean, root)
     seconds = time.monotonic() - started
 
-    rebuilt = build(name, kind, work, flags.clang, root / "build", root / "best_policy")
-    run([sys.executable, TOOLS / "exercise.py", name, rebuilt])
-    before, after = size(plain), size(rebuilt)
+    def rebuilt(policy: Path | None) -> Path:
+        return build(name, kind, work, flags.clang, root / "build", policy, lean=True)
+
+    run([sys.executable, TOOLS / "exercise.py", name, program := rebuilt(root / "best_policy")])
+    before, after = size(lean), size(program)
     best = [line for line in lines(root / "validation.jsonl") if line["best"]][-1]
     if best["policy_linked_size"] != after:
         print(f"{name}: {best['policy_linked_size']:,} bytes were foretold", file=sys.stderr)
@@ -124,14 +91,13 @@ def measure(flags: argparse.Namespace, name: str, kind: str) -> list[str]:
     ]
     levers = json.loads((root / "run.json").read_text()).get("levers", [])
     phases = json.loads((root / "stats.json").read_text())["phases"].values()
-    row = [name, kind, f"{before:,}", f"{after:,}", f"{1 - after / before:.2%}"]
+    row = [name, kind, *others.values(), f"{before:,}", f"{after:,}", f"{1 - after / before:.2%}"]
     row += [f"{1 - early[-1]['size'] / before:.2%}" if early else ""]
     row += [", ".join(f"{lever} {gain / before:.1%}" for lever, gain, _ in levers)]
     row += [f"{seconds:.0f}", f"{max(phase['peak_memory_bytes'] for phase in phases) / 1e6:.0f}"]
     if flags.edit and name == "ninja":
         with edited(source_of("ninja-build", work) / "src"):
-            old = size(build(name, kind, work, flags.clang, root / "build"))
-            new = size(build(name, kind, work, flags.clang, root / "build", root / "best_policy"))
+            old, new = size(rebuilt(None)), size(rebuilt(root / "best_policy"))
         print(f"After the edit, {old:,} bytes become {new:,}: {1 - new / old:.2%}", file=sys.stderr)
     return row
 
@@ -156,28 +122,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=["shrink", "train"])
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
-    usual = ["ninja", "yaml-cpp", "lua", "bzip2", "firmware", "jsoncpp", "mujs"]
-    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=usual)
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=UNSEEN)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["full"])
     parser.add_argument("--time_budget", type=float, default=600)
+    parser.add_argument("--max_slowdown", type=float, help="with the check as the workload")
     parser.add_argument("--clang", default="clang-22")
-    parser.add_argument(
-        "--only", nargs="+", choices=[*LEVERS, "random"], default=[], help="shrink's levers"
-    )
-    parser.add_argument("--cold", action="store_true", help="don't start from the builtin policy")
+    parser.add_argument("--alone", action="store_true", help="make no usual build, and no GCC's")
+    parser.add_argument("--tag", nargs=1, default=[], help="a suffix for the runs' folders")
     parser.add_argument("--edit", action="store_true", help="rebuild Ninja after a source edit too")
-    flags = parser.parse_args()
+    flags, more = parser.parse_known_args()  # The others go to the command.
+    flags.more = more
 
-    print("| program | build | bytes | rebuilt | saved | by 120 s | levers | seconds | peak MB |")
-    print("| --- | --- | --: | --: | --: | --: | --- | --: | --: |", flush=True)
+    print("| program | build | usual | GCC | lean | rebuilt | saved | by 120 s | levers | s | MB |")
+    print("| --- | --- | --: | --: | --: | --: | --: | --: | --- | --: | --: |", flush=True)
     for name in flags.programs:
         for kind in flags.kinds:
             print("|", " | ".join(measure(flags, name, kind)), "|", flush=True)
-    if "firmware" in flags.programs:
-        folder = flags.work_dir / "build" / "firmware-gcc"
-        image = build("firmware", "full", flags.work_dir, "arm-none-eabi-gcc", folder)
-        run([sys.executable, TOOLS / "exercise.py", "firmware", image])
-        print(f"\narm-none-eabi-gcc -Os -flto makes the firmware {size(image):,} bytes.")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ from pathlib import Path
 from mlcompopt.deploy import applying, caches, hosting, inference, launcher, quiet, targets  # noqa: F401
 from mlcompopt.measure.guards.comparison import compare
 from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.tuning import ANY_FUNCTION, Kind, Tuning
 from tools.differential.programs import Program, from_csmith, generated
 
 _BOARD = Path(__file__).parents[1] / "programs" / "firmware"
@@ -101,7 +102,15 @@ def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[
         chosen = [option for group in groups if rng.random() < share for option in group]
         return tuple({option.partition("=")[0]: option for option in chosen}.values())
 
-    pipeline = rng.choice([*catalogue.pipelines, ""])
+    def weights(advisor: str) -> dict[str, tuple[float, ...]]:
+        return {
+            name: tuple(rng.gauss(0, 2 * STEPS[advisor]) for _ in range(SIZES[advisor]))
+            for name in [ANY_FUNCTION, *names]
+        }
+
+    attributes = [[each] for each in catalogue.function_options]
+    if pipeline := rng.choice([*catalogue.pipelines, ""]):
+        pipeline = ",".join([pipeline, *rng.sample(list(catalogue.passes), rng.randrange(4))])
     return Tuning(
         kind,
         options=some(list(catalogue.options), rng.choice([0.05, 0.2, 0.5])),
@@ -109,6 +118,8 @@ def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[
         levels={name: "Os" for name in [*names, "memset", "memcpy"] if rng.random() < 0.2},
         pipeline=f"forceattrs,{pipeline}" if pipeline and kind is Kind.THIN else pipeline,
         prelink_options=some(list(catalogue.prelink_options), 0.3),
+        function_options={name: some(attributes, 0.3) for name in names},
+        **{advisor: weights(advisor) for advisor in SIZES if rng.random() < 0.7},
     )
 
 
@@ -117,7 +128,8 @@ def _without(tuning: Tuning, concerned: set[str]) -> Tuning:
     answers = {name: each for name, each in tuning.answers.items() if name not in concerned}
     steps = (
         tuning._replace(answers=answers),
-        tuning._replace(answers={}, levels={}),
+        tuning._replace(answers={}, levels={}, function_options={}),
+        tuning._replace(eviction={}, priority={}),
         tuning._replace(prelink_options=(), pipeline=""),
         tuning._replace(options=tuning.options[: len(tuning.options) // 2]),
     )

@@ -15,6 +15,8 @@ KINDS = {"plain": [], "thin": ["-flto=thin"], "full": ["-flto"]}
 SECTIONS = ["-DNDEBUG", "-w", "-ffunction-sections", "-fdata-sections"]
 _CORTEX_M4F = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
 _GCC = ["arm-none-eabi-g++", *_CORTEX_M4F, "--specs=nano.specs"]
+_LEAN = ["-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fomit-frame-pointer"]
+_LEAN_LINK = ["-Wl,-z,pack-relative-relocs", "-Wl,--sort-section=alignment"]
 _BARE_CXX = ["-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]
 
 
@@ -30,6 +32,8 @@ class Recipe:
     libraries: Sequence[str] = ()
     configure: Sequence[Sequence[str]] = ()
     """Commands that generate sources, run once in the first of `includes`."""
+    unused: Sequence[str] = ()
+    """What it doesn't use of `exceptions` and `rtti`."""
 
 
 PROGRAMS = {
@@ -37,6 +41,7 @@ PROGRAMS = {
         "C++",
         ["ninja-build/src/*.cc"],
         ["*test.cc", "*bench.cc", "*win32.cc", "*.in.cc", "browse.cc"],
+        unused=["exceptions", "rtti"],
     ),
     "yaml-cpp": Recipe(
         "C++", ["yaml-cpp/src/*.cpp", "yaml-cpp/util/parse.cpp"], includes=["yaml-cpp/include"]
@@ -63,13 +68,14 @@ PROGRAMS = {
     ),
     "mujs": Recipe("C", ["mujs/*.c"], ["one.c", "pp.c"], libraries=["-lm"]),
     "cpptoml": Recipe("C++", ["cpptoml/examples/parse_stdin.cpp"], includes=["cpptoml/include"]),
-    "lzip": Recipe("C++", ["lzip/*.cc"], flags=['-DPROGVERSION="1"']),
+    "lzip": Recipe("C++", ["lzip/*.cc"], flags=['-DPROGVERSION="1"'], unused=["rtti"]),
     "gperf": Recipe(
         "C++",
         ["gperf/src/*.cc", "gperf/lib/*.cc"],
         includes=["gperf", "gperf/src", "gperf/lib"],
         flags=["-Dregister="],
         configure=[["./configure"]],
+        unused=["exceptions", "rtti"],
     ),
     "endpoint": Recipe(
         "firmware",
@@ -115,14 +121,19 @@ def build(
     clang: str,
     folder: Path,
     policy: Path | None = None,
+    lean: bool = False,
 ) -> Path:
     """Builds the program from clean in `folder`, through the launcher if there is a policy.
 
-    `clang` may be `arm-none-eabi-gcc` for the firmware, which is then built at `-Os`.
+    `clang` may be a GCC, which builds at `-Os`. A lean build has every rung of the ladder that
+    costs this program nothing.
     """
     recipe = PROGRAMS[name]
     flags, link_flags, libraries = _flags(recipe, clang)
     flags += [*SECTIONS, *KINDS[kind], *recipe.flags]
+    if lean:
+        flags += [*_LEAN, *(f"-fno-{name}" for name in recipe.unused)]
+        link_flags += ["-Wl,-O2", _LEAN_LINK[recipe.language == "firmware"]]
     project = work / "projects" / name
     project.mkdir(parents=True, exist_ok=True)
     # Debian's Lua includes a header that its packaging writes.
@@ -170,7 +181,7 @@ def _flags(recipe: Recipe, clang: str) -> tuple[list[str], list[str], list[str]]
     """The flags for compiles and links, those for links alone, and the libraries."""
     lld = ["-fuse-ld=lld", "-Wl,--gc-sections", "-Wl,--icf=all"]
     if recipe.language != "firmware":
-        return ["-Oz"], lld, []
+        return (["-Os"], ["-Wl,--gc-sections"], []) if clang.endswith("gcc") else (["-Oz"], lld, [])
     script = f"-T{TOOLS / 'firmware/board.ld'}"
     if clang.endswith("gcc"):
         specs = ["--specs=nano.specs", "--specs=nosys.specs", "-nostartfiles"]

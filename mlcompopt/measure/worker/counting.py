@@ -12,7 +12,8 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -22,12 +23,14 @@ from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
 from mlcompopt.toolchains.process import run_tool
 
 _QEMU = re.compile(r"qemu-(?!img|io|nbd|ga|pr-helper|storage)[\w-]+")
-_TOTAL = re.compile(rb"(?m)^totals: (\d+)")
+
+Counts = Mapping[str | int, int]
+"""Instructions by the symbol of a function from Valgrind, and by their address from qemu."""
 
 
 def count_instructions(
     workload: Check, image: Path, name: str, folder: Path, limit: float | None
-) -> int:
+) -> Counts:
     """Runs the workload on a copy of `image` with that name, in the scratch `folder`."""
     for part in ("counts", "path", "real", "run"):
         (folder / part).mkdir()
@@ -37,12 +40,24 @@ def count_instructions(
     else:
         workload = _with_plugin(workload, folder)
     run_check(workload, image, folder / "run" / name, limit)
-    files = (folder / "counts").iterdir()
-    if not (total := sum(int(n) for file in files for n in _TOTAL.findall(file.read_bytes()))):
+    counts = sum(map(_read_counts, (folder / "counts").iterdir()), Counter[str | int]())
+    if not counts:
         raise CheckFailedError(
             f"the workload never ran {name} to its end, neither directly nor under a qemu from PATH"
         )
-    return total
+    return counts
+
+
+def _read_counts(file: Path) -> Counter[str | int]:
+    """Cachegrind writes `fn=SYMBOL` and then `LINE COUNT`s, and the plugin `ADDRESS COUNT`s."""
+    counts, function = Counter[str | int](), ""
+    for line in os.fsdecode(file.read_bytes()).splitlines():
+        if line.startswith("fn="):
+            function = line[3:]
+        elif line[:1].isdigit():
+            place, count, *_ = line.split()
+            counts[function or int(place)] += int(count)
+    return counts
 
 
 def _machine(path: Path) -> bytes:
@@ -59,7 +74,8 @@ def _under_valgrind(image: Path, name: str, folder: Path) -> Path:
     shutil.copyfile(image, real := folder / "real" / name)
     real.chmod(0o755)
     output = str(folder / "counts").replace("%", "%%") + "/%p"
-    tool = ["--quiet", "--tool=callgrind", f"--callgrind-out-file={output}", "--vgdb=no"]
+    tool = ["--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={output}"]
+    tool += ["--demangle=no", "--show-below-main=yes", "--vgdb=no", f"--log-file={os.devnull}"]
     return _script(folder / "wrapper", [valgrind, *tool, str(real)])
 
 

@@ -1,4 +1,4 @@
-"""The worker that runs a stock clang and lld, and answers their inliner."""
+"""The worker that runs a stock clang and lld, and answers their advisors."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.worker import advising
 from mlcompopt.measure.worker.checking import Check, run_check
-from mlcompopt.measure.worker.counting import count_instructions
+from mlcompopt.measure.worker.counting import Counts, count_instructions
 from mlcompopt.measure.worker.episodes import EPISODE_PASSES, build_episode
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Compiled, Decisions, Episode, Job, Link, Linked
@@ -20,7 +20,10 @@ from mlcompopt.pool import CancellationManager, SharedFile
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.elf import object_size, program_size
 from mlcompopt.toolchains.functions import places_of
+from mlcompopt.toolchains.link_map import pieces_in
+from mlcompopt.toolchains.llvm.allocator import allocators
 from mlcompopt.toolchains.llvm.bitcode import is_c
+from mlcompopt.toolchains.llvm.channel import Advisor
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.estimate import linked_size
 from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Decider, greedy
@@ -56,10 +59,10 @@ class InliningCompiler:
         return self._compile(job, _threshold_flags(threshold), None)
 
     def compile(self, job: Job, policy: SharedFile) -> Compiled:
-        return self._compile(job, *self._applied(job, policy))
+        return self._compile_under(job, self._load(policy.path), surveyed=False)
 
     def survey(self, job: Job, policy: SharedFile) -> Compiled:
-        return self._compile(job, *self._applied(job, policy), surveyed=True)
+        return self._compile_under(job, self._load(policy.path), surveyed=True)
 
     def demonstrate(self, job: Job | Link, threshold: int | None = None) -> Decisions:
         sound = self._toolchain.labels_are_sound
@@ -108,18 +111,17 @@ class InliningCompiler:
         surveyed: bool = False,
     ) -> Linked:
         kind = link.recipe.kind
-        flags, applied = _threshold_flags(threshold) if kind.has_lto else [], None
-        if policy:
-            applied = self._load(policy.path)
-            flags += applied.tuning.link_flags(kind)
-            applied = (
-                applied
-                if applied.layers and applied.tuning.has_lto and applied.tuning.fits(kind)
-                else None
-            )
+        applied = self._load(policy.path) if policy else Policy((), ())
+        tuning = applied.tuning
+        if link.optimized:  # It holds all that the passes make of the policy.
+            tuning = tuning._replace(answers={}, levels={}, function_options={}, pipeline="")
+        flags = [*(_threshold_flags(threshold) if kind.has_lto else ()), *tuning.link_flags(kind)]
+        decides = tuning.has_lto and tuning.build == kind
+        network = applied if decides and applied.layers and not link.optimized else None
         with _scratch() as folder:
             step = LinkStep(self._toolchain, folder, link)
-            self._decide(step, flags, applied, surveyed)
+            step.allocators = allocators(tuning) if decides else ()
+            self._decide(step, flags, network, surveyed)
             binary, objects = step.binary(), step.objects()
             return Linked(
                 size=program_size(binary),
@@ -129,6 +131,8 @@ class InliningCompiler:
                 relaxation=step.relaxation,
                 places=places_of(binary) if surveyed else {},
                 survey=Survey.of(objects, step.remarks(), step.withheld) if surveyed else None,
+                pieces=pieces_in(step.link_map(), binary),
+                optimized=step.optimized(),
             )
 
     def replay(self, job: Replay) -> Replayed:
@@ -139,31 +143,38 @@ class InliningCompiler:
         with _scratch() as folder:
             return run_check(check, binary.path, folder / name, limit)
 
-    def count(self, workload: Check, binary: SharedFile, name: str, limit: float | None) -> int:
+    def count(self, workload: Check, image: SharedFile, name: str, limit: float | None) -> Counts:
         with _scratch() as folder:
-            return count_instructions(workload, binary.path, name, folder, limit)
+            return count_instructions(workload, image.path, name, folder, limit)
 
-    def _applied(self, job: Job, policy: SharedFile) -> tuple[list[str], Policy | None]:
-        """What the launcher would add to this compile, and the policy if its network decides."""
-        applied = self._load(policy.path)
+    def _compile_under(self, job: Job, applied: Policy, surveyed: bool) -> Compiled:
+        """With what the launcher would add to this compile, and the advisors that it would host."""
         tuning = applied.tuning
         if job.thinlto_index:
             flags, decides = tuning.back_end_flags(), tuning.fits(Kind.THIN)
         else:
             flags = tuning.compile_flags(job.kind, job.name)
             decides = tuning.decides_in_compile(job.kind, job.name)
+        hosted = allocators(tuning) if decides else []
         if applied.skips_c:
             decides &= not (is_c(job.bitcode.path) if job.in_c is None else job.in_c)
-        return flags, applied if decides and applied.layers else None
+        network = applied if decides and applied.layers else None
+        return self._compile(job, flags, network, surveyed, hosted)
 
     def _compile(
-        self, job: Job, flags: list[str], network: Policy | None, surveyed: bool = False
+        self,
+        job: Job,
+        flags: list[str],
+        network: Policy | None,
+        surveyed: bool = False,
+        hosted: Sequence[Advisor] = (),
     ) -> Compiled:
         with self._step(job) as step:
+            step.allocators = hosted
             decisions = self._decide(step, flags, network, surveyed)
             object_file = (step.folder / OBJECT).read_bytes()
             native = [object_file] if job.kind == Kind.NO_LTO else []
-            survey = Survey.of(native, step.remarks(), step.withheld) if surveyed else None
+            survey = Survey.of([object_file], step.remarks(), step.withheld) if surveyed else None
         return Compiled(sum(map(object_size, native)), object_file, decisions, survey)
 
     def _decide(

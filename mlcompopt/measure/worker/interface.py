@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from mlcompopt.corpus import Command, Module
 from mlcompopt.corpus.program import Program
 from mlcompopt.measure.worker.checking import Check
+from mlcompopt.measure.worker.counting import Counts
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.replaying import Replay, Replayed
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import Places
+from mlcompopt.toolchains.link_map import Piece
 from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm.lld import Recipe
 from mlcompopt.toolchains.policy import Policy
@@ -30,6 +32,8 @@ class Link:
     objects: Mapping[str, SharedFile] = field(default_factory=dict)
     """By module, the objects that take the place of the stored ones."""
     cpu_limit: int | None = None
+    optimized: SharedFile | None = None
+    """An earlier `Linked.optimized`, which stands in for all modules and skips the passes."""
 
     @classmethod
     def of(cls, program: Program, objects: Mapping[str, SharedFile] | None = None) -> Self:
@@ -112,6 +116,9 @@ class Linked:
     relaxation: Relaxation
     places: Places
     survey: Survey | None
+    pieces: Sequence[Piece] = ()
+    optimized: bytes = b""
+    """With full LTO and a survey, the bitcode that the machine code was made from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +195,6 @@ class Compiler(Protocol):
         """The seconds that the check takes on the binary under that name, if it passes in time."""
         ...
 
-    def count(self, workload: Check, binary: SharedFile, name: str, limit: float | None) -> int:
-        """The instructions that the binary executes under the workload, if that passes in time."""
+    def count(self, workload: Check, image: SharedFile, name: str, limit: float | None) -> Counts:
+        """The instructions that the program executes under the workload, if that passes in time."""
         ...

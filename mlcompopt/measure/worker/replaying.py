@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.gcc import flags as gcc_flags
 from mlcompopt.toolchains.gcc.driver import banner_of
 from mlcompopt.toolchains.invocation import Tool
+from mlcompopt.toolchains.link_map import Piece, own_map, pieces_in
 from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm import remarks
 from mlcompopt.toolchains.policy_file import read_policy
@@ -51,6 +52,8 @@ class Replay:
     relaxation: Relaxation = field(default_factory=Relaxation)
     """What the link is expected to need."""
     cpu_limit: int | None = None
+    last_link: int | None = None
+    """This step runs in any case, and writes a map."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Replayed:
     survey: Survey
     """Of the steps that made machine code, as far as their tools tell."""
     relaxation: Relaxation
+    pieces: Sequence[Piece] = ()
 
 
 def run_replay(job: Replay, folder: Path, spawner: Spawner) -> Replayed:
@@ -71,11 +75,12 @@ def run_replay(job: Replay, folder: Path, spawner: Spawner) -> Replayed:
         )
     runner = _Runner(job, Sandbox(folder, setting.places, setting.environment, spawner))
     given = {product: file.path for product, file in job.changed.items()}
+    forced = {*job.policies, *(number for number in job.steps if number == job.last_link)}
     changed = replay(
-        runner.sandbox, job.steps, lambda d: job.stored[d].path, given, job.policies, runner.run
+        runner.sandbox, job.steps, lambda d: job.stored[d].path, given, forced, runner.run
     )
     outputs = {product: changed[product].read_bytes() for product in job.wanted & changed.keys()}
-    return Replayed(outputs, Survey.merged(runner.surveys), runner.relaxation)
+    return Replayed(outputs, Survey.merged(runner.surveys), runner.relaxation, runner.pieces)
 
 
 _banner = functools.cache(banner_of)
@@ -84,12 +89,18 @@ _banner = functools.cache(banner_of)
 class _Runner:
     def __init__(self, job: Replay, sandbox: Sandbox) -> None:
         self.sandbox, self.surveys, self.relaxation = sandbox, list[Survey](), Relaxation()
+        self.pieces: list[Piece] = []
         self._job = job
 
     def run(self, number: int) -> None:
         step, sandbox = self._job.steps[number], self.sandbox
         (notes := sandbox.folder / f"notes-{number}").mkdir()
-        argv = sandbox.command(step)
+        argv, link_map = sandbox.command(step), notes / "map"
+        if number == self._job.last_link and (own := own_map(argv)):
+            link_map = sandbox.path(step.directory) / own
+        elif number == self._job.last_link:
+            flag = f"-Map={link_map}"
+            argv = with_flags(argv, [flag] if step.tool is Tool.LINKER else ["-Xlinker", flag])
         if policy := self._job.policies.get(number):
             change = self._for_gcc if step.tool is Tool.GCC else self._for_clang
             argv = change(step, argv, policy.path, notes)
@@ -106,6 +117,10 @@ class _Runner:
             execute([])
         if policy:
             self._survey(step, notes)
+        if link_map.is_file():
+            outputs = (sandbox.path(path).read_bytes() for path in step.outputs)
+            for binary in (each for each in outputs if each.startswith(b"\x7fELF")):
+                self.pieces += pieces_in(link_map.read_bytes(), binary)
 
     def _for_gcc(self, step: Step, argv: list[str], policy: Path, notes: Path) -> list[str]:
         def store(script: str) -> str:
@@ -114,7 +129,10 @@ class _Runner:
 
         tuning = read_policy(policy)[1]
         kept = ["-save-temps"] if self._job.setting.has_lto and not step.sources else []
-        return [*gcc_flags.applied(tuning, argv, step.sources, store), *kept]
+        argv = [*gcc_flags.applied(tuning, argv, step.sources, store), *kept]
+        is_noisy = any(word.startswith("-fdisable-") for word in argv) or tuning.function_options
+        # Only the start of a tool's output is read, and GCC's notes would fill that.
+        return ["/bin/sh", "-c", gcc_flags.QUIETLY, argv[0], *argv] if is_noisy else argv
 
     def _for_clang(self, step: Step, argv: list[str], policy: Path, notes: Path) -> list[str]:
         """Through the launcher, which knows when a policy steps aside, and hosts its network."""
@@ -139,8 +157,9 @@ class _Runner:
         elif self._job.setting.has_lto and step.tool is Tool.GCC:
             outputs = []
         contents = (path.read_bytes() for path in sorted(outputs) if path.is_file())
-        objects = [content for content in contents if content.startswith(b"\x7fELF")]
-        text = b"".join(path.read_bytes() for path in sorted(notes.glob("remarks*")))
+        objects = [content for content in contents if content.startswith((b"\x7fELF", b"BC"))]
+        is_native = any(content.startswith(b"\x7fELF") for content in objects)
+        text = b"".join(path.read_bytes() for path in sorted(notes.glob("remarks*")) if is_native)
         lines = (line for path in notes.glob("withheld") for line in path.read_text().splitlines())
         withheld = {option: name for line in lines for option, name in json.loads(line).items()}
         survey = Survey.of(objects, text, withheld)

@@ -18,14 +18,15 @@ from mlcompopt.measure.worker.interface import Job, Link
 from mlcompopt.pool import CancellationManager
 from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.llvm import costs, remarks, traits
-from mlcompopt.toolchains.llvm.channel import advised_compile
+from mlcompopt.toolchains.llvm.channel import Advisor, advised_compile
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.inliner import Decider, Inliner
 from mlcompopt.toolchains.llvm.lld import OUTPUT, lay_out, link_program, program_linker
 from mlcompopt.toolchains.process import Process, ToolError, run_tool
+from mlcompopt.toolchains.tuning import Kind
 
 OBJECT = ".module.o"
-_REMARKS, _AHEAD, _COSTS = ".remarks", ".ahead.o", ".costs"
+_REMARKS, _AHEAD, _COSTS, _MAP = ".remarks", ".ahead.o", ".costs", ".map"
 
 
 @contextlib.contextmanager
@@ -44,6 +45,7 @@ class Step(abc.ABC):
     def __init__(self, toolchain: Clang, folder: Path, cpu_limit: int | None) -> None:
         self.folder = folder
         self.withheld: dict[str, str] = {}
+        self.allocators: Sequence[Advisor] = ()
         self._toolchain, self._spawn = toolchain, functools.partial(spawn_limited, cpu_limit)
 
     def run(
@@ -86,9 +88,9 @@ class Step(abc.ABC):
         return [content for path in ordered if (content := path.read_bytes())]
 
     def _execute(self, argv: Sequence[str], decider: Decider | None) -> bytes:
-        if decider is None:
-            return run_tool(argv, self.folder, self._spawn)
-        return advised_compile(argv, Inliner(decider), self.folder, self._spawn)
+        if advisors := [*([Inliner(decider)] if decider else ()), *self.allocators]:
+            return advised_compile(argv, advisors, self.folder, self._spawn)
+        return run_tool(argv, self.folder, self._spawn)
 
 
 class CompileStep(Step):
@@ -126,11 +128,15 @@ class LinkStep(Step):
         super().__init__(toolchain, folder, link.cpu_limit)
         self.regions, self.relaxation = list[str](), Relaxation()
         self._recipe = link.recipe
-        self._first = [_AHEAD] if ahead else []
+        self._first = [_AHEAD] if ahead or link.optimized else []
+        self._is_rough = bool(link.optimized)
         objects: dict[str, Path | None] = {name: f.path for name, f in link.objects.items()}
         if ahead:
             objects[ahead[0]] = None
             (folder / _AHEAD).symlink_to(ahead[1])  # Lld looks for absolute paths in `folder`.
+        elif link.optimized:
+            objects = dict.fromkeys(link.recipe.slots)
+            (folder / _AHEAD).symlink_to(link.optimized.path.absolute())
         lay_out(link.recipe, {name: f.path for name, f in link.files.items()}, objects, folder)
 
     def _traits(self) -> traits.Traits:
@@ -142,6 +148,11 @@ class LinkStep(Step):
         if self._recipe.kind.has_lto:
             last += [f"--lto-obj-path={OBJECT}", "--thinlto-jobs=1"]
             last += remarks.linker_flags(self.folder / _REMARKS, passes) if passes else []
+        last += [f"-Map={_MAP}"] * bool(passes)
+        if self._is_rough:
+            last.append("--lto-newpm-passes=no-op-module")
+        elif passes and self._recipe.kind is Kind.FULL:
+            last.append("--save-temps=precodegen")
         self.regions, self.relaxation = link_program(
             self._recipe,
             program_linker(self._toolchain, self._recipe.kind),
@@ -153,3 +164,11 @@ class LinkStep(Step):
 
     def binary(self) -> bytes:
         return (self.folder / OUTPUT).read_bytes()
+
+    def link_map(self) -> bytes:
+        return b"".join(self._read(_MAP))
+
+    def optimized(self) -> bytes:
+        """Empty unless the link has made its code from one module."""
+        found = [*self.folder.glob(f"{OUTPUT}*.precodegen.bc")]
+        return found[0].read_bytes() if len(found) == 1 else b""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from mlcompopt.toolchains.functions import Function, functions_of
-from mlcompopt.toolchains.llvm import costs, remarks
+from mlcompopt.toolchains.llvm import bitcode, costs, remarks
 
 SURVEY_PASSES = "^(inline|inline-ml|prologepilog)$"
 
@@ -24,14 +24,22 @@ class Survey:
     frames: Mapping[str, int]
     withheld: Mapping[str, str] = field(default_factory=dict)
     """The policy's options that would have overridden the source, each with its symbol if any."""
+    defined: frozenset[str] = frozenset()
+    """The symbols of an object that is still bitcode."""
+    clones: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """With GCC, where functions go by their names in the source: the symbols that each has."""
 
     @classmethod
     def of(
         cls, objects: Iterable[bytes], text: bytes, withheld: Mapping[str, str] | None = None
     ) -> Self:
         functions: dict[str, Function] = {}
+        defined: set[str] = set()
         for data in objects:
-            functions = functions_of(data) | functions
+            if data.startswith(b"\x7fELF"):
+                functions = functions_of(data) | functions
+            else:
+                defined.update(s.name for s in bitcode.symbols(data) if s.is_defined)
         inlined, refused, bound = dict[tuple[str, str], int](), set(), set()
         for remark in remarks.calls(text):
             call = remark.caller, remark.callee
@@ -49,7 +57,8 @@ class Survey:
             if cost is None:
                 bound.add(remark.callee)
         frames = remarks.frames(text)
-        return cls(functions, inlined, frozenset(refused), frozenset(bound), frames, withheld or {})
+        calls = inlined, frozenset(refused), frozenset(bound)
+        return cls(functions, *calls, frames, withheld or {}, frozenset(defined))
 
     @classmethod
     def merged(cls, parts: Sequence["Survey"]) -> Self:
@@ -65,4 +74,5 @@ class Survey:
                     functions[name], frames[name] = function, part.frames.get(name, 0)
         bound = frozenset[str]().union(*(part.bound for part in parts))
         withheld = {option: name for part in parts for option, name in part.withheld.items()}
-        return cls(functions, inlined, frozenset(refused), bound, frames, withheld)
+        defined = frozenset[str]().union(*(part.defined for part in parts))
+        return cls(functions, inlined, frozenset(refused), bound, frames, withheld, defined)

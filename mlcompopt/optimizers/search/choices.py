@@ -1,6 +1,7 @@
 """A policy as a set of independent choices, which the search can add, drop and bisect."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,10 @@ Key = tuple[str, ...]
     ("prelink", name)       the option, for the compiles of an LTO build
     ("file", module, name)  the option for that file, or "" for none of that name
     ("pipeline",)           the passes of an LTO link
+    ("pass", passes)        the same text, for passes that follow those, in the order of choosing
+    ("function", symbol, name)  an option for that function
+    ("eviction", symbol)    that advisor's weights, for a function or with "" for all others
+    ("priority", symbol)    likewise
     ("answer", symbol)      whether to inline
     ("level", symbol)       "Os" or "Oz"
     ("network",)            a policy, of which only the network counts
@@ -23,6 +28,8 @@ Change = Mapping[Key, Any]
 """Like `Choices`. None takes a choice back."""
 
 PIPELINE, NETWORK = ("pipeline",), ("network",)
+ADVISORS = ("eviction", "priority")
+_WITH_PASSES = re.compile(r"(\w+<O.>(?:,\w+<O.>)*+),(.+)")
 _REPEATABLE = ("-opt-disable",)
 _FORCE = "forceattrs,"
 _LLDS_OWN = {"thin": "thinlto<O2>", "full": "lto<O2>"}
@@ -51,15 +58,20 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
     kind = empty.tuning.build or Kind.NO_LTO
     options = _of_sort(choices, "option")
     files: dict[str, dict[str, str]] = {}
+    functions: dict[str, dict[str, str]] = {}
     for key, value in choices.items():
         if key[0] == "file":
             files.setdefault(key[1], dict(options))[key[2]] = value
+        elif key[0] == "function":
+            functions.setdefault(key[1], {})[key[2]] = value
     own = {file: _listed(each) for file, each in files.items()}
     answers, network = _of_sort(choices, "answer"), choices.get(NETWORK)
     pipeline = choices.get(PIPELINE) or (kind.network_pipeline if network else "")
     levels = _of_sort(choices, "level")
+    if (passes := _of_sort(choices, "pass")) and kind.has_lto:
+        pipeline = ",".join([pipeline or _LLDS_OWN[kind], *passes])
     if (
-        (answers or levels)
+        (answers or levels or functions)
         and kind.has_lto
         and not empty.tuning.gcc
         and not pipeline.startswith("default<")
@@ -72,6 +84,9 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
         pipeline=pipeline,
         prelink_options=_listed(_of_sort(choices, "prelink")),
         file_options={file: each for file, each in own.items() if each != _listed(options)},
+        function_options={symbol: _listed(each) for symbol, each in functions.items()},
+        eviction=_of_sort(choices, "eviction"),
+        priority=_of_sort(choices, "priority"),
     )
     return dataclasses.replace(network or empty, compiler=empty.compiler, step=step, tuning=tuning)
 
@@ -79,8 +94,13 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
 def choices_of(policy: Policy) -> dict[Key, Any]:
     tuning = policy.tuning
     choices: dict[Key, Any] = {}
-    if (pipeline := tuning.pipeline.removeprefix(_FORCE)) not in ("", *_LLDS_OWN.values()):
+    pipeline, rest = tuning.pipeline.removeprefix(_FORCE), ""
+    if parts := _WITH_PASSES.fullmatch(pipeline):
+        pipeline, rest = parts.groups()
+    if pipeline not in ("", *_LLDS_OWN.values()):
         choices[PIPELINE] = pipeline
+    if rest:
+        choices["pass", rest] = rest
     options = {name_of(option): option for option in tuning.options}
     choices |= {("option", name): option for name, option in options.items()}
     choices |= {("prelink", name_of(option)): option for option in tuning.prelink_options}
@@ -88,6 +108,10 @@ def choices_of(policy: Policy) -> dict[Key, Any]:
         own = dict.fromkeys(options, "") | {name_of(option): option for option in listed}
         choices |= {("file", file, n): v for n, v in own.items() if options.get(n) != v}
     choices |= {("level", symbol): level for symbol, level in tuning.levels.items()}
+    for symbol, own_options in tuning.function_options.items():
+        choices |= {("function", symbol, name_of(option)): option for option in own_options}
+    for advisor in ADVISORS:
+        choices |= {(advisor, symbol): each for symbol, each in getattr(tuning, advisor).items()}
     if policy.layers:
         choices[NETWORK] = dataclasses.replace(policy, tuning=Tuning())
     return choices | {("answer", symbol): answer for symbol, answer in tuning.answers.items()}
@@ -101,11 +125,13 @@ def describe(key: Key, value: Any) -> str:
             return f"{verb} {symbol}"
         case ("level", symbol):
             return f"{f'-{value}' if value else 'the usual level'} for {symbol}"
+        case ("eviction" | "priority" as advisor, symbol):
+            return f"{'weights' if value else 'no weights'} of {advisor} for {symbol or 'all'}"
         case ("network",):
             return "the network" if value else "having no network"
         case ("pipeline",):
             return f"the passes {value or 'of lld'}"
-    where = {"prelink": " in compiles", "file": f" for {key[1]}"}.get(key[0], "")
+    where = " in compiles" * (key[0] == "prelink") + f" for {key[1]}" * (len(key) > 2)
     return (value or f"going without {key[-1]}") + where
 
 

@@ -15,8 +15,9 @@ import msgspec
 
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change
-from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject, savings
+from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject
 from mlcompopt.optimizers.search.reach import CallGraph
+from mlcompopt.toolchains.tuning import PROMOTED
 
 _PRIOR_GAIN = 0.01
 """The share of the program that the first proposal is expected to save."""
@@ -26,8 +27,8 @@ _MAX_GROWTH = 0.2
 """How much a proposal may be expected to grow the program, since that slows its build."""
 _RETRY_PENALTY = 15
 _LEAST_GAIN = 2
-_PROMOTED = ".llvm."
-"""ThinLTO adds this and a hash of the module to a local name. The next build has another hash."""
+_LEAST_SHARE = 1e-5
+"""Of the instructions. Fewer aren't worth what a flip may add to the size."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,16 @@ class FlipLever(Lever):
     state_model = _State
 
     def __init__(self, subject: Subject) -> None:
-        baseline, self._frozen = subject.baseline, subject.frozen
+        baseline, self._frozen, self._objective = subject.start, subject.frozen, subject.objective
+        cost = self._objective.metric.cost(baseline)
+        self._least_gain = max(_LEAST_GAIN, _LEAST_SHARE * cost * self._objective.is_for_speed)
         # Forcing these could break the build, or overrule what their source asks for.
         self._bound = set(baseline.survey.bound)
         for each in baseline.objects.values():
             self._bound |= each.survey.bound
         self._tried: dict[str, tuple[float, int, int]] = {}
         """For each flip: its last gain, its stamp then, and how often it was tried."""
-        self._rate = _PRIOR_GAIN * baseline.size / subject.build_seconds
+        self._rate = _PRIOR_GAIN * cost / subject.build_seconds
         self._suspects: deque[Sequence[Flip]] = deque()
         self._busy: set[str] = set()
         self._best: Solution | None = None
@@ -86,9 +89,10 @@ class FlipLever(Lever):
             return []
         candidates = []
         for flip, gain in zip(flips, self._share(flips, before.build, after), strict=True):
+            gain -= self._objective.toll(before.build, after, flip.reach)
             tries = self._tried.get(flip.name, (0, 0, 0))[2]
             self._tried[flip.name] = gain, flip.stamp, tries + 1
-            if gain >= _LEAST_GAIN:
+            if gain >= self._least_gain:
                 if back := self._undoing(flip):  # That has just been measured too.
                     self._tried[back] = -gain, _stamp(flip.reach, after), tries + 1
                 candidates.append(Candidate(flip.change, gain, flip.reach))
@@ -125,7 +129,7 @@ class FlipLever(Lever):
 
     def _list(self, best: Solution) -> Iterator[Flip]:
         for name, change, guess in self._changes(best):
-            if any(_PROMOTED in key[1] for key in change):
+            if any(PROMOTED in key[1] for key in change):
                 continue
             if (reach := self._reach(change)).isdisjoint(self._frozen):
                 yield Flip(name, change, reach, guess, _stamp(reach, best.build))
@@ -144,7 +148,7 @@ class FlipLever(Lever):
 
     def _share(self, flips: Sequence[Flip], before: Build, after: Build) -> list[float]:
         """What each flip saved. A function that none reaches counts for the flips near it."""
-        saved, graphs = savings(before, after), (self._graph, CallGraph(after))
+        saved, graphs = self._objective.savings(before, after), (self._graph, CallGraph(after))
         gains = [math.fsum(saved.get(name, 0) for name in flip.reach) for flip in flips]
         strays = saved.keys() - set().union(*(flip.reach for flip in flips))
         claims: defaultdict[str, list[int]] = defaultdict(list)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change, name_of
 from mlcompopt.optimizers.search.flips import Flip, FlipLever
-from mlcompopt.optimizers.search.lever import Solution, Subject, savings
+from mlcompopt.optimizers.search.lever import Solution, Subject
 
 _AS_AT_OZ = ("-inline-threshold=3", "-inlinehint-threshold=3")
 """With these, a function at `-Os` inlines what it does at `-Oz`: calls whose cost is under 5."""
@@ -19,7 +19,7 @@ class AnswerLever(FlipLever):
         graph, choices = self._graph, best.choices
         self._bound |= {name for name in best.build.survey.bound if ("answer", name) not in choices}
         groups: defaultdict[tuple[str, bool], dict[str, float]] = defaultdict(dict)
-        for callee, answer, guess in graph.guesses():
+        for callee, answer, guess in self._guesses(best.build):
             if callee not in self._bound and choices.get(("answer", callee)) != answer:
                 groups[graph.twins(callee)[0], answer][callee] = guess
         for (first, answer), guesses in sorted(groups.items()):
@@ -32,6 +32,17 @@ class AnswerLever(FlipLever):
 
     def _reach(self, change: Change) -> frozenset[str]:
         return self._graph.reach(key[1] for key in change)
+
+    def _guesses(self, build: Build) -> Iterator[tuple[str, bool, float]]:
+        """For speed, only code that runs matters, and a short function that runs much is called."""
+        counts = self._objective.metric.by_function(build)
+        for callee, answer, guess in self._graph.guesses():
+            if not self._objective.is_for_speed:
+                yield callee, answer, guess
+            elif answer and counts.get(callee):
+                yield callee, answer, counts[callee] / math.sqrt(build.weights[callee].size or 1)
+            elif not answer and any(map(counts.get, self._graph.hosts(callee))):
+                yield callee, answer, 0.0
 
 
 class LevelLever(FlipLever):
@@ -69,7 +80,7 @@ class LevelLever(FlipLever):
 
     def _share(self, flips: Sequence[Flip], before: Build, after: Build) -> list[float]:
         """A function that went was inlined by another, which isn't its own level's doing."""
-        saved = savings(before, after)
+        saved = self._objective.savings(before, after)
         return [
             math.fsum(saved.get(n, 0) for n in flip.reach if n in after.weights) for flip in flips
         ]

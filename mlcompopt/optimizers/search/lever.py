@@ -1,6 +1,7 @@
 """What the search and its levers pass to each other."""
 
 import abc
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ class Subject:
     kind: Kind
     objective: Objective
     baseline: Build
+    start: Build
+    """That of `empty`. It is the baseline, unless the search starts from rungs of the ladder."""
     empty: Policy
     """The policy that makes no choice."""
     costs: Mapping[str, int]
@@ -49,11 +52,13 @@ class Proposal:
     """False if only its parts are of interest, so it is not to become the incumbent itself."""
     notes: Any = None
     """The lever's own."""
+    is_rough: bool = False
+    """Whether it changes only register allocation, and a build that is a few bytes off will do."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A change that is likely to save so many bytes, and has yet to be confirmed."""
+    """A change that is likely to gain so much, and has yet to be confirmed."""
 
     change: Change
     gain: float
@@ -69,7 +74,7 @@ class Lever(abc.ABC):
 
     @abc.abstractmethod
     def expected_gain_per_second(self, best: Solution) -> float:
-        """In bytes for each CPU second of its next proposals; 0 if it has none."""
+        """For each CPU second of its next proposals; 0 if it has none."""
 
     def prepare(self, best: Solution) -> Steps[None]:
         """Measures whatever it needs to know before it can propose."""
@@ -92,8 +97,10 @@ class Lever(abc.ABC):
     def restore(self, state: Any) -> None: ...
 
 
-def savings(before: Build, after: Build) -> dict[str, float]:
-    """The bytes that each function has lost, for those that changed, in a fixed order."""
-    names = before.weights.keys() | after.weights.keys()
-    changed = ((n, saved) for n in names if (saved := before.bytes_of(n) - after.bytes_of(n)))
-    return dict(sorted(changed))
+def twins_of(build: Build) -> dict[str, frozenset[str]]:
+    """For each function, in a fixed order: those that the link has folded with it, and itself."""
+    folded: defaultdict[int, set[str]] = defaultdict(set)
+    for name, weight in build.weights.items():
+        folded[weight.address].add(name)
+    groups = {address: frozenset(names) for address, names in folded.items()}
+    return {name: groups[weight.address] for name, weight in sorted(build.weights.items())}

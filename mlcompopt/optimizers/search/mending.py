@@ -7,8 +7,10 @@ from mlcompopt.measure.guards.builds import as_in_baseline
 from mlcompopt.measure.guards.facts import stem
 from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build
-from mlcompopt.optimizers.search.choices import Change, Choices, Key, changed, difference
+from mlcompopt.optimizers.search.choices import ADVISORS, Change, Choices, Key, changed, difference
 from mlcompopt.optimizers.search.lever import Solution
+
+_FOR_FUNCTIONS = ("answer", "level", "function", *ADVISORS)
 
 
 class Mender:
@@ -25,7 +27,7 @@ class Mender:
         concerned = {stem(name) for each in violations for name in each.functions}
         answers = as_in_baseline(violations, self._baseline, broken.build)
         suspects = concerned | {*map(stem, answers)}
-        own = [key for key in fresh if key[0] in ("answer", "level") and stem(key[1]) in suspects]
+        own = [key for key in fresh if key[0] in _FOR_FUNCTIONS and stem(key[1]) in suspects]
         # A callee's answer is the likelier cause than that of the caller which it harms.
         own = [key for key in own if key[0] == "answer" and key[1] in answers] or own
         self.refused.update((key, fresh[key]) for key in own)

@@ -1,5 +1,6 @@
 """A toolchain's catalogue as changes that the search can make."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -37,8 +38,18 @@ def moves_of(catalogue: Catalogue, more: Mapping[str, float]) -> list[Move]:
             Move(p, {PIPELINE: p}, n / 100, p in catalogue.slow)
             for p, n in catalogue.pipelines.items()
         ),
+        *(Move(p, {("pass", p): p}, n / 100) for p, n in catalogue.passes.items()),
         *(move("prelink", *each) for each in catalogue.prelink_options.items()),
     ]
+
+
+def neighbours(move: Move) -> Iterator[Move]:
+    """For an option that takes a number, the same with a half, a half more, and twice that."""
+    ((key, option), *others) = move.change.items()
+    if not others and (found := re.fullmatch(r"(-.+=)(\d{1,3})", option)):
+        number = int(found[2])
+        for other in sorted({number // 2, number * 3 // 2 + 1, number * 2} - {number}):
+            yield Move(f"{key[0]} {found[1]}{other}", {key: f"{found[1]}{other}"}, 0.0)
 
 
 def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:

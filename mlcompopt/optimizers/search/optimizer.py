@@ -14,6 +14,7 @@ from mlcompopt.measure.store import digest
 from mlcompopt.measure.work import OutOfTimeError
 from mlcompopt.optimizers.protocol import InRounds, Round, Steps, Stop
 from mlcompopt.optimizers.search.choices import (
+    ADVISORS,
     NETWORK,
     PIPELINE,
     Choices,
@@ -28,7 +29,7 @@ from mlcompopt.optimizers.search.searcher import Searcher
 from mlcompopt.optimizers.search.state import ADVICE, FILE_NAME, SearchState
 from mlcompopt.toolchains.policy import Policy
 
-EARLIER, BUILTIN = "earlier", "builtin"
+EARLIER, BUILTIN, RUNGS = "earlier", "builtin", "rungs"
 _CLOSING_ROUNDS = 2.2
 """With time for fewer rounds than this, the search only confirms what it has found."""
 _LISTED_REFUSALS = 20
@@ -51,7 +52,7 @@ class LocalSearch(InRounds):
         builtin: Choices | None = None,
     ) -> None:
         self._levers, self._pace, self._starts, self._builtin = levers, pace, starts, builtin
-        self._searcher = Searcher(subject, levers, pace, width)
+        self._subject, self._searcher = subject, Searcher(subject, levers, pace, width)
         self._restored = SearchState()
         self._has_started = self._has_closed = False
         self._sound = self._searcher.best
@@ -85,12 +86,22 @@ class LocalSearch(InRounds):
 
     def facts(self) -> Mapping[str, Any]:
         searcher = self._searcher
+        subject = self._subject
+        gains = Counter(
+            searcher.gains, **{RUNGS: subject.objective.gain(subject.baseline, subject.start)}
+        )
         return {
-            "levers": _lever_table(searcher.gains, searcher.best.choices),
+            "levers": _lever_table(gains, searcher.best.choices, str(subject.empty.tuning.extra)),
+            "candidates": searcher.front.tried,
             "dropped": [describe(*each) for each in searcher.barred],
             "refusals": list(searcher.refusals)[:_LISTED_REFUSALS],
             "trials": searcher.builds,
         }
+
+    def front(self) -> list[tuple[Policy, int, int]]:
+        """The policies that none beats in both, with their bytes and executed instructions."""
+        front, policy = self._searcher.front, self._searcher.policy
+        return [(policy(each.choices), *front.point(each.build)) for each in front.solutions]
 
     def state(self) -> SearchState:
         searcher = self._searcher
@@ -185,18 +196,34 @@ def culprit(
     return changes[good]
 
 
-def _lever_table(gains: Mapping[str, int], choices: Choices) -> list[tuple[str, int, str]]:
-    """For each lever: its name, the bytes that it gave, and what of it is in the policy."""
+def _lever_table(
+    gains: Mapping[str, int], choices: Choices, flags: str
+) -> list[tuple[str, int, str]]:
+    """For each lever: its name, what it gave, and what of it is in the policy."""
     counts = Counter(key[0] for key in choices)
     inlined = sum(value is True for value in choices.values())
     files = len({key[1] for key in choices if key[0] == "file"})
     options = counts["option"] + counts["prelink"]
+    functions = len({key[1] for key in choices if key[0] == "function"})
+    passes = [value for key, value in choices.items() if key[0] == "pass"]
+    allocated = len({key[1] for key in choices if key[0] in ADVISORS and key[1]})
     rows = [
+        ("the ladder", gains[RUNGS], flags),
         ("an earlier policy", gains[EARLIER], ""),
         ("the builtin policy", gains[BUILTIN], ""),
-        ("passes", gains["pipeline"], choices.get(PIPELINE, "")),
+        (
+            "passes",
+            gains["pipeline"] + gains["pass"],
+            ",".join(filter(None, [choices.get(PIPELINE), *passes])),
+        ),
         ("options", gains["option"] + gains["prelink"], f"{options} set"),
         ("options for single files", gains["file"], f"{files} with their own"),
+        ("options for single functions", gains["function"], f"{functions} with their own"),
+        (
+            "register allocation",
+            sum(gains[n] for n in ADVISORS),
+            f"{allocated} functions with their own weights",
+        ),
         ("size levels", gains["level"], f"{counts['level']} functions at the other one"),
         ("network", gains["network"], "in use" if NETWORK in choices else "not in use"),
         (

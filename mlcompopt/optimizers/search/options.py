@@ -12,8 +12,8 @@ from typing import Any
 
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change, changed
-from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject, savings
-from mlcompopt.optimizers.search.moves import Move, relatives
+from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject
+from mlcompopt.optimizers.search.moves import Move, neighbours, relatives
 from mlcompopt.optimizers.search.pace import Pace
 
 _SAMPLE = 0.2
@@ -23,7 +23,7 @@ _LEAST_FOR_A_FILE = 12
 """The bytes that make it worth giving a file options of its own."""
 _PRELINK_COST = 2.5
 _PUT_OFF = 0.001
-"""A move that slows all later builds waits for the end, unless nothing else is left."""
+"""A move that slows all later builds waits for a while, unless nothing else is left."""
 _UNDOING_GAIN = 1e-4
 _LEAST_GAIN = 1e-6
 
@@ -31,7 +31,7 @@ _LEAST_GAIN = 1e-6
 @dataclass
 class _Record:
     expected_gain: float
-    """As a share of the program's size."""
+    """As a share of the program's cost."""
     tries: int = 0
     sampled: bool = False
 
@@ -55,7 +55,7 @@ class OptionLever(Lever):
             return 0.0
         return (
             self._rate(ranked[0], best)
-            * best.build.size
+            * self._subject.objective.metric.cost(best.build)
             / (self._seconds or self._subject.build_seconds)
         )
 
@@ -77,12 +77,13 @@ class OptionLever(Lever):
     ) -> list[Candidate]:
         name, sample = proposal.notes
         self._busy.discard(name)
-        record, size = self._records[name], before.build.size
+        objective = self._subject.objective
+        record, size = self._records[name], objective.metric.cost(before.build)
         if after is None:  # This compiler lacks the option, or crashes on it.
             record.expected_gain = 0.0
             return []
-        saved = savings(before.build, after)
-        gain: float = self._subject.objective.gain(before.build, after)
+        saved = objective.savings(before.build, after)
+        gain = objective.gain(before.build, after) - objective.toll(before.build, after, None)
         by_file = self._by_file(saved, before.build, after)
         if sample:
             scale = sum(self._subject.costs.values()) / sum(self._subject.costs[m] for m in sample)
@@ -103,6 +104,10 @@ class OptionLever(Lever):
             0.03 * min(up, down + 20) ** 2 / (up + down + 1) / size / record.tries**2
         )
         if gain > 0:
+            is_made = proposal.change is self._moves[name].change
+            for move in neighbours(self._moves[name]) if is_made else ():
+                self._moves.setdefault(move.name, move)
+                self._records.setdefault(move.name, _Record(_LEAST_GAIN))
             for other in relatives(self._moves[name], self._moves.values()):
                 if not self._records[other].tries and self._records[other].expected_gain:
                     self._records[other].expected_gain = max(
@@ -174,7 +179,7 @@ class OptionLever(Lever):
                 if owners.setdefault(function, module) == module:
                     totals[module] += saved.get(function, 0)
                     if function in self._subject.frozen and were.get(function) != are.get(function):
-                        totals[module] = -before.size
+                        totals[module] = -self._subject.objective.metric.cost(before)
         return totals
 
     def _for_files(

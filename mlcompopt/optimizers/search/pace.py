@@ -6,7 +6,7 @@ import time
 from mlcompopt.measure.trial import Build, Measurement
 from mlcompopt.optimizers.protocol import Budget
 
-_LATE_SHARE = 0.25
+_EARLY_SHARE, _LATE_SHARE = 0.3, 0.45
 _BYTES_PER_SECOND = 500_000
 """Of bitcode, through a typical compiler."""
 _LTO_LINK_SHARE, _LINK_SHARE = 0.6, 0.02
@@ -31,6 +31,7 @@ class Pace:
         same = {name for name in old.keys() & new.keys() if old[name].key == new[name].key}
         compiled = sum(cost for name, cost in self._costs.items() if name not in same)
         linked = self._link_share * sum(self._costs.values())
+        linked /= 2 if measurement.build and measurement.build.is_rough else 1
         return (linked + (1 - self._link_share) * compiled) / _BYTES_PER_SECOND
 
     def count_round(self, started: float) -> None:
@@ -44,10 +45,19 @@ class Pace:
 
     @property
     def is_early(self) -> bool:
-        """Until the last quarter, choices that slow every later build are put off."""
+        """For a while, choices that slow every later build are put off."""
+        return self._share_spent < _EARLY_SHARE
+
+    @property
+    def is_late(self) -> bool:
+        """From then on, the time goes to choices that any other would undo."""
+        return self._share_spent >= _LATE_SHARE
+
+    @property
+    def _share_spent(self) -> float:
         if self.rounds is not None:
-            return self._done < (1 - _LATE_SHARE) * self.rounds
-        return self.budget.left > _LATE_SHARE * self.budget.seconds
+            return self._done / max(self.rounds, 1)
+        return self.budget.spent / max(self.budget.seconds, 1e-3)
 
     def has_time_for(self, rounds: float) -> bool:
         return self.budget.left > rounds * self._round_seconds

@@ -1,5 +1,6 @@
 """The incumbent, and the rounds of proposals that improve it."""
 
+import itertools
 import logging
 import math
 from collections import Counter, deque
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlcompopt.measure.trial import Build, Measurement, Trial
+from mlcompopt.measure.worker.checking import Check
 from mlcompopt.optimizers.protocol import Batch, Steps
 from mlcompopt.optimizers.search.choices import (
     Change,
@@ -17,7 +19,8 @@ from mlcompopt.optimizers.search.choices import (
     difference,
     policy_of,
 )
-from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject, savings
+from mlcompopt.optimizers.search.front import Front
+from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject
 from mlcompopt.optimizers.search.mending import Mender
 from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.toolchains.policy import Policy
@@ -40,14 +43,15 @@ class Searcher:
     def __init__(
         self, subject: Subject, levers: Mapping[str, Lever], pace: Pace, width: int
     ) -> None:
-        self.best = Solution({}, subject.baseline)
+        self.best = Solution({}, subject.start)
+        self.front = Front(subject)
         self.round = self.builds = 0
         self.gains = Counter[str]()
-        """The bytes that each sort of choice has saved."""
+        """What each sort of choice has saved of the start's cost."""
         self.barred: list[tuple[Key, Any]] = []
         self.refusals: dict[str, str] = {}
         """What smaller builds have done that a guard forbids, each with that guard."""
-        self._mender = Mender(subject.baseline, per_file=not subject.kind.has_lto)
+        self._mender = Mender(subject.start, per_file=not subject.kind.has_lto)
         self._subject, self._levers, self._pace, self._width = subject, levers, pace, width
         self._candidates: list[Candidate] = []
         self._doubtful: deque[Sequence[Candidate]] = deque()
@@ -84,8 +88,8 @@ class Searcher:
             return False
         tried = [changed(base.choices, self._without_barred(change)) for change in changes]
         deadline = math.inf if confirming else self._pace.budget.deadline
-        # Only a smaller build can win, so no other is worth a run of the workload.
-        results = yield from self._measure(tried, deadline, size_to_beat=base.build.size)
+        likes = [base.build if proposal.is_rough else None for _, proposal in proposals]
+        results = yield from self._measure(tried, deadline, likes)
         builds = [result.build for result in results]
         seconds = [self._pace.seconds(result, base.build) for result in results]
         credited: Sequence[Candidate] = ()
@@ -124,13 +128,27 @@ class Searcher:
         self._balance(key[0])
 
     def _measure(
-        self, choices: Sequence[Choices], deadline: float = math.inf, **settings: Any
+        self,
+        choices: Sequence[Choices],
+        deadline: float = math.inf,
+        likes: Sequence[Build | None] = (),
+        check: Check | None = None,
     ) -> Steps[Sequence[Measurement]]:
-        settings["workload"] = self._subject.objective.workload
-        trials = [Trial(self._subject.corpus, self.policy(each), **settings) for each in choices]
-        results = yield Batch(trials, "search", deadline)
+        corpus, workload = self._subject.corpus, self._subject.objective.workload
+        trials = [
+            Trial(corpus, self.policy(each), like=like, check=check, workload=workload)
+            for each, like in itertools.zip_longest(choices, likes)
+        ]
+        # A confirmation comes last and takes longest, so it is started first.
+        results = (yield Batch(trials[::-1], "search", deadline))[::-1]
         self.builds += len(trials)
+        for each, result in zip(choices, results, strict=True):
+            self.front.offer(each, None if result.failures else result.build)
         return results
+
+    @property
+    def _cost(self) -> int:
+        return self._subject.objective.metric.cost(self.best.build)
 
     def _better(self, incumbent: Solution, choices: Choices, build: Build | None) -> Solution:
         subject = self._subject
@@ -160,10 +178,7 @@ class Searcher:
         return proposals
 
     def _is_due(self) -> bool:
-        pressing = (
-            sum(candidate.gain for candidate in self._candidates)
-            >= _PRESSING * self.best.build.size
-        )
+        pressing = sum(candidate.gain for candidate in self._candidates) >= _PRESSING * self._cost
         return bool(self._doubtful) or pressing or self._waited >= _MAX_WAIT
 
     def _take_candidates(self) -> Sequence[Candidate]:
@@ -191,7 +206,7 @@ class Searcher:
         if (mended := self._mended(before, tried, after)) is not None:
             self._doubtful.extendleft(filter(None, [self._remainder(candidates, tried, mended)]))
             return
-        saved = savings(before.build, after) if after else {}
+        saved = self._subject.objective.savings(before.build, after) if after else {}
         kept = [
             f
             for f in candidates
@@ -203,7 +218,7 @@ class Searcher:
         groups = (
             [kept] if len(kept) < len(candidates) else [kept[::2], kept[1::2]] * (len(kept) > 1)
         )
-        least = _WORTH_ANOTHER_TRY * self.best.build.size
+        least = _WORTH_ANOTHER_TRY * self._cost
         self._doubtful += (group for group in groups if sum(f.gain for f in group) >= least)
 
     def _mended(self, before: Solution, tried: Choices, build: Build | None) -> Choices | None:
@@ -232,8 +247,8 @@ class Searcher:
         return left + [Candidate(added, 1)] * bool(added)
 
     def _is_new(self, change: Change) -> bool:
-        change = self._without_barred(change)
-        return bool(difference(self.best.choices, changed(self.best.choices, change)))
+        own = self.best.choices
+        return any(own.get(key) != value for key, value in self._without_barred(change).items())
 
     def _without_barred(self, change: Change) -> Change:
         if refused := self._mender.refused:
@@ -257,8 +272,7 @@ class Searcher:
     def _balance(self, sort: str) -> None:
         """Gives `sort` whatever it takes for the gains to add up."""
         self.gains[sort] += (
-            self._subject.objective.gain(self._subject.baseline, self.best.build)
-            - self.gains.total()
+            self._subject.objective.gain(self._subject.start, self.best.build) - self.gains.total()
         )
 
 

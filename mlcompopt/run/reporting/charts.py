@@ -52,20 +52,17 @@ def validation_curve(run: RunRecord) -> str:
         figure, axes = _curve_frame()
         steps = [report.step for report in whole]
         marker = "." if len(steps) < 40 else ""
-        axes.plot(
-            steps, [r.linked_reduction for r in whole], marker + "-", c=_GREEN, label="linked"
-        )
+        label = "instructions" if reports[-1].for_speed else "linked"
+        axes.plot(steps, [r.gain for r in whole], marker + "-", c=_GREEN, label=label)
         if not reports[-1].programs:
             axes.plot(steps, [r.reduction for r in whole], marker + "-", c=_PALE, label="objects")
         if (tuned := reports[-1].sizes.threshold_linked_reduction) is not None:
             axes.axhline(tuned, c=_INK, ls="--", lw=1, label="best threshold, linked")
         if failed := [report for report in reports if report.failed][-_MAX_POINTS:]:
-            values = [report.linked_reduction for report in failed]
+            values = [report.gain for report in failed]
             axes.plot([report.step for report in failed], values, "x", c=_RED, label="failed")
         if best := run.best:
-            axes.plot(
-                best.step, best.linked_reduction, "*", c=_AMBER, ms=14, mec=_INK, label="best"
-            )
+            axes.plot(best.step, best.gain, "*", c=_AMBER, ms=14, mec=_INK, label="best")
         return _svg(figure)
 
 
@@ -80,6 +77,31 @@ def training_curve(rounds: Sequence[LoggedRound]) -> str:
         figure, axes = _curve_frame()
         axes.plot(steps[shown], values[shown], ".", c=_PALE, label="one round's objects")
         axes.plot(steps[shown], mean[shown], c=_BLUE, label="moving mean")
+        return _svg(figure)
+
+
+def size_against_speed(run: RunRecord) -> str:
+    """Of a search that has a workload and a best policy."""
+    assert run.best is not None
+    (program,), sizes = run.best.programs.values(), run.best.sizes
+    counts = program.others["instructions"]
+    own = np.array([sizes.default_linked_size, counts[0]])
+    series = (
+        (run.facts.candidates, ".", _PALE, "builds"),
+        ([point[1:] for point in run.facts.front], "o-", _GREEN, "front"),
+        ([own], "s", _INK, "yours"),
+        ([(sizes.policy_linked_size, counts[1])], "*", _AMBER, "best"),
+    )
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((5, 2.7), layout="constrained")
+        axes = figure.subplots()
+        for points, style, colour, label in series:
+            x, y = (np.reshape(points, (-1, 2)) / own - 1).T
+            axes.plot(x, y, style, c=colour, ms=12 if style == "*" else 5, label=label)
+        axes.set(xlabel="bytes", ylabel="executed instructions")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        axes.grid(c="#eceff2")
         return _svg(figure)
 
 
@@ -119,7 +141,7 @@ def _window(spans: Sequence[Sequence[Any]]) -> tuple[float, float]:
 def _curve_frame() -> tuple[Figure, Axes]:
     figure = Figure((5, 2.7), layout="constrained")
     axes = figure.subplots()
-    axes.set(xlabel="round", ylabel="smaller than the default")
+    axes.set(xlabel="round", ylabel="saved of the default")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     axes.axhline(0, c="#9aa3ad", lw=0.8)

@@ -56,6 +56,8 @@ def title(report: Report) -> str:
 def progress_line(report: Report) -> str:
     best = " (best so far)" * report.best + " (failed)" * bool(report.failed)
     start = f"Round {report.step}, {'fitted' if report.fitted else 'held out'}"
+    if report.for_speed:
+        return f"{start}: {report.costs[1]:,} instructions, {report.gain:.2%} saved{best}"
     if is_real(report):
         size = report.sizes.policy_linked_size
         fit = "".join(map(_fit, report.programs.values()))
@@ -112,20 +114,26 @@ def verdict(run: RunRecord) -> list[str]:
             "There is no best policy: under every validated snapshot, some module failed.",
             "Whatever is in best_policy has not passed validation.",
         ]
-    elif best.linked_reduction <= 0 and _was_cut_short(run):
+    elif best.gain <= 0 and _was_cut_short(run):
         trials = run.facts.trials
         when = f"after only {trials} trial{'s' * (trials != 1)}" if trials else "before any trial"
         said = [
             f"The time budget ran out {when}, so the best policy leaves the build as it is.",
             "Run the same command with a larger --time_budget to go on.",
         ]
-    elif best.linked_reduction <= 0:
+    elif best.gain <= 0:
         said = [
             f"No policy beat the default build on {_subject(best)}.",
             "The best policy leaves the build as it is."
             if best.fitted
             else f"The best, of round {best.step}, is {_compared(best.linked_reduction)} linked.",
             *_against_threshold(best),
+        ]
+    elif best.for_speed:
+        said = [
+            f"Under the best policy, {_subject(best)} executes {best.gain:.1%} fewer instructions, "
+            f"and is {_compared(best.linked_reduction)}.",
+            "That count is fitted to this workload. It leaves out caches, stalls and the kernel.",
         ]
     else:
         said = [
@@ -134,8 +142,10 @@ def verdict(run: RunRecord) -> list[str]:
             _standing(best),
             *_against_threshold(best),
         ]
-    if best and best.linked_reduction > 0 and _was_cut_short(run):
+    if best and best.gain > 0 and _was_cut_short(run):
         said.append("The time budget ran out early in the search, so more should help.")
+    if run.facts.stop_reason == "nothing left to try":
+        return [*said, "The search stopped early, since it had nothing left to try."]
     if test := run.test:
         tuned = test.sizes.threshold_linked_reduction
         said.append(
@@ -171,10 +181,10 @@ def _trend(run: RunRecord) -> list[str]:
     if run.best is None or len(run.reports) < _TREND_REPORTS:
         return []
     last = run.reports[-1].step
-    earlier = [r.linked_reduction for r in run.reports if r.step <= last * 2 / 3 and not r.failed]
+    earlier = [r.gain for r in run.reports if r.step <= last * 2 / 3 and not r.failed]
     if not earlier:
         return []
-    gain = run.best.linked_reduction - max(earlier)
+    gain = run.best.gain - max(earlier)
     if gain >= _STILL_GAINING:
         return [f"The last third of the run gained {gain * 100:.1f} points, so more may help."]
     return ["The last third of the run gained little or nothing."]

@@ -32,6 +32,7 @@ def write_report(root_dir: Path) -> Path:
         learnt=run.facts.explanation,
         validation_curve=charts.validation_curve(run) if run.reports else None,
         training_curve=charts.training_curve(rounds) if rounds else None,
+        front=charts.size_against_speed(run) if run.best and run.facts.candidates else None,
         timeline=timeline,
         shares=[(charts.USES.get(use, (use,))[0], share) for use, share in shares.items()],
     )

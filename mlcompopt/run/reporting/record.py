@@ -4,13 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.explanation import Explanation
+from mlcompopt.measure.ladder import Row
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.switches import Switch
 from mlcompopt.run.folder import FORMAT_VERSION, LoggedRound, RunFolder
 from mlcompopt.run.history import current_reports, read_reports
 from mlcompopt.run.lending.timeline import StoredTimeline
@@ -18,6 +18,14 @@ from mlcompopt.run.lending.timeline import StoredTimeline
 _ADVICE = "Delete the file, and resume the run to have it written anew."
 
 _log = logging.getLogger(__name__)
+
+
+class Point(NamedTuple):
+    """A policy under front/."""
+
+    name: str
+    size: int
+    instructions: int
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,15 @@ class Facts:
     stop_reason: str | None = None
     explanation: Explanation | None = None
     levers: Sequence[tuple[str, int, str]] = ()
-    switches: Sequence[Switch] = ()
+    switches: Sequence[Row] = ()
+    is_checked: bool = False
+    """Whether the run has a check, which the rungs and the front have then passed."""
     dropped: Sequence[str] = ()
     refusals: Sequence[str] = ()
     trials: int | None = None
+    candidates: Sequence[tuple[int, int]] = ()
+    """The bytes and executed instructions of a search's builds, if it has a workload."""
+    front: Sequence[Point] = ()
 
 
 @dataclass(frozen=True)

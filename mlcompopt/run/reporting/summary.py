@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.corpus.watching.steps import Commands
+from mlcompopt.measure.ladder import Row
 from mlcompopt.measure.report import ProgramReport, Report
-from mlcompopt.measure.switches import Switch
 from mlcompopt.run.reporting import findings, tables
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.policy import Policy
@@ -28,7 +28,9 @@ def print_summary(root_dir: Path, last_word: str = "") -> None:
             _print_functions(program)
         print()
         print_report(run.best, findings.title(run.best))
-    for title, table in tables.search_tables(run):
+    for title, table in (tables.part_tables(run.best) if run.best else []) + tables.search_tables(
+        run
+    ):
         print()
         print_table(title, table, "<>><")
     if run.test:
@@ -43,7 +45,7 @@ def print_next_step(root_dir: Path) -> None:
     """Names a finished run's policy, and the command that its figures call for."""
     run = RunRecord.read(root_dir)
     policy = shlex.quote(str(run.folder.best_policy.absolute()))
-    if run.best and run.best.linked_reduction > 0:
+    if run.best and run.best.gain > 0:
         lto = any(program.kind.has_lto for program in run.best.programs.values())
         advice = f"build with it, by putting this in front of your compiles{' and links' * lto}"
         command = f"MLCOMPOPT_POLICY={policy} mlcompopt-cc"
@@ -53,9 +55,9 @@ def print_next_step(root_dir: Path) -> None:
     print(f"\nPolicy: {_plain(policy)}\nNext, {advice}:\n  {_plain(command)}", flush=True)
 
 
-def print_switches(switches: Sequence[Switch]) -> None:
+def print_ladder(rows: Sequence[Row], is_checked: bool) -> None:
     print()
-    print_table(*tables.switch_table(switches), "<>><")
+    print_table(*tables.ladder_table(rows, is_checked), "<>><")
     print(flush=True)
 
 
@@ -65,7 +67,7 @@ def print_build_lines(root_dir: Path, commands: Commands | None = None) -> None:
     folder = run.folder.best_policy.absolute()
     policy, path = Policy.load(folder), shlex.quote(str(folder))
     lines = [f"Policy: {path}", f"Report: {run.folder.report.absolute()}"]
-    if run.best and run.best.linked_reduction > 0:
+    if run.best and run.best.gain > 0:
         export = f"mlcompopt export --policy_path={path} --output_dir=size"
         own = shlex.join(commands.build) if commands else "COMMAND"
         lines += [
@@ -79,8 +81,8 @@ def print_build_lines(root_dir: Path, commands: Commands | None = None) -> None:
             "With any build, put this in front of the compiler, in compiles and links:",
             f"  MLCOMPOPT_POLICY={path} mlcompopt-cc",
         ]
-        if not policy.layers:
-            lines += ["It has no network, so flag files will do too:", f"  {export} --format=flags"]
+        if not (policy.is_hosted or policy.tuning.extra.without):
+            lines += ["It has no advisor, so flag files will do too:", f"  {export} --format=flags"]
     print("", *map(_plain, lines), sep="\n", flush=True)
 
 

@@ -1,28 +1,63 @@
-"""The tables of levers, switches and memory regions, for the terminal and report.html."""
+"""The tables that the terminal and report.html share. Each has a name, two figures and a remark."""
 
 from collections.abc import Sequence
 
+from mlcompopt.measure.ladder import Row
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.switches import Switch
 from mlcompopt.run.reporting.findings import saving
 from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.toolchains.rungs import GIVES_UP
+
+Table = tuple[str, list[list[str]]]
 
 
-def search_tables(run: RunRecord) -> list[tuple[str, list[list[str]]]]:
-    """What `shrink` has found of its levers and of the usual switches, as titled tables."""
-    tables = []
-    levers, sizes = run.facts.levers, run.best.sizes if run.best else None
-    total = sizes.default_linked_size if sizes else 0
+def search_tables(run: RunRecord) -> list[Table]:
+    """What `shrink` has found of its levers, of the ladder and of the front."""
+    tables, best, levers = [], run.best, run.facts.levers
+    before, after = best.costs if best else (0, 0)
     # They speak of the search's latest policy, which validation may not have passed.
-    if levers and sizes and sum(n for _, n, _ in levers) == total - sizes.policy_linked_size:
-        lines = [[name, f"{n:,}", saving(n / total), what] for name, n, what in levers]
-        tables.append(("What each lever gave", [["lever", "bytes", "saved", ""], *lines]))
-    if switches := run.facts.switches:
-        tables.append(switch_table(switches))
+    if levers and best and sum(n for _, n, _ in levers) == before - after:
+        head = ["lever", "instructions" if best.for_speed else "bytes", "saved", ""]
+        lines = [[name, f"{n:,}", saving(n / before), what] for name, n, what in levers]
+        tables.append(("What each lever gave", [head, *lines]))
+    if run.facts.switches:
+        tables.append(ladder_table(run.facts.switches, run.facts.is_checked))
+    if best and run.facts.front:
+        (program,) = best.programs.values()
+        size, count = best.sizes.default_linked_size, program.others["instructions"][0]
+        lines = [
+            [
+                f"{run.folder.front.name}/{point.name}",
+                f"{point.size:,}",
+                f"{point.instructions:,}",
+                f"{point.size / size - 1:+.2%} and {point.instructions / count - 1:+.2%}",
+            ]
+            for point in run.facts.front
+        ]
+        title = "Policies that no other beats in both size and speed"
+        tables.append((title, [["policy", "bytes", "instructions", "against yours"], *lines]))
     return tables
 
 
-def region_tables(report: Report) -> list[tuple[str, list[list[str]]]]:
+def part_tables(report: Report) -> list[Table]:
+    tables = []
+    for name, program in report.programs.items():
+        total = report.corpora[name].policy_linked_size
+        lines = [
+            [
+                "  " * each.within + each.name,
+                f"{each.size:,}",
+                saving(each.size / total),
+                each.remark,
+            ]
+            for each in program.parts
+        ]
+        title = f"Where the bytes of {program.name} are, under the policy"
+        tables += [(title, [["part", "bytes", "share", ""], *lines])] * bool(lines)
+    return tables
+
+
+def region_tables(report: Report) -> list[Table]:
     """For each image, its memory as the linker counts it, but for any fill."""
     tables = []
     for program in report.programs.values():
@@ -44,14 +79,16 @@ def region_tables(report: Report) -> list[tuple[str, list[list[str]]]]:
     return tables
 
 
-def switch_table(switches: Sequence[Switch]) -> tuple[str, list[list[str]]]:
-    """The first is the user's own build."""
-    own = switches[0].size or 0
-    lines = [
-        [name, f"{size:,}", saving(1 - size / own) * bool(flags), flags]
-        if size
-        else [name, "fails" if size is None else "not tried", "", flags]
-        for name, size, flags in switches
-    ]
-    head = ["build", "bytes", "saved", "flags for compiles and the link"]
-    return "The usual switches, without a policy. They are advice, and not applied", [head, *lines]
+def ladder_table(rows: Sequence[Row], is_checked: bool) -> Table:
+    """The first row is the user's own build."""
+    own, lines = rows[0].size or 0, []
+    for name, size, flags, is_taken in rows:
+        figures = [f"{size:,}", saving(1 - size / own) * bool(flags)] if size else []
+        figures = figures or ["fails" if size is None else "not tried", ""]
+        lines.append([name + " (taken)" * is_taken, *figures, flags])
+        if size and GIVES_UP.get(name):
+            lines.append(["", "", "", f"  gives up {GIVES_UP[name]}"])
+    title = "The ladder: real builds, each on top of those above"
+    title += ", that passed the check" if is_checked else ", not tested"
+    head = ["rung", "bytes", "saved", "flags for compiles and the link; --rungs takes a rung"]
+    return title, [head, *lines]

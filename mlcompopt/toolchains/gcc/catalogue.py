@@ -5,7 +5,7 @@ unwinding or hardening is outside them, and so is whatever a later GCC adds unde
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 _FAMILIES = re.compile(
     r"(tree|ipa|ira|lra|gcse|cse|ssa|sched|schedule|inline|if|move-loop|shrink-wrap|peephole"
@@ -84,6 +84,26 @@ _PARAMS = {
     "dse-max-object-size": {0: 0.02},
     "jump-table-max-growth-ratio-for-size": {150: 0.03, 600: 0.03},
 }
+_PARAMS_FOR_SPEED = {
+    "max-inline-insns-auto": {40: 1.0, 100: 0.5},
+    "max-inline-insns-single": {200: 0.5},
+    "inline-unit-growth": {200: 0.3},
+    "early-inlining-insns": {30: 0.3},
+    "max-completely-peeled-insns": {400: 0.1},
+    "max-jump-thread-duplication-stmts": {40: 0.2},
+}
+_LOOPS = {"-funroll-loops": 0.5, "-fpeel-loops": 0.2, "-funswitch-loops": 0.2, "-ftracer": 0.2}
+_PASSES = {
+    "rtl-bbro": 0.8, "rtl-loop2_invariant": 0.4, "tree-ivopts": 0.25, "tree-pre": 0.2,
+    "rtl-sched2": 0.17, "rtl-cse2": 0.16, "rtl-combine": 0.15, "tree-dom2": 0.12, "tree-lim2": 0.12,
+    "tree-threadfull2": 0.1, "tree-sccp": 0.1, "rtl-cse1": 0.1, "rtl-fwprop2": 0.09,
+    "tree-sink1": 0.08, "tree-vrp2": 0.08, "tree-forwprop4": 0.07, "tree-ch2": 0.07,
+    "rtl-cprop3": 0.07, "rtl-hoist": 0.06, "rtl-fwprop1": 0.06, "tree-threadfull1": 0.05,
+    "rtl-ce1": 0.05, "tree-dom3": 0.05, "tree-thread1": 0.04, "tree-reassoc2": 0.04,
+    "rtl-cprop2": 0.04, "rtl-ce3": 0.03, "tree-ivcanon": 0.03,
+}  # fmt: skip
+"""Optional passes that come after inlining, with the percent that single functions may save by
+going without. Tail calls are not among them, since a program may rely on those for its stack."""
 _SWITCH = re.compile(r"^ +-f([\w-]+)\s+\[(en|dis)abled\]$", re.MULTILINE)
 _CHOICE = re.compile(r"^ +(-f[\w-]+)=\[([\w|-]+)\]\s+(\S+)$", re.MULTILINE)
 _PARAM = re.compile(r"^ +--param=([\w-]+)=(?:<(-?\d+),(\d+)>)?\s+(-?\d+)$", re.MULTILINE)
@@ -96,13 +116,22 @@ def name_of(option: str) -> str:
     return re.sub(r"^-fno-", "-f", option.partition("=")[0])
 
 
-def options_in(listing: str, taken: Collection[str], has_lto: bool) -> dict[str, float]:
+def passes_in(listing: str) -> dict[str, float]:
+    """`listing` is from `-fdump-passes`."""
+    known = set(listing.split())
+    return {name: prior for name, prior in _PASSES.items() if name in known}
+
+
+def options_in(
+    listing: str, taken: Collection[str], has_lto: bool, for_speed: bool = False
+) -> dict[str, float]:
     """`listing` is from `-Q --help=optimizers --help=params`. `taken` are the user's own names."""
-    found = dict(_listed(listing)) | ({"-flto-partition=one": 0.3} if has_lto else {})
+    found = dict(_listed(listing, _PARAMS | _PARAMS_FOR_SPEED if for_speed else _PARAMS))
+    found |= ({"-flto-partition=one": 0.3} if has_lto else {}) | (_LOOPS if for_speed else {})
     return {option: prior for option, prior in found.items() if name_of(option) not in taken}
 
 
-def _listed(listing: str) -> Iterator[tuple[str, float]]:
+def _listed(listing: str, params: Mapping[str, Mapping[int, float]]) -> Iterator[tuple[str, float]]:
     for name, state in _SWITCH.findall(listing):
         is_barred = _NEVER.fullmatch(name) or (state == "dis" and _NEVER_ON.fullmatch(name))
         if _FAMILIES.fullmatch(name) and not is_barred:
@@ -112,6 +141,6 @@ def _listed(listing: str) -> Iterator[tuple[str, float]]:
             if value != current and value in offered.split("|"):
                 yield f"{name}={value}", prior
     for name, least, most, current in _PARAM.findall(listing):
-        for number, prior in _PARAMS.get(name, {}).items():
+        for number, prior in params.get(name, {}).items():
             if number != int(current) and int(least or number) <= number <= int(most or number):
                 yield f"--param={name}={number}", prior

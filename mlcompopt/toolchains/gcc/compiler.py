@@ -39,13 +39,17 @@ class Gcc:
         own = ForGcc(version_and_target(self.driver[0])[1], self.callees)
         return Policy((), (), self.version, tuning=Tuning(kind, exempt_files=exempt_files, gcc=own))
 
-    def catalogue(self, kind: Kind, triple: str) -> Catalogue:
+    def catalogue(self, kind: Kind, triple: str, for_speed: bool = False) -> Catalogue:
         listing = ask(*self.driver, "-Q", "--help=optimizers", "--help=params")
-        options = catalogue.options_in(listing, self.taken, kind.has_lto)
+        options = catalogue.options_in(listing, self.taken, kind.has_lto, for_speed)
         singly: dict[tuple[str, ...], float] = {
             (name,): percent for name, percent in options.items()
         }
-        return Catalogue(singly, catalogue.EXPERIMENTAL, per_file_under_lto=True)
+        empty = "-fno-lto", "-S", "-xc", os.devnull, "-o", os.devnull
+        passes = catalogue.passes_in(ask(*self.driver, "-fdump-passes", *empty))
+        return Catalogue(
+            singly, catalogue.EXPERIMENTAL, function_options=passes, per_file_under_lto=True
+        )
 
     def adapt(self, policy: Policy) -> tuple[Policy, str]:
         if not policy.tuning.gcc:

@@ -71,4 +71,7 @@ def adapted(tuning: Tuning, made_with: str, program: str) -> tuple[Tuning, str]:
     warning = f"The policy was made with {made_with}, and this is {version}. It may save less."
     warning += f" Left out: {' '.join(sorted(lacking))}." if lacking else ""
     own = {file: kept(options) for file, options in tuning.file_options.items()}
-    return tuning._replace(options=kept(tuning.options), file_options=own), warning
+    # Passes are numbered anew in each version.
+    return tuning._replace(
+        options=kept(tuning.options), file_options=own, function_options={}
+    ), warning

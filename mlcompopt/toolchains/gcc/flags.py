@@ -14,6 +14,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from mlcompopt.toolchains.tuning import Tuning, named
 
 DROPPED = "the policy's answers no longer fit this source, so it is compiled without them"
+NOISE = rb".*disable pass [a-z]+-[a-z0-9_]+ for function.*"
+"""A line that GCC prints for each pass that a function goes without."""
+QUIETLY = (
+    '{ status=$({ { "$@" 2>&1 >&3 4>&-; echo $? >&4; } | '
+    f"grep -aExv {shlex.quote(NOISE.decode())} >&2; }} 4>&1); }} 3>&1; exit $status"
+)
+"""A shell's command that runs its arguments, and keeps those lines back."""
 ANSWER_FLAGS = ("-Wno-attributes", "-Wno-builtin-macro-redefined", "-U__BASE_FILE__")
 _OVERRULING = "weak section noinline always_inline noipa optimize returns_twice"
 _SOURCE_DECIDES = " || ".join(f"__builtin_has_attribute(f, __{n}__)" for n in _OVERRULING.split())
@@ -74,7 +81,8 @@ def applied(
     if not sources:
         return [argv[0], *link_flags(tuning), *argv[1:]]
     script = wrapper_script(tuning, sources)
-    return [argv[0], *compile_flags(tuning, script and store(script)), *argv[1:]]
+    in_link = tuning.disabled_passes() if tuning.has_lto and "-c" not in argv else []
+    return [argv[0], *compile_flags(tuning, script and store(script)), *in_link, *argv[1:]]
 
 
 def compile_flags(tuning: Tuning, script: str = "") -> list[str]:
@@ -84,7 +92,7 @@ def compile_flags(tuning: Tuning, script: str = "") -> list[str]:
 
 def link_flags(tuning: Tuning) -> list[str]:
     """Under LTO, most options stay with the functions that were compiled with them."""
-    return list(tuning.options) if tuning.has_lto else []
+    return [*tuning.options, *tuning.disabled_passes()] if tuning.has_lto else []
 
 
 def wrapper_script(tuning: Tuning, sources: Iterable[str] | None = None) -> str:

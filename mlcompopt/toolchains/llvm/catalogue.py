@@ -112,6 +112,34 @@ _DEFERRALS: dict[tuple[str, ...], float] = {
     ("-enable-pre=false", "-enable-load-pre=false"): 0.5,
     ("-opt-disable=licm", "-opt-disable=reassociate", "-opt-disable=indvars"): 0.4,
 }
+_PASSES = {
+    "function(simplifycfg<hoist-common-insts;sink-common-insts>)": 0.1,
+    "function(sink)": 0.08,
+    "mergefunc": 0.05,
+    "function(gvn,dse,adce)": 0.05,
+    "deadargelim,globalopt,globaldce": 0.05,
+    "function(sroa,early-cse<memssa>)": 0.03,
+    "ipsccp,function(simplifycfg)": 0.03,
+    "function(correlated-propagation,jump-threading,simplifycfg)": 0.03,
+}
+_ATTRIBUTES = {"no-jump-tables=true": 1.0, "cold": 0.3}
+_X86_ATTRIBUTES = {"tune-cpu=atom": 0.25, "tune-cpu=znver3": 0.2, "noimplicitfloat": 0.1}
+
+_FOR_SPEED = {
+    "-inline-threshold=500": 1.0,
+    "-inline-threshold=1500": 0.5,
+    "-unroll-threshold=600": 0.3,
+    "-unroll-runtime": 0.3,
+    "-jump-threading-threshold=24": 0.2,
+    "-tail-dup-size=6": 0.2,
+    "-tail-dup-placement-threshold=8": 0.3,
+    "-phi-node-folding-threshold=6": 0.1,
+    "-min-jump-table-entries=8": 0.1,
+}
+_PIPELINES_FOR_SPEED = {
+    Kind.FULL: {"lto<O3>": 0.5, "default<O3>": 0.5},
+    Kind.THIN: {"thinlto<O3>": 0.5},
+}
 
 
 def options_for(triple: str) -> dict[str, float]:
@@ -121,12 +149,16 @@ def options_for(triple: str) -> dict[str, float]:
     return options
 
 
-def catalogue_for(kind: Kind, triple: str) -> Catalogue:
-    pipelines = _PIPELINES.get(kind, {})
+def catalogue_for(kind: Kind, triple: str, for_speed: bool = False) -> Catalogue:
+    options = options_for(triple) | (_FOR_SPEED if for_speed else {})
+    pipelines = (_PIPELINES_FOR_SPEED if for_speed else _PIPELINES).get(kind, {})
+    usual: dict[tuple[str, ...], float] = {} if for_speed else {_USUAL: 0.9}
     return Catalogue(
-        options={_USUAL: 0.9, **{(name,): gain for name, gain in options_for(triple).items()}},
+        options=usual | {(name,): gain for name, gain in options.items()},
         experimental=EXPERIMENTAL,
         pipelines=pipelines,
-        prelink_options=_DEFERRALS if kind.has_lto else {},
+        prelink_options=_DEFERRALS if kind.has_lto and not for_speed else {},
+        passes=_PASSES if kind.has_lto else {},
+        function_options=_ATTRIBUTES | (_X86_ATTRIBUTES if triple.startswith("x86") else {}),
         slow={*_RAW, *(passes for passes in pipelines if "," in passes)},
     )

@@ -1,8 +1,9 @@
 """The host's end of LLVM's interactive channel, for any advisor. It knows tensors and replies.
 
-Clang writes to the FIFO `BASE.out`: a JSON header that lists the features, a context line, and
-then for each question a line `{"observation": N}`, the raw tensors and a newline. It reads the
-reply's raw tensor from `BASE.in`. There is no end marker, and clang may never connect.
+Clang writes to the FIFO `BASE.out`: a JSON header that lists the features, a context line for the
+module or for each function, and then for each question a line `{"observation": N}`, the raw tensors
+and a newline. It reads the reply's raw tensor from `BASE.in`. There is no end marker, and clang may
+never connect.
 """
 
 import contextlib
@@ -10,11 +11,14 @@ import json
 import math
 import os
 import select
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from mlcompopt.toolchains.process import Process, Spawner, ToolError, run_tool, spawn
+
+_CODES = {"int64_t": "q", "float": "f"}
 
 
 class Header(NamedTuple):
@@ -23,6 +27,13 @@ class Header(NamedTuple):
     offsets: dict[str, int]
     """Where each feature starts, in bytes. Only single int64 values are listed."""
     size: int
+    tensors: Mapping[str, struct.Struct] = {}
+    """How to read each int64 or float feature, of any shape, from a whole observation."""
+
+    def reader(self, feature: str) -> Callable[[bytes], tuple[Any, ...]]:
+        if feature not in self.tensors:
+            raise ToolError(f"The policy needs the feature {feature}, which this compiler lacks.")
+        return self.tensors[feature].unpack_from
 
 
 class Advisor(Protocol):
@@ -32,22 +43,29 @@ class Advisor(Protocol):
         """The options, for the driver, `-cc1` or lld, that put it on the channel at `base`."""
         ...
 
-    def responder(self, header: Header) -> Callable[[bytes], bytes]:
-        """Called for each module. What it returns turns an observation into a legal reply."""
+    def responder(self, header: Header, function: str) -> Callable[[bytes], bytes]:
+        """Called for each function, or with "" for each module if it doesn't go by functions.
+
+        What it returns turns an observation into a legal reply.
+        """
         ...
 
 
-class Channel:
-    """A pair of FIFOs in `folder`, for one clang process.
+class Channels:
+    """A pair of FIFOs in `folder` for each advisor of one clang process.
 
-    Clang spins for ever once the channel is closed, so it must be dead by then.
+    Clang spins for ever once a channel is closed, so it must be dead by then.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.base = base = folder.absolute() / "channel"
+    def __init__(self, folder: Path, advisors: Sequence[Advisor]) -> None:
+        self.flags: list[str] = []
+        self._channels: dict[int, _Channel] = {}
         with contextlib.ExitStack() as stack:
-            self._questions = _open_fifo(f"{base}.out", stack)
-            self._replies = _open_fifo(f"{base}.in", stack)
+            for number, advisor in enumerate(advisors):
+                base = folder.absolute() / f"channel{number or ''}"
+                self.flags += advisor.flags(base)
+                questions = _open_fifo(f"{base}.out", stack)
+                self._channels[questions] = _Channel(advisor, _open_fifo(f"{base}.in", stack))
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -56,10 +74,11 @@ class Channel:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def serve(self, process: Process, advisor: Advisor) -> None:
+    def serve(self, process: Process) -> None:
         """Answers questions until `process` has ended."""
-        poller = select.poll()
-        poller.register(self._questions, select.POLLIN)
+        poller, channels = select.poll(), self._channels
+        for questions in channels:
+            poller.register(questions, select.POLLIN)
         wait_ms = None
         try:
             exited = os.pidfd_open(process.pid)
@@ -69,36 +88,45 @@ class Channel:
             self._cleanup.callback(os.close, exited)
             poller.register(exited, select.POLLIN)
 
-        asked = (self._questions, select.POLLIN)
-        pending, size = b"", 0
-        reply: Callable[[bytes], bytes] | None = None
         while True:
-            if asked not in poller.poll(wait_ms):
-                if wait_ms is None or process.poll() is not None:
-                    return
-                continue
-            pending += os.read(self._questions, 1 << 14)
-            while start := pending.find(b"\n") + 1:
-                if reply is not None and pending.startswith(b'{"observation"'):
-                    # Tensors may hold newline bytes, so they are taken by length.
-                    end = start + size
-                    if len(pending) <= end:
-                        break
-                    os.write(self._replies, reply(pending[start:end]))
-                    start = end + 1
-                elif not pending.startswith(b'{"context"'):
-                    header = _parse_header(pending[:start])
-                    size, reply = header.size, advisor.responder(header)
-                pending = pending[start:]
+            asked = [each for each, _ in poller.poll(wait_ms) if each in channels]
+            for questions in asked:
+                channels[questions].take(os.read(questions, 1 << 14))
+            if not asked and (wait_ms is None or process.poll() is not None):
+                return
+
+
+class _Channel:
+    def __init__(self, advisor: Advisor, replies: int) -> None:
+        self._advisor, self._replies = advisor, replies
+        self._pending, self._header = b"", Header({}, 0)
+        self._reply: Callable[[bytes], bytes] | None = None
+
+    def take(self, more: bytes) -> None:
+        pending = self._pending + more
+        while start := pending.find(b"\n") + 1:
+            if self._reply is not None and pending.startswith(b'{"observation"'):
+                # Tensors may hold newline bytes, so they are taken by length.
+                end = start + self._header.size
+                if len(pending) <= end:
+                    break
+                os.write(self._replies, self._reply(pending[start:end]))
+                start = end + 1
+            elif pending.startswith(b'{"context"'):
+                function = json.loads(pending[:start])["context"]
+                self._reply = self._advisor.responder(self._header, function)
+            else:
+                self._header, self._reply = _parse_header(pending[:start]), None
+            pending = pending[start:]
+        self._pending = pending
 
 
 def advised_compile(
-    argv: Sequence[str], advisor: Advisor, folder: Path, spawner: Spawner = spawn
+    argv: Sequence[str], advisors: Sequence[Advisor], folder: Path, spawner: Spawner = spawn
 ) -> bytes:
-    """Like `run_tool`, for a clang or lld command whose questions `advisor` answers."""
-    with Channel(folder) as channel:
-        argv = [*argv, *advisor.flags(channel.base)]
-        return run_tool(argv, folder, spawner, lambda tool: channel.serve(tool, advisor))
+    """Like `run_tool`, for a clang or lld command whose questions `advisors` answer."""
+    with Channels(folder, advisors) as channels:
+        return run_tool([*argv, *channels.flags], folder, spawner, channels.serve)
 
 
 def _open_fifo(path: str, stack: contextlib.ExitStack) -> int:
@@ -111,16 +139,18 @@ def _open_fifo(path: str, stack: contextlib.ExitStack) -> int:
 
 
 def _parse_header(line: bytes) -> Header:
-    offsets, size = {}, 0
+    offsets, tensors, size = {}, {}, 0
     try:
         for feature in json.loads(line)["features"]:
             kind, count = feature["type"], math.prod(feature["shape"])
             if kind == "int64_t" and count == 1:
                 offsets[feature["name"]] = size
+            if kind in _CODES:
+                tensors[feature["name"]] = struct.Struct(f"={size}x{count}{_CODES[kind]}")
             bits = {"float": 32, "double": 64}.get(kind) or int(kind.strip("uint_"))
             size += count * bits // 8
     except (ValueError, LookupError, TypeError) as error:
         raise ToolError(
             f"The compiler sent {line[:60]!r} on the advisor's channel, which is not its protocol."
         ) from error
-    return Header(offsets, size)
+    return Header(offsets, size, tensors)

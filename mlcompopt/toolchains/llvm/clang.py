@@ -57,8 +57,8 @@ class Clang:
     def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
         return empty_policy(self.version, kind, exempt_files)
 
-    def catalogue(self, kind: Kind, triple: str) -> Catalogue:
-        return catalogue_for(kind, triple)
+    def catalogue(self, kind: Kind, triple: str, for_speed: bool = False) -> Catalogue:
+        return catalogue_for(kind, triple, for_speed)
 
     def adapt(self, policy: Policy) -> tuple[Policy, str]:
         tuning, warning = adapted(policy.tuning, policy.compiler, self.clang)
@@ -119,7 +119,7 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Cla
             title = banner.decode(errors="replace").partition("\n")[0]
             if (major := major_in(title)) and major < _FIRST_WITH_CHANNEL:
                 raise ToolError(f"it is clang {major}, which is too old.")
-            advised_compile(argv, Inliner(advisor), folder, spawner)
+            advised_compile(argv, [Inliner(advisor)], folder, spawner)
             if not seen:
                 raise ToolError("its inliner asked for no advice")
         except (ToolError, MachineError) as error:

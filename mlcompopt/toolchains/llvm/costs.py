@@ -2,7 +2,8 @@
 
 `alwaysinline` would override `weak`, `noinline` and a function's target features. A cost leaves all
 of LLVM's refusals in force. LLVM reads costs only from a file, so among a step's flags they are
-options that it ignores, until `separated` moves them into that file's content.
+options that it ignores, until `separated` moves them into that file's content. A function's other
+attributes go the same way.
 """
 
 import os
@@ -15,6 +16,7 @@ NOISE = rb"(Function in CSV file at line |[0-9]+| does not exist\.)+"
 """A line that LLVM prints for a symbol that a module lacks. Threads can mix the pieces."""
 
 _START, _ATTRIBUTE = "-force-attribute=", "function-inline-cost="
+_ROW = f"{_START},"
 
 
 def can_name(symbol: str) -> bool:
@@ -24,6 +26,10 @@ def can_name(symbol: str) -> bool:
 
 def option(symbol: str, inline: bool) -> str:
     return f"{_START}{symbol}:{_ATTRIBUTE}{-FORCED if inline else FORCED}"
+
+
+def attribute(symbol: str, name: str) -> str:
+    return f"{_ROW}{symbol},{name}"
 
 
 def answer_in(word: str) -> tuple[str, bool] | None:
@@ -41,11 +47,14 @@ def separated(flags: Sequence[str]) -> tuple[list[str], bytes]:
     """The other flags, and the content of the file that `reading` names. Empty if none is due."""
     rest, rows = list[str](), []
     for word in flags:
-        if (answer := answer_in(word)) is None:
-            rest.append(word)
-        else:
-            rest.pop()  # Its `-mllvm`.
+        if word.startswith(_ROW):
+            rows.append(f"{word.removeprefix(_ROW)}\n")
+        elif answer := answer_in(word):
             rows.append(f"{answer[0]},{_ATTRIBUTE}{-FORCED if answer[1] else FORCED}\n")
+        else:
+            rest.append(word)
+            continue
+        rest.pop()  # Its `-mllvm`.
     return rest, os.fsencode("".join(rows))
 
 

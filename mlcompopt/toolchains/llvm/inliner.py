@@ -33,7 +33,7 @@ class Inliner(NamedTuple):
             *("-mllvm", f"-inliner-interactive-channel-base={base}"),
         ]
 
-    def responder(self, header: Header) -> Callable[[bytes], bytes]:
+    def responder(self, header: Header, function: str) -> Callable[[bytes], bytes]:
         decide = self.decider(header)
         return lambda raw: REPLIES[decide(raw)]
 

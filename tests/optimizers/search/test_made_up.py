@@ -11,12 +11,15 @@ from mlcompopt.measure.store import digest
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.optimizers.protocol import Stop
+from mlcompopt.optimizers.search.choices import choices_of, policy_of
+from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
 from mlcompopt.optimizers.search.lever import Subject
 from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.optimizer import LocalSearch
 from mlcompopt.optimizers.search.options import OptionLever
 from mlcompopt.optimizers.search.pace import Pace
+from mlcompopt.optimizers.search.registers import RegisterLever
 from mlcompopt.optimizers.search.state import SearchState
 from mlcompopt.toolchains.policy import empty_policy
 from mlcompopt.toolchains.protocols import Catalogue
@@ -27,11 +30,11 @@ from tests.run.reporting.kit import report
 CHECK = Check(("{program}",), ".")
 
 
-def search_of(program, rounds=None, width=1, seconds=1e6, starts=(), **objective):
+def search_of(program, rounds=None, width=1, seconds=1e6, starts=(), more=False, **objective):
     (baseline,) = measure(program, [Trial(program.PATH)])
     empty, costs = empty_policy("", Kind.FULL), {"a.c": 500_000}
     subject = Subject(
-        program.PATH, Kind.FULL, Objective(**objective), baseline.build, empty, costs, 1.0
+        program.PATH, Kind.FULL, Objective(**objective), *[baseline.build] * 2, empty, costs, 1.0
     )
     pace = Pace(budget(seconds), rounds, costs, lto=True)
     moves = moves_of(Catalogue({(option,): 0.1 for option in (*program.OPTIONS, "-crash")}), {})
@@ -40,6 +43,9 @@ def search_of(program, rounds=None, width=1, seconds=1e6, starts=(), **objective
         "answers": AnswerLever(subject),
         "levels": LevelLever(subject, "-Oz"),
     }
+    if more:
+        levers["functions"] = FunctionOptionLever(subject, {"cold": 0.1})
+        levers["registers"] = RegisterLever(subject, pace, seed=0)
     return LocalSearch(subject, levers, pace, width, starts)
 
 
@@ -68,6 +74,26 @@ def test_it_finds_the_best_and_then_stops(width):
     sizes = [each.metrics["size"] for each in rounds]
     assert sizes == sorted(sizes, reverse=True) and sizes[0] == Program.BASELINE
     assert sum(gain for _, gain, _ in search.facts()["levers"]) == Program.BASELINE - Program.BEST
+
+
+def test_each_function_gets_its_own_option_and_climbs_out_of_a_worse_allocation():
+    program = Program()
+    search = search_of(program, width=2, more=True)
+    assert run(search, program)[0] == "nothing left to try"
+    assert search.best().tuning.function_options == {"main": ("cold",)}
+    assert size_of(program, search.best()) == Program.BEST - 30 - 5 * 10
+    assert policy_of(choices_of(best := search.best()), best).tuning == best.tuning
+
+
+def test_a_number_that_gains_is_followed_past_the_catalogue():
+    class Further(Program):
+        def measure(self, trial):
+            self.OPTIONS = Program.OPTIONS | {"-limit=4": -120, "-limit=7": -200}
+            return super().measure(trial)
+
+    search = search_of(Program())
+    run(search, Further())
+    assert "-limit=7" in search.best().tuning.options
 
 
 def test_a_run_by_rounds_takes_no_notice_of_measured_time():

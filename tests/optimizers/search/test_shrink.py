@@ -11,6 +11,7 @@ import pytest
 
 from mlcompopt.api.shrinking import Shrinking, shrink
 from mlcompopt.base.errors import UserError
+from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.optimizers.search.settings import Search
@@ -19,6 +20,7 @@ from mlcompopt.toolchains.functions import places_of
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Tuning
 from tests.optimizers.gradient.runs import lines
+from tests.programs import crowded
 from tests.projects import Project, size
 from tests.support import MLCOMPOPT, mlcompopt, wait_until
 
@@ -61,12 +63,26 @@ def test_one_command_goes_from_a_build_to_a_smaller_binary(tmp_path):
     facts = json.loads((root / "run.json").read_text())
     assert sum(gain for _, gain, _ in facts["levers"]) == before - size(project.app)
 
-    assert said.index("The usual switches") < said.index("Functions that")
-    assert len(facts["switches"]) == 5
-    for _, foretold, flags in facts["switches"][1:]:
-        own = [flag for flag in flags.split() if flag.startswith("-f") and "use-ld" not in flag]
-        project.build(None, own, flags.split())
+    assert said.index("The ladder") < said.index("Functions that")
+    assert {"sections", "lto"} < {name for name, *_ in facts["switches"]}
+    flags = []
+    for _, foretold, more, _ in facts["switches"][1:]:
+        flags += more.split()
+        project.build(None, [flag for flag in flags if flag.startswith("-f")], flags)
         assert size(project.app) == foretold
+
+
+@pytest.mark.parametrize(("kind", "firmware"), [("plain", False), ("thin", False), ("full", True)])
+def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kind, firmware):
+    original = built(kind, firmware, "clang-22", crowded(4))
+    policy, best = search(tmp_path / "run", original.corpus, clang22, 4, ["registers"])
+    project = Project(tmp_path / "source", kind, firmware=firmware, more_c=crowded(4))
+    assert not project.build(tmp_path / "run" / "best_policy").count("mlcompopt")
+    assert size(project.app) == best["policy_linked_size"] < size(original.app)
+    assert project.result() == original.result()
+    assert any(name.startswith("crowd") for name in policy.tuning.eviction)
+    with pytest.raises(UserError, match="advises the register allocator"):
+        export(policy, "flags", tmp_path / "flags")
 
 
 @pytest.mark.parametrize(("kind", "firmware"), [("thin", False), ("full", False), ("full", True)])

@@ -1,0 +1,1 @@
+"""Evolution strategies: the weights of any advisor, trained on the real objective."""
