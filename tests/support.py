@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from tests import forked
+
 COMPILERS = ("wheel", "clang-19", "clang-22")
 MLCOMPOPT = (sys.executable, "-m", "mlcompopt")
 
@@ -20,11 +22,16 @@ def require(program):
     return found
 
 
-def mlcompopt(*arguments, check=True, **options):
-    """Runs the command line, which must show no traceback however it ends."""
-    done = subprocess.run(
-        [*MLCOMPOPT, *map(str, arguments)], capture_output=True, text=True, **options
-    )
+def mlcompopt(*arguments, check=True, fresh=False, **options):
+    """Runs the command line, which must show no traceback however it ends.
+
+    With `fresh`, and wherever its process matters, that is a new interpreter.
+    """
+    words = [*map(str, arguments)]
+    if fresh or options.keys() - {"cwd"} or any("--ray_address" in word for word in words):
+        done = subprocess.run([*MLCOMPOPT, *words], capture_output=True, text=True, **options)
+    else:
+        done = forked.run(words, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert not check or done.returncode == 0, done.stderr
     return done

@@ -29,7 +29,7 @@ def eviction(weights: Sequence[float], dtype: Any) -> tuple[Any, list[Any]]:
         rows = [tf.cast(tf.reshape(each, [_COLUMNS]), dtype) for each in inputs]
         mask, density, broken, urgent, is_hint, is_local, stage, *features = rows
         worth = _log_weight(density) + tf.add_n([*map(tf.multiply, features, factors)])
-        places, own = tf.constant(range(_COLUMNS), dtype), _COLUMNS - 1
+        places, own = tf.constant([*range(_COLUMNS)], dtype), _COLUMNS - 1
         legal, breaks = (mask > 0) & (places < own), broken > 0
 
         def least(values: Any, among: Any) -> Any:

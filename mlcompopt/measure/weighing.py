@@ -27,9 +27,9 @@ def weighed(
     binary: bytes, survey: Survey, callees: Mapping[str, Mapping[str, Callee]], has_lto: bool
 ) -> Weighed:
     """`survey` is what the tools told. `callees` has a GCC build's functions, by source."""
-    places = places_of(binary)
+    places = places_of(binary, is_clangs=bool(survey.functions) and not callees)
     if not survey.functions:  # The steps kept no objects, so the binary has to do.
-        lengths = {name: max(found[0][1], 0) for name, found in places.items()}
+        lengths = {name: found[0][1] for name, found in places.items()}
         functions = {name: Function(n, False, n, 0, {}) for name, n in lengths.items()}
         survey = dataclasses.replace(survey, functions=functions)
     if callees:

@@ -119,11 +119,12 @@ def _charge_outlined(sizes: dict[str, int], references: defaultdict[str, Counter
             references[name].update({k: n * count for k, n in references[outlined].items()})
 
 
-def places_of(binary: bytes) -> Places:
+def places_of(binary: bytes, is_clangs: bool = True) -> Places:
+    """Clang gives each function on Arm an unwind entry, and GCC only those that need one."""
     elf, places = Elf(binary), defaultdict(list)
     # The link indexes unwind tables, and merges Arm's entries for code that can't unwind.
     index = _INDEX_ENTRY * bool(elf.content(".eh_frame_hdr")[_INDEX_HEADER:])
-    index -= _INDEX_ENTRY * (elf.machine == ARM and not elf.content(".ARM.extab"))
+    index -= _INDEX_ENTRY * (is_clangs and elf.machine == ARM and not elf.content(".ARM.extab"))
     for symbol in elf.symbols():
         if symbol.info & 15 == _FUNCTION and symbol.section:
             places[symbol.name].append((symbol.value, symbol.size + index))

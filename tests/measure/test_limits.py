@@ -168,7 +168,7 @@ def test_for_speed_the_hot_function_is_inlined_and_each_point_of_the_front_is_re
     assert best.gain > 0.1 and best.linked_reduction < 0
     page = (tmp_path / "run/report.html").read_text()
     assert "fewer instructions" in page and "Size against speed" in page
-    small, fast = RunRecord.read(tmp_path / "run").facts.front
+    small, *_, fast = RunRecord.read(tmp_path / "run").facts.front
     assert small.size < fast.size and small.instructions > fast.instructions
     again = api.evaluate(hot, tmp_path / "run/front" / fast.name, strict=True, **settings)
     assert again.sizes.policy_linked_size == fast.size

@@ -171,7 +171,9 @@ def test_addresses_that_pass_through_the_script_make_trials_use_the_build(tmp_pa
         folder,
         *objects(),
         f"{link} -o first.elf",
-        "at=$(arm-none-eabi-nm first.elf | awk '/ two4$/ { print $1 }')",
+        # The pipeline's reader starts first.
+        "at=$({ until [ -e reading ]; do :; done; arm-none-eabi-nm first.elf; } |",
+        """  awk 'BEGIN { printf "" > "reading" } / two4$/ { print $1 }')""",
         'echo "const int at = 0x$at;" > at.c',
         f"{link} at.c -o app",
     )

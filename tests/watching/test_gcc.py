@@ -34,13 +34,13 @@ int all(void) { return hook() + apart() + in_ram() + c99() + helper(); }
 
 
 def policy_in(folder, kind=Kind.NO_LTO, **choices):
-    callees = {"one.c": ("one_mix0",), "two.c": ("two_mix1",), "lib/one.c": ()}
+    callees = {"one.c": ("one_mix0", "one1"), "two.c": ("two_mix1",), "lib/one.c": ()}
     empty = Gcc((require("gcc"),), callees=callees).empty_policy(kind)
     choices = {
         "options": OPTIONS,
         "answers": {"one_mix0": False, "two_mix1": False},
         "file_options": {"two.c": ("-fno-ivopts",)},
-        "function_options": {"one_mix0": ("rtl-combine", "rtl-sched2")},
+        "function_options": {"one1": ("rtl-combine", "tree-ivopts")},
     } | choices
     Policy((), (), empty.compiler, tuning=empty.tuning._replace(**choices)).save(folder / "policy")
     return folder / "policy"
@@ -107,7 +107,7 @@ def test_run_the_launcher_flag_files_and_cmake_give_the_same_bytes(tmp_path, lto
 
 def test_answers_step_aside_when_the_source_changes(tmp_path):
     folder = kit.hosted(tmp_path)
-    policy = policy_in(tmp_path, answers={"one_mix0": True})
+    policy = policy_in(tmp_path, answers={"one_mix0": True}, function_options={})
     source = (folder / "one.c").read_text()
     weak = source.replace("static unsigned one_mix0", "__attribute__((weak)) unsigned one_mix0")
     for text in (weak, source.replace("one_mix0", "renamed")):

@@ -98,14 +98,18 @@ class Graph:
     def is_written(self, path: str) -> bool:
         return bool(self._writers[path]) or any(path in driver.outputs for driver in self._drivers)
 
-    def made_from(self, paths: Iterable[str]) -> list[str]:
+    def made_from(self, paths: Collection[str]) -> list[str]:
         """The files that links made from any of these, and all that was made from those."""
-        found: dict[Unit, None] = {}
-        for unit in sorted(self.units, key=lambda unit: unit.process.start):
-            is_first = unit.links and not unit.inputs.keys().isdisjoint(paths)
-            if is_first or not found.keys().isdisjoint(unit.producers.values()):
-                found[unit] = None
+        first = [u for u in self.units if u.links and not u.inputs.keys().isdisjoint(paths)]
+        found = self._descendants(first)
         return [path for u in found for path in u.process.outputs if path not in u.inputs]
+
+    def _descendants(self, first: Iterable[Unit]) -> list[Unit]:
+        """These and all that is made from them. In a pipeline, a reader may start or end first."""
+        found = set(first)
+        while new := {u for u in self.units if not found.isdisjoint(u.producers.values())} - found:
+            found |= new
+        return sorted(found, key=lambda unit: unit.process.start)
 
     def ancestors(self, last: Unit) -> list[Unit]:
         """All that `last` is made from, and itself, each after those that it needs."""
@@ -121,15 +125,12 @@ class Graph:
         results: dict[str, Unit] = {}
         piped = {unit.process.stdin for unit in self.units}
         links = (unit for unit in self.units if unit.makes_program)
-        tainted = {unit for unit in links if not set(kept).isdisjoint(self.ancestors(unit))}
-        early = [unit for unit in self.units if unit.process.start < end]
-        for unit in sorted(early, key=lambda unit: unit.process.start):
-            if unit in tainted or not tainted.isdisjoint(unit.producers.values()):
-                tainted.add(unit)
-                pipe = unit.process.stdout
-                if pipe.startswith(PIPES) and pipe not in piped and not unit.process.tool:
-                    return f"the build's script reads what {describe(unit.process.argv)} prints"
-                results |= {} if unit.sources else dict.fromkeys(unit.outputs, unit)
+        own = [unit for unit in links if not set(kept).isdisjoint(self.ancestors(unit))]
+        for unit in (each for each in self._descendants(own) if each.process.start < end):
+            pipe = unit.process.stdout
+            if pipe.startswith(PIPES) and pipe not in piped and not unit.process.tool:
+                return f"the build's script reads what {describe(unit.process.argv)} prints"
+            results |= {} if unit.sources else dict.fromkeys(unit.outputs, unit)
         for driver in self._drivers:
             for path, (_, time) in driver.reads.items():
                 if path in results and results[path].process.end < time < end:

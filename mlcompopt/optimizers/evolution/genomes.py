@@ -42,6 +42,11 @@ def genome_of(advisor: str, base: Policy, builtin: Policy) -> Genome:
 
 
 def _with_network(base: Policy, builtin: Policy) -> Policy:
+    if not builtin.layers:
+        raise UserError(
+            "No builtin network is for this target. Train one with --optimizer=gradient, and give "
+            "it as --policy_path."
+        )
     tuning = base.tuning._replace(pipeline=builtin.tuning.pipeline)
     return dataclasses.replace(builtin, compiler=base.compiler, skips_c=False, tuning=tuning)
 

@@ -33,7 +33,7 @@ _PUT_OFF = 0.002
 _MEMORY = 0.8
 _MUTATED, _BORROWED = 0.35, 0.2
 """The odds that a weight changes, and that a function tries the weights of another."""
-_LEAST_LENGTH = 24
+_LEAST_LENGTH, _LEAST_GAIN = 24, 1
 _FRAME_MARGIN, _FRAME_TOLL = 32, 50
 _PATIENCE, _LEAST_SHARE = 12, 5e-5
 """It ends after so many proposals in a row that each found less than this share."""
@@ -73,7 +73,7 @@ class RegisterLever(Lever):
 
     def propose(self, best: Solution) -> list[Proposal]:
         """A rough build takes half as long, so two go beside a real one."""
-        return [self._proposal(best) for _ in range(1 + bool(best.build.optimized))]
+        return [self._proposal(best, n > 0) for n in range(1 + bool(best.build.optimized))]
 
     def judge(
         self, proposal: Proposal, before: Solution, after: Build | None, seconds: float
@@ -85,7 +85,7 @@ class RegisterLever(Lever):
             candidates = [
                 Candidate(_change(dict.fromkeys(twins[name], tried[name])), gain, twins[name])
                 for name, gain in gains.items()
-                if gain >= 1
+                if gain >= _LEAST_GAIN
             ]
             progress = sum(each.gain for each in candidates)
         else:
@@ -105,7 +105,8 @@ class RegisterLever(Lever):
     def restore(self, state: _State) -> None:
         self._state = state
 
-    def _proposal(self, best: Solution) -> Proposal:
+    def _proposal(self, best: Solution, is_second: bool) -> Proposal:
+        """A function whose cost under its weights isn't known keeps them, in the first of two."""
         self._state.proposals += 1
         rng, build = random.Random(f"{self._seed} {self._state.proposals}"), best.build
         costs, tried = self._subject.objective.metric.by_function(build), {}
@@ -114,7 +115,7 @@ class RegisterLever(Lever):
         proven = [weights for weights in current.values() if weights != _ZEROS]
         for name, weights in current.items():
             found = self._apart.get(name)
-            is_known = _is_on(best) or (found and found.cost == costs.get(name, 0))
+            is_known = is_second or _is_on(best) or (found and found.cost == costs.get(name, 0))
             if is_known and costs.get(name) and build.weights[name].size >= _LEAST_LENGTH:
                 is_borrowed = proven and rng.random() < _BORROWED
                 weights = rng.choice(proven) if is_borrowed else _mutated(weights, rng)

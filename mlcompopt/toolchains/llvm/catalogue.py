@@ -113,17 +113,17 @@ _DEFERRALS: dict[tuple[str, ...], float] = {
     ("-opt-disable=licm", "-opt-disable=reassociate", "-opt-disable=indvars"): 0.4,
 }
 _PASSES = {
-    "function(simplifycfg<hoist-common-insts;sink-common-insts>)": 0.1,
-    "function(sink)": 0.08,
-    "mergefunc": 0.05,
+    "mergefunc": 0.1,
+    "function(simplifycfg<hoist-common-insts;sink-common-insts>)": 0.05,
+    "function(sink)": 0.05,
     "function(gvn,dse,adce)": 0.05,
     "deadargelim,globalopt,globaldce": 0.05,
     "function(sroa,early-cse<memssa>)": 0.03,
     "ipsccp,function(simplifycfg)": 0.03,
     "function(correlated-propagation,jump-threading,simplifycfg)": 0.03,
 }
-_ATTRIBUTES = {"no-jump-tables=true": 1.0, "cold": 0.3}
-_X86_ATTRIBUTES = {"tune-cpu=atom": 0.25, "tune-cpu=znver3": 0.2, "noimplicitfloat": 0.1}
+_ATTRIBUTES = {"no-jump-tables=true": 0.15}
+_X86_ATTRIBUTES = {"tune-cpu=atom": 0.2, "tune-cpu=znver3": 0.1, "noimplicitfloat": 0.08}
 
 _FOR_SPEED = {
     "-inline-threshold=500": 1.0,

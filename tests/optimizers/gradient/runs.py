@@ -22,8 +22,8 @@ def train_arguments(root, corpus, *flags, rounds=3, bindings=()):
     return [*common, *(f"--gin_bindings={setting}" for setting in settings), *map(str, flags)]
 
 
-def train(*arguments, check=True, **options):
-    return mlcompopt(*train_arguments(*arguments, **options), check=check)
+def train(*arguments, check=True, fresh=False, **options):
+    return mlcompopt(*train_arguments(*arguments, **options), check=check, fresh=fresh)
 
 
 def lines(path):

@@ -24,7 +24,8 @@ def run(wheel, train_corpus, held_out_corpus, tmp_path_factory):
     root = tmp_path_factory.mktemp("run") / "a run"
     test = programs.make_corpus(root.parent / "test", wheel, [200, 201])
     flags = f"--validation_data_path={held_out_corpus}", f"--test_data_path={test}"
-    return SimpleNamespace(root=root, output=train(root, train_corpus, *flags, "--num_workers=2"))
+    output = train(root, train_corpus, *flags, "--num_workers=2", fresh=True)
+    return SimpleNamespace(root=root, output=output)
 
 
 def best_line(root):

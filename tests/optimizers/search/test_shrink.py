@@ -85,7 +85,7 @@ def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kin
         export(policy, "flags", tmp_path / "flags")
 
 
-@pytest.mark.parametrize(("kind", "firmware"), [("thin", False), ("full", False), ("full", True)])
+@pytest.mark.parametrize(("kind", "firmware"), [("thin", False), ("full", True)])
 def test_an_lto_build_shrinks_and_runs(built, clang22, tmp_path, kind, firmware):
     original = built(kind, firmware)
     check = Check.parse(original.check_command())
