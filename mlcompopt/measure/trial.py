@@ -97,7 +97,7 @@ class Trial:
     fallback: Build | None = None
     """In a corpus without a program, a module or a link that fails counts as it does here."""
     like: Build | None = None
-    """A build whose policy differs only in register allocation. A rough build from it will do."""
+    """A build whose policy differs only in code generation. A rough build from it will do."""
     check: Check | None = None
     """A test that the program must pass."""
     workload: Check | None = None

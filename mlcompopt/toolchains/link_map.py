@@ -10,7 +10,7 @@ from mlcompopt.toolchains.extra_flags import linker_words
 
 _LLD_LINE = re.compile(r" *([0-9a-f]+) +[0-9a-f]+ +([0-9a-f]+) +\d+ ( *)(\S.*)")
 _GNU_INPUT = re.compile(r" .*?0x([0-9a-f]+) +0x([0-9a-f]+) (\S.*)")
-_MEMBER = re.compile(r"(?:.*/)?([^/]+)\(([^()]+)\)(:\(.*\))?")
+_MEMBER = re.compile(r"(?:.*/)?([^/()]+)\(([^()]+)\)(:\(.*\))?")
 
 
 class Piece(NamedTuple):

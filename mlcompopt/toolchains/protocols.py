@@ -26,6 +26,8 @@ class Catalogue:
     """What can be set for one function: an attribute with clang, a pass to leave out with GCC."""
     per_file_under_lto: bool = False
     """Whether a source's options stay with its functions through an LTO link."""
+    late: Collection[str] = ()
+    """The options that act only as machine code is made, after the optimiser."""
     slow: Collection[str] = ()
     """The options and pipelines under which a build takes much longer."""
 

@@ -73,6 +73,13 @@ def layer(weight, biases=(0,)):
         ({"answers": None}, '"answers" is None: expected `object`'),
         ({"levels": {"f": "O2"}}, "\"levels.f\" is 'O2': expected `Os` or `Oz`"),
         ({"file_options": {"a.c": "-a"}}, "\"file_options.a.c\" is '-a': expected `array`"),
+        ({"priority": {"f": [1]}}, '"priority.f" is [1]: expected `array` of length >= 7'),
+        ({"eviction": {"": [1e9] * 13}}, "expected `float` <= 1000"),
+        ({"function_options": {"f": ["a,b"]}}, "expected an attribute or a pass"),
+        (
+            {"extra_flags": {"link": ["x.o"]}},
+            "\"extra_flags.link[0]\" is 'x.o': expected an option",
+        ),
         ({"pipeline": None}, '"pipeline" is None: expected a name'),
     ],
 )

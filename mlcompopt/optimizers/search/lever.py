@@ -53,7 +53,7 @@ class Proposal:
     notes: Any = None
     """The lever's own."""
     is_rough: bool = False
-    """Whether it changes only register allocation, and a build that is a few bytes off will do."""
+    """Whether it changes only code generation, and a build that is a few bytes off will do."""
 
 
 @dataclass(frozen=True)

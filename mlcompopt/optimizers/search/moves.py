@@ -16,6 +16,8 @@ class Move:
     """As a share of the program."""
     slows: bool = False
     """Whether builds take much longer with it."""
+    is_late: bool = False
+    """Whether it leaves the optimiser's work as it is."""
 
     @property
     def is_single(self) -> bool:
@@ -28,7 +30,8 @@ def moves_of(catalogue: Catalogue, more: Mapping[str, float]) -> list[Move]:
     def move(sort: str, options: Collection[str], percent: float) -> Move:
         change: Change = {(sort, name_of(option)): option for option in options}
         slows = any(option in catalogue.slow for option in options)
-        return Move(" ".join([sort, *change.values()]), change, percent / 100, slows)
+        is_late = sort == "option" and all(option in catalogue.late for option in options)
+        return Move(" ".join([sort, *change.values()]), change, percent / 100, slows, is_late)
 
     options = dict(catalogue.options)
     options.update({(option,): percent for option, percent in more.items()})
@@ -49,7 +52,8 @@ def neighbours(move: Move) -> Iterator[Move]:
     if not others and (found := re.fullmatch(r"(-.+=)(\d{1,3})", option)):
         number = int(found[2])
         for other in sorted({number // 2, number * 3 // 2 + 1, number * 2} - {number}):
-            yield Move(f"{key[0]} {found[1]}{other}", {key: f"{found[1]}{other}"}, 0.0)
+            value = f"{found[1]}{other}"
+            yield Move(f"{key[0]} {value}", {key: value}, 0.0, is_late=move.is_late)
 
 
 def relatives(move: Move, moves: Iterable[Move]) -> Iterator[str]:

@@ -21,7 +21,7 @@ _SAMPLE = 0.2
 _SAMPLES_AT_ONCE = 3
 _LEAST_FOR_A_FILE = 12
 """The bytes that make it worth giving a file options of its own."""
-_PRELINK_COST = 2.5
+_PRELINK_COST, _ROUGH_COST = 2.5, 0.4
 _PUT_OFF = 0.001
 """A move that slows all later builds waits for a while, unless nothing else is left."""
 _UNDOING_GAIN = 1e-4
@@ -63,6 +63,10 @@ class OptionLever(Lever):
         proposals: list[Proposal] = []
         for name in self._ranked(best)[:_SAMPLES_AT_ONCE]:
             change = self._change(name, best)
+            if self._is_rough(name, best) and not proposals[1:]:
+                self._busy.add(name)
+                proposals.append(Proposal(change, False, (name, None), is_rough=True))
+                continue
             if not self._is_sampled(name):
                 return proposals or [self._proposal(name, change, None)]
             sample = self._sample()
@@ -95,7 +99,7 @@ class OptionLever(Lever):
             )
             record.sampled = best > 0
             return []
-        self._seconds = self._seconds or seconds
+        self._seconds = self._seconds or seconds / (_ROUGH_COST if after.is_rough else 1)
         record.tries, record.sampled = record.tries + 1, False
         up = sum(n for n in saved.values() if n > 0)
         down = up - sum(saved.values())
@@ -145,10 +149,13 @@ class OptionLever(Lever):
         move, record = self._moves[name], self._records[name]
         prelink = any(key[0] == "prelink" for key in move.change)
         cost = _PRELINK_COST if prelink else 0.6 if self._is_sampled(name) else 1
-        rate = record.expected_gain / cost
+        rate = record.expected_gain / (_ROUGH_COST if self._is_rough(name, best) else cost)
         if move.slows and self._pace.is_early:
             return rate * _PUT_OFF
         return rate if self._change(name, best) is move.change else min(rate, _UNDOING_GAIN)
+
+    def _is_rough(self, name: str, best: Solution) -> bool:
+        return self._moves[name].is_late and bool(best.build.optimized)
 
     def _is_sampled(self, name: str) -> bool:
         return self._sampling and not self._records[name].sampled and self._moves[name].is_single

@@ -160,5 +160,6 @@ def catalogue_for(kind: Kind, triple: str, for_speed: bool = False) -> Catalogue
         prelink_options=_DEFERRALS if kind.has_lto and not for_speed else {},
         passes=_PASSES if kind.has_lto else {},
         function_options=_ATTRIBUTES | (_X86_ATTRIBUTES if triple.startswith("x86") else {}),
+        late=options.keys() - IR_OPTIONS.keys() - _FOR_SPEED.keys(),
         slow={*_RAW, *(passes for passes in pipelines if "," in passes)},
     )
