@@ -40,7 +40,7 @@ def policy_in(folder, kind=Kind.NO_LTO, **choices):
         "options": OPTIONS,
         "answers": {"one_mix0": False, "two_mix1": False},
         "file_options": {"two.c": ("-fno-ivopts",)},
-        "function_options": {"one1": ("rtl-combine", "tree-ivopts")},
+        "function_options": dict.fromkeys(("one1", "main"), ("rtl-combine", "tree-ivopts")),
     } | choices
     Policy((), (), empty.compiler, tuning=empty.tuning._replace(**choices)).save(folder / "policy")
     return folder / "policy"

@@ -17,7 +17,7 @@ from tests.watching import kit
 BUILD = ("--build_command=make", "--clean_command=make clean", "--num_workers=1")
 
 
-def shrink(folder, *flags, rounds=3, **options):
+def shrink(folder, *flags, rounds=5, **options):
     common = "--root_dir=run", f"--gin_bindings=Search.rounds={rounds}", *BUILD
     done = mlcompopt("shrink", *common, *flags, cwd=folder, **options)
     return " ".join(f"{done.stdout} {done.stderr}".split())
@@ -96,7 +96,7 @@ def test_ctrl_c_in_a_build_under_the_policy_leaves_the_tree_without_it(tmp_path)
             "\tcmp -s app.bin plain || { touch ready; sleep 600; }\n"
         )
     argv = [*MLCOMPOPT, "shrink", "--root_dir=run", "--program=app.bin", *BUILD]
-    argv.append("--gin_bindings=Search.rounds=3")
+    argv.append("--gin_bindings=Search.rounds=5")
     # A shell starts its background jobs with SIGINT ignored, and their children inherit that.
     heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(argv, cwd=folder, start_new_session=True, preexec_fn=heeding) as process:

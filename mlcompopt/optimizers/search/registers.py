@@ -65,6 +65,7 @@ class RegisterLever(Lever):
         self._state = _State(_PRIOR_GAIN * self._total / subject.build_seconds, 0, 0)
         self._apart: dict[str, _Found] = {}
         """The best weights of each function, while the incumbent has no advisors."""
+        self._is_under_way = False
 
     def expected_gain_per_second(self, best: Solution) -> float:
         if self._state.failures >= _PATIENCE:
@@ -73,12 +74,13 @@ class RegisterLever(Lever):
 
     def propose(self, best: Solution) -> list[Proposal]:
         """A rough build takes half as long, so two go beside a real one."""
-        return [self._proposal(best, n > 0) for n in range(1 + bool(best.build.optimized))]
+        return [self._proposal(best) for _ in range(1 + bool(best.build.optimized))]
 
     def judge(
         self, proposal: Proposal, before: Solution, after: Build | None, seconds: float
     ) -> list[Candidate]:
         tried: Mapping[str, Weights] = proposal.notes
+        self._is_under_way = False
         gains = self._gains(tried, before.build, after) if after else {}
         if _is_on(before):
             twins = twins_of(before.build)
@@ -105,8 +107,9 @@ class RegisterLever(Lever):
     def restore(self, state: _State) -> None:
         self._state = state
 
-    def _proposal(self, best: Solution, is_second: bool) -> Proposal:
-        """A function whose cost under its weights isn't known keeps them, in the first of two."""
+    def _proposal(self, best: Solution) -> Proposal:
+        """A function whose cost under its weights isn't known keeps them, in a round's first."""
+        is_later, self._is_under_way = self._is_under_way, True
         self._state.proposals += 1
         rng, build = random.Random(f"{self._seed} {self._state.proposals}"), best.build
         costs, tried = self._subject.objective.metric.by_function(build), {}
@@ -115,7 +118,7 @@ class RegisterLever(Lever):
         proven = [weights for weights in current.values() if weights != _ZEROS]
         for name, weights in current.items():
             found = self._apart.get(name)
-            is_known = is_second or _is_on(best) or (found and found.cost == costs.get(name, 0))
+            is_known = is_later or _is_on(best) or (found and found.cost == costs.get(name, 0))
             if is_known and costs.get(name) and build.weights[name].size >= _LEAST_LENGTH:
                 is_borrowed = proven and rng.random() < _BORROWED
                 weights = rng.choice(proven) if is_borrowed else _mutated(weights, rng)

@@ -63,7 +63,7 @@ def levers_for(corpus, measure):
     """The levers for single functions, and the baseline that they start from."""
     baseline = measure([Trial(corpus.path)])[0].build
     empty = empty_policy("", corpus.kind)
-    subject = Subject(corpus.path, corpus.kind, Objective(), baseline, empty, {}, 1.0)
+    subject = Subject(corpus.path, corpus.kind, Objective(), baseline, baseline, empty, {}, 1.0)
     return [AnswerLever(subject), LevelLever(subject, "-Oz")], Solution({}, baseline)
 
 

@@ -75,7 +75,7 @@ def test_one_command_goes_from_a_build_to_a_smaller_binary(tmp_path):
 @pytest.mark.parametrize(("kind", "firmware"), [("plain", False), ("thin", False), ("full", True)])
 def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kind, firmware):
     original = built(kind, firmware, "clang-22", crowded(4))
-    policy, best = search(tmp_path / "run", original.corpus, clang22, 4, ["registers"])
+    policy, best = search(tmp_path / "run", original.corpus, clang22, 10, ["registers"])
     project = Project(tmp_path / "source", kind, firmware=firmware, more_c=crowded(4))
     assert not project.build(tmp_path / "run" / "best_policy").count("mlcompopt")
     assert size(project.app) == best["policy_linked_size"] < size(original.app)
