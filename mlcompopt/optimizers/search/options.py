@@ -22,6 +22,8 @@ _SAMPLES_AT_ONCE = 3
 _LEAST_FOR_A_FILE = 12
 """The bytes that make it worth giving a file options of its own."""
 _PRELINK_COST, _ROUGH_COST = 2.5, 0.4
+_ROUGH_ERROR = 3
+"""The bytes by which a rough build may seem better than a real one."""
 _PUT_OFF = 0.001
 """A move that slows all later builds waits for a while, unless nothing else is left."""
 _UNDOING_GAIN = 1e-4
@@ -88,6 +90,7 @@ class OptionLever(Lever):
             return []
         saved = objective.savings(before.build, after)
         gain = objective.gain(before.build, after) - objective.toll(before.build, after, None)
+        gain -= _ROUGH_ERROR * after.is_rough
         by_file = self._by_file(saved, before.build, after)
         if sample:
             scale = sum(self._subject.costs.values()) / sum(self._subject.costs[m] for m in sample)
