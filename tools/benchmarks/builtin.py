@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from mlcompopt import api
-from tools.benchmarks.programs import size
+from tools.benchmarks.programs import built, size
 from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, run
 
 UNSEEN = ["yaml-cpp", "cpptoml", "lzip", "gperf", "mujs", "bzip2", "endpoint"]
@@ -31,20 +31,18 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--clang", default="clang-22")
     parser.add_argument("--thresholds", type=int, nargs="*", default=[15, 25])
+    parser.add_argument("--lean", action="store_true", help="build with every free rung")
     flags = parser.parse_args()
-    work = flags.work_dir
+    work, how = flags.work_dir, "lean" if flags.lean else "usual"
 
     for kind in flags.kinds:
         print(f"\n| {kind} | language | bytes | builtin | its best threshold |")
         print("| --- | --- | --: | --: | --- |", flush=True)
         saved = {}
         for name in flags.programs:
-            plain = work / "build" / f"{name}-{kind}" / "program"
-            if not plain.exists():
-                build(name, kind, work, flags.clang, plain.parent)
-            before = size(plain)
+            before = size(plain := built(flags, name, kind, how))
             folder = work / "build" / f"{name}-{kind}-builtin"
-            rebuilt = build(name, kind, work, flags.clang, folder, Path("builtin"))
+            rebuilt = build(name, kind, work, flags.clang, folder, Path("builtin"), flags.lean)
             run([sys.executable, TOOLS / "exercise.py", name, rebuilt])
             saved[name] = 1 - size(rebuilt) / before
             tuned = best_threshold(plain, flags.thresholds) if flags.thresholds else ""
