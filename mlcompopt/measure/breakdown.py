@@ -9,7 +9,7 @@ from mlcompopt.measure.guards.facts import Facts, stem
 from mlcompopt.measure.report import Part
 from mlcompopt.measure.trial import Build
 from mlcompopt.toolchains.link_map import Piece
-from mlcompopt.toolchains.symbols import demangle
+from mlcompopt.toolchains.symbols import short_name
 
 _FILES, _LIBRARIES, _MEMBERS = 5, 4, 5
 _LEAST_SHARE = 0.002
@@ -76,7 +76,7 @@ def _cause(facts: Facts, build: Build, pieces: Sequence[Piece]) -> str:
                 name for name in nodes[caller].names if {name, stem(name)} & build.weights.keys()
             ]:
                 called = min(nodes[callee].names or [""], key=len)
-                return f"{demangle(stem(own[0]))} uses {demangle(called)}"
+                return f"{short_name(stem(own[0]))} uses {short_name(called)}"
             if caller not in seen:
                 seen.add(caller)
                 pending.append(caller)

@@ -12,7 +12,7 @@ from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build, Object, Trial
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.symbols import demangle
+from mlcompopt.toolchains.symbols import demangle, short_name
 from mlcompopt.toolchains.tuning import Kind, Tuning
 
 
@@ -85,14 +85,14 @@ def _matching(
         if not (own := {name for name in names if matches(pattern, name)}):
             raise UserError(
                 f"{flag}={pattern} matches no {what} of the program. Write a name such as "
-                f"{demangle(names[0]).partition('(')[0]}, with * for any text."
+                f"{short_name(names[0])}, with * for any text."
             )
         found |= own
     return sorted(found)
 
 
 def _is_function(pattern: str, name: str) -> bool:
-    spellings = [name, name.partition(".")[0], demangle(name), demangle(name).partition("(")[0]]
+    spellings = [name, name.partition(".")[0], demangle(name), short_name(name)]
     return any(fnmatch.fnmatchcase(each, pattern) for each in spellings)
 
 

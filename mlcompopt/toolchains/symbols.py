@@ -19,6 +19,11 @@ def demangle(symbol: str) -> str:
         ctypes.CDLL(None).free(ctypes.c_void_p(text))
 
 
+def short_name(symbol: str) -> str:
+    """The name as a source writes it, without its parameters."""
+    return demangle(symbol).replace("(anonymous namespace)::", "").partition("(")[0]
+
+
 @functools.cache
 def _demangler() -> Any:
     """That of the C++ runtime, which numpy needs too."""
