@@ -43,6 +43,7 @@ class Facts:
             each.name
             for each in dynamic
             if each.defined
+            and each.info >> 4 != linkage.LOCAL
             and (each.info >> 4 == linkage.GLOBAL or not each.name.startswith("_Z"))
             and (each.info & 15 == linkage.FUNCTION or not is_executable)
         }

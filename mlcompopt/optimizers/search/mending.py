@@ -18,11 +18,16 @@ class Mender:
         self.refused: set[tuple[Key, Any]] = set()
         """The choices for single functions that broke a guard. None is made again."""
         self._baseline, self._per_file = baseline, per_file
+        self._sound: Choices = {}
+        self._offered: list[Choices] = []
+        """The mendings from `_sound`. None is made twice, since one can undo another."""
 
     def mended(
         self, sound: Choices, broken: Solution, violations: Sequence[Violation]
     ) -> Choices | None:
         """The broken choices, with the functions concerned put back. None if there is no way."""
+        if sound != self._sound:
+            self._sound, self._offered = sound, []
         fresh = difference(sound, broken.choices)
         concerned = {stem(name) for each in violations for name in each.functions}
         answers = as_in_baseline(violations, self._baseline, broken.build)
@@ -39,7 +44,9 @@ class Mender:
         )
         for remedy in remedies:
             allowed = {key: v for key, v in remedy.items() if (key, v) not in self.refused}
-            if difference(broken.choices, choices := changed(broken.choices, allowed)):
+            choices = changed(broken.choices, allowed)
+            if difference(broken.choices, choices) and choices not in self._offered:
+                self._offered.append(choices)
                 return choices
         return None
 

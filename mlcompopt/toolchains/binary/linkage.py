@@ -7,7 +7,8 @@ from typing import NamedTuple
 from mlcompopt.toolchains.elf import ARM, REL, RELA, Elf
 
 X86, X86_64, AARCH64, RISCV = 3, 62, 183, 243
-FUNCTION, INDIRECT_FUNCTION, GLOBAL, WEAK = 2, 10, 1, 2
+FUNCTION, INDIRECT_FUNCTION = 2, 10
+LOCAL, GLOBAL, WEAK = 0, 1, 2
 _DYNSYM, _VERSYM, _IN_GROUP = 11, 0x6FFFFFFF, 0x200
 _FEATURES = {
     (X86, 0xC0000002): ("CET's IBT", "CET's shadow stack"),

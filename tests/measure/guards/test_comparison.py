@@ -72,6 +72,13 @@ def test_code_in_ram_gains_no_call_into_flash(broken, compiler):
     assert broken(compiler, source, "RAM CALL", "RAM INLINE") == {}
 
 
+def test_an_image_that_relocates_itself_exports_no_section(broken):
+    source = """static X int step(int x) { return x * noise; }
+        int (*volatile hook)(volatile char *) = use;
+        int main() { return step(noise) + hook(0); }"""
+    assert broken("gcc thumb", source, "INLINE", "CALL", "-Wl,-pie,--no-dynamic-linker") == {}
+
+
 def test_a_long_call_counts_as_a_call(broken):
     source = """static X int step(int x) { return x * noise; }
         RAM CALL int erase(int x) { return step(x) + 1; } int main() { return erase(noise); }"""

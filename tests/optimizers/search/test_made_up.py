@@ -14,7 +14,8 @@ from mlcompopt.optimizers.protocol import Stop
 from mlcompopt.optimizers.search.choices import choices_of, policy_of
 from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
-from mlcompopt.optimizers.search.lever import Subject
+from mlcompopt.optimizers.search.lever import Solution, Subject
+from mlcompopt.optimizers.search.mending import Mender
 from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.optimizer import LocalSearch
 from mlcompopt.optimizers.search.options import OptionLever
@@ -135,6 +136,14 @@ def test_a_guard_costs_only_the_gain_of_the_choice_that_breaks_it():
     program = Program()
     run(search := search_of(program, guards=[KeepsOnce()]), program)
     assert size_of(program, search.best()) == Program.BEST + 50
+
+
+def test_no_mending_is_made_twice():
+    (baseline,) = measure(Program(), [Trial(Program.PATH)])
+    mender = Mender(baseline.build, per_file=False)
+    broken = Solution({("level", "once"): "Os"}, baseline.build)
+    violations = [Violation("made up", "once has changed", frozenset(["once"]))]
+    assert [mender.mended({}, broken, violations) for _ in range(2)] == [{}, None]
 
 
 @pytest.mark.parametrize(("choice", "loss"), [("-good", 300), ("tiny", 90)])
