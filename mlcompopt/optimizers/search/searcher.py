@@ -3,8 +3,9 @@
 import itertools
 import logging
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mlcompopt.measure.trial import Build, Measurement, Trial
@@ -32,6 +33,8 @@ _MAX_WAIT = 4
 _AGEING = 0.15
 """How much a lever's expected gain grows for each round that passes it over."""
 _WORTH_ANOTHER_TRY = 0.0005
+_DOUBT = 0.25
+"""What is left of the promises of a group that fell short, with none of them to blame."""
 _MAX_MENDS = 4
 
 _log = logging.getLogger(__name__)
@@ -54,7 +57,7 @@ class Searcher:
         self._mender = Mender(subject.start, per_file=not subject.kind.has_lto)
         self._subject, self._levers, self._pace, self._width = subject, levers, pace, width
         self._candidates: list[Candidate] = []
-        self._doubtful: deque[Sequence[Candidate]] = deque()
+        self._doubtful: list[Sequence[Candidate]] = []
         self._waited = 0
         self._passed_over = Counter[str]()
 
@@ -103,10 +106,10 @@ class Searcher:
             self._credit(credited, base)
         for (lever, proposal), build, spent in zip(proposals, builds, seconds, strict=False):
             self._candidates += (found := lever.judge(proposal, base, build, spent))
-            _trace(proposal.change, base, build, sum(each.gain for each in found), spent)
+            _trace(proposal.change, base, build, _promise(found), spent)
         if confirming:
             self._review(confirming, base, tried[-1], builds[-1])
-            _trace(changes[-1], base, builds[-1], sum(f.gain for f in confirming), seconds[-1])
+            _trace(changes[-1], base, builds[-1], _promise(confirming), seconds[-1])
         self._candidates = [each for each in self._candidates if self._is_new(each.change)]
         self._waited = (self._waited + len(proposals)) * bool(self._candidates)
         return True
@@ -178,12 +181,13 @@ class Searcher:
         return proposals
 
     def _is_due(self) -> bool:
-        pressing = sum(candidate.gain for candidate in self._candidates) >= _PRESSING * self._cost
+        pressing = _promise(self._candidates) >= _PRESSING * self._cost
         return bool(self._doubtful) or pressing or self._waited >= _MAX_WAIT
 
     def _take_candidates(self) -> Sequence[Candidate]:
-        if self._doubtful:
-            return self._doubtful.popleft()
+        self._doubtful.sort(key=_promise)
+        if self._doubtful and _promise(self._doubtful[-1]) >= _promise(self._candidates):
+            return self._doubtful.pop()
         # A candidate that overlaps a better one is dropped. Its lever tries it again after that.
         candidates, taken = [], set[str]()
         for candidate in sorted(self._candidates, key=lambda candidate: -candidate.gain):
@@ -204,7 +208,7 @@ class Searcher:
             ]
             return
         if (mended := self._mended(before, tried, after)) is not None:
-            self._doubtful.extendleft(filter(None, [self._remainder(candidates, tried, mended)]))
+            self._doubtful += filter(None, [self._remainder(candidates, tried, mended)])
             return
         saved = self._subject.objective.savings(before.build, after) if after else {}
         kept = [
@@ -215,11 +219,13 @@ class Searcher:
         if self._better(before, {}, after) is not before:
             self._candidates += kept
             return
-        groups = (
-            [kept] if len(kept) < len(candidates) else [kept[::2], kept[1::2]] * (len(kept) > 1)
-        )
+        groups = [kept]
+        if len(kept) == len(candidates):
+            is_short = after and self._subject.objective.gain(before.build, after) <= 0
+            kept = [replace(f, gain=f.gain * _DOUBT) for f in kept] if is_short else kept
+            groups = [kept[::2], kept[1::2]] * (len(kept) > 1)
         least = _WORTH_ANOTHER_TRY * self._cost
-        self._doubtful += (group for group in groups if sum(f.gain for f in group) >= least)
+        self._doubtful += (group for group in groups if _promise(group) >= least)
 
     def _mended(self, before: Solution, tried: Choices, build: Build | None) -> Choices | None:
         """If only a guard keeps these choices from winning, the same less what breaks it."""
@@ -274,6 +280,10 @@ class Searcher:
         self.gains[sort] += (
             self._subject.objective.gain(self._subject.start, self.best.build) - self.gains.total()
         )
+
+
+def _promise(candidates: Sequence[Candidate]) -> float:
+    return sum(candidate.gain for candidate in candidates)
 
 
 def _trace(

@@ -14,7 +14,7 @@ from mlcompopt.optimizers.protocol import Stop
 from mlcompopt.optimizers.search.choices import choices_of, policy_of
 from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
-from mlcompopt.optimizers.search.lever import Solution, Subject
+from mlcompopt.optimizers.search.lever import Candidate, Proposal, Solution, Subject
 from mlcompopt.optimizers.search.mending import Mender
 from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.optimizer import LocalSearch
@@ -136,6 +136,34 @@ def test_a_guard_costs_only_the_gain_of_the_choice_that_breaks_it():
     program = Program()
     run(search := search_of(program, guards=[KeepsOnce()]), program)
     assert size_of(program, search.best()) == Program.BEST + 50
+
+
+def test_false_promises_do_not_keep_a_true_one_waiting():
+    class Scripted(LevelLever):
+        found = [  # noqa: RUF012
+            [Candidate({("option", "-good"): "-good"}, 300)],
+            [],
+            [Candidate({("level", f"gone{n}"): "Os"}, 20) for n in range(64)],
+        ]
+        proposals = 0
+
+        def expected_gain_per_second(self, best):
+            return self.proposals < 3
+
+        def propose(self, best):
+            self.proposals += 1
+            return [Proposal({("option", "-idle"): "-idle"}, whole=False)]
+
+        def judge(self, proposal, before, after, seconds):
+            return self.found.pop()
+
+    program = Program()
+    (baseline,) = measure(program, [Trial(program.PATH)])
+    about = *[baseline.build] * 2, empty_policy("", Kind.FULL), {}, 1.0
+    subject = Subject(program.PATH, Kind.FULL, Objective(), *about)
+    levers = {"scripted": Scripted(subject, "-Oz")}
+    run(search := LocalSearch(subject, levers, Pace(budget(), 3, {}, lto=True), 2, ()), program)
+    assert size_of(program, search.best()) == Program.BASELINE - 300
 
 
 def test_no_mending_is_made_twice():
