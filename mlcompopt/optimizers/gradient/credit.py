@@ -1,18 +1,21 @@
 """Works out what each overruled decision did to the size.
 
 An explored compile differs from the greedy one in a few decisions, the flips. A flip can change
-its callee, its caller, and whatever that caller is inlined into. Flips that change a common
-function are pooled, and share the net change of the functions that they reach.
+its callee, its caller, and whatever that caller is inlined into. It can also change the policy's
+later answers, and is charged with those. Flips that change a common function are pooled, and share
+the net change of the functions that they reach.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mlcompopt.measure.worker.exploration import FEW_USERS
 from mlcompopt.measure.worker.interface import Episode
+
+_KNOCK_ON_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,7 @@ def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
     flips = [flip for flip in explored.flipped.nonzero()[0].tolist() if sites[flip][1]]
 
     _spread_bodies(growth, flips, greedy, explored)
-    hosts = callers_in(greedy.inlined.tolist() + explored.inlined.tolist())
-    causes: defaultdict[int, set[int]] = defaultdict(set)
-    for flip in flips:
-        caller, callee = sites[flip]
-        for function in (callee, *reachable(caller, hosts)):
-            causes[function].add(flip)
-
-    # A changed caller may take other answers later on, and so keep or lose other callees.
-    strays = [function for function in growth if function not in causes]
-    if strays:
-        callers = callers_in(greedy.sites.tolist() + sites)
-        for _ in range(2):
-            causes |= {
-                function: {cause for caller in callers[function] for cause in causes[caller]}
-                for function in strays
-                if not causes[function]
-            }
-
+    causes = _causes(growth, flips, greedy, explored)
     leaders = {flip: flip for flip in flips}
 
     def leader(flip: int) -> int:
@@ -73,6 +59,36 @@ def assign_credit(greedy: Episode, explored: Episode) -> list[Outcome]:
     for function in explained:
         outcomes[leader(min(causes[function]))].growth[function] = growth[function]
     return [outcome for outcome in outcomes.values() if outcome.growth]
+
+
+def _causes(
+    growth: dict[int, int], flips: list[int], greedy: Episode, explored: Episode
+) -> defaultdict[int, set[int]]:
+    """The flips that may have changed each function."""
+    sites = explored.sites.tolist()
+    before, after = (Counter(map(tuple, each.inlined.tolist())) for each in (greedy, explored))
+    hosts, callers = callers_in(before | after), callers_in(greedy.sites.tolist() + sites)
+    causes: defaultdict[int, set[int]] = defaultdict(set)
+    for flip in flips:
+        caller, callee = sites[flip]
+        for function in (callee, *reachable(caller, hosts)):
+            causes[function].add(flip)
+
+    knock_ons = ((before - after) | (after - before)).keys() - {tuple(sites[f]) for f in flips}
+    for _ in range(_KNOCK_ON_DEPTH):
+        # Once a flip has inlined a callee's last call but one, the policy inlines the last. To have
+        # the body's bytes and not pay for that copy would make inlining look better than it is.
+        for caller, callee in sorted(knock_ons):
+            for function in reachable(caller, hosts) & growth.keys():
+                if callee in growth or not causes[function]:
+                    causes[function] |= causes[callee]
+        # A changed caller may take other answers later on, and so keep or lose other callees.
+        causes |= {
+            function: {cause for caller in callers[function] for cause in causes[caller]}
+            for function in growth
+            if not causes[function]
+        }
+    return causes
 
 
 def _spread_bodies(
@@ -94,7 +110,7 @@ def _spread_bodies(
             growth[callee] = round(growth[callee] * (1 - after / before))
 
 
-def callers_in(sites: Iterable[list[int]]) -> defaultdict[int, set[int]]:
+def callers_in(sites: Iterable[Sequence[int]]) -> defaultdict[int, set[int]]:
     callers: defaultdict[int, set[int]] = defaultdict(set)
     for caller, callee in sites:
         callers[callee].add(caller)
