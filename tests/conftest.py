@@ -20,6 +20,7 @@ _QUICK = (
     *(
         "optimizers/search/test_made_up.py",
         "optimizers/evolution/test_made_up.py",
+        "optimizers/imitation/test_best_known.py",
         "run/lending/test_planner.py",
         "run/test_history.py",
     ),

@@ -19,6 +19,7 @@ from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
 from mlcompopt.optimizers.gradient.links import kind_of
 from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
+from mlcompopt.optimizers.imitation.optimizer import Imitation
 from mlcompopt.optimizers.protocol import Budget, Optimizer
 from mlcompopt.pool import CpuPlan
 from mlcompopt.run.folder import RunFolder
@@ -52,26 +53,32 @@ class Run:
     """Validation keeps to them. Training itself knows only the metric that is to fall."""
     advisor: str = "inliner"
     optimizer: str | None = None
-    """By default `gradient` where that can do the job, and else `evolution`."""
+    """By default, the first of `gradient`, `imitation` and `evolution` that can do the job."""
     start: Policy | None = None
-    """Evolution keeps all of it but the advisor's weights, and starts from those."""
+    """All of it is kept but the advisor's own part, from which training starts."""
 
     def __post_init__(self) -> None:
-        if self.optimizer not in (None, "gradient", "evolution"):
-            raise UserError(f"--optimizer is {self.optimizer!r}. Give gradient or evolution.")
-        if self.optimizer == "gradient" and not self._suits_gradient:
+        if self.optimizer not in (None, "gradient", "imitation", "evolution"):
             raise UserError(
-                "--optimizer=gradient trains only the inliner, for size, and from its own start. "
+                f"--optimizer is {self.optimizer!r}. Give gradient, imitation or evolution."
+            )
+        if self.optimizer in ("gradient", "imitation") and not self._is_inlining_for_size:
+            raise UserError(
+                f"--optimizer={self.optimizer} trains only the inliner, for size. "
                 "Give --optimizer=evolution."
+            )
+        if self.optimizer == "gradient" and self.start:
+            raise UserError(
+                "--optimizer=gradient takes no --policy_path. Give --optimizer=imitation."
             )
 
     @property
     def evolves(self) -> bool:
-        return self.optimizer == "evolution" or not self._suits_gradient
+        return self.optimizer == "evolution" or not self._is_inlining_for_size
 
     @property
-    def _suits_gradient(self) -> bool:
-        return self.advisor == "inliner" and not self.limits.for_speed and self.start is None
+    def _is_inlining_for_size(self) -> bool:
+        return self.advisor == "inliner" and not self.limits.for_speed
 
 
 def train(run: Run, make_pool: PoolMaker) -> None:
@@ -92,7 +99,7 @@ def train(run: Run, make_pool: PoolMaker) -> None:
             raise UserError(
                 f"{folder.root} holds a run of another --optimizer. Train in another --root_dir."
             )
-        trainer, budget = (_evolution if run.evolves else _gradient)(run, folder, started)
+        trainer, budget = (_evolution if run.evolves else _learner)(run, folder, started)
         with RunFrame(folder, make_pool, run.toolchain, run.cpus, seen, budget) as frame:
             if run.validation_corpora:
                 frame.validate(scored, objective, trained_on=run.corpora)
@@ -110,26 +117,34 @@ def train(run: Run, make_pool: PoolMaker) -> None:
             frame.finish(run.test_corpora)
 
 
-def _gradient(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
+def _learner(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
     checkpoint = Checkpoint.load(folder.root)
     folder.forget_rounds_after(checkpoint.manifest.step if checkpoint else -1)
     earlier = checkpoint.manifest.elapsed_seconds if checkpoint else 0.0
     budget = Budget(run.time_budget, started, earlier)
     settings = run.warm_start, run.collection, run.learning
-    trainer = PolicyGradient(run.corpora, run.toolchain, budget, run.seed, settings)
+    about = run.corpora, run.toolchain, budget, run.seed, settings
+    imitates = run.optimizer == "imitation" or run.start
+    trainer = Imitation(*about, _start(run)) if imitates else PolicyGradient(*about)
     if checkpoint:
         trainer.restore(checkpoint)
     return trainer, budget
 
 
+def _start(run: Run) -> Policy | None:
+    """The given policy, for this compiler and kind of build."""
+    if run.start is None:
+        return None
+    if sentence := mismatch(run.start.tuning, run.corpora[0]):
+        raise UserError(f"{sentence} Give --policy_path one for this build.")
+    policy = run.toolchain.adapt(run.start)[0]
+    tuning = policy.tuning._replace(build=policy.tuning.build or kind_of(run.corpora))
+    return replace(policy, compiler=run.toolchain.version, step=0, tuning=tuning)
+
+
 def _evolution(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
     kind, first = kind_of(run.corpora), run.corpora[0]
-    base = run.toolchain.empty_policy(kind)
-    if run.start:
-        if sentence := mismatch(run.start.tuning, first):
-            raise UserError(f"{sentence} Give --policy_path one for this build.")
-        base = replace(run.toolchain.adapt(run.start)[0], compiler=base.compiler, step=0)
-        base = replace(base, tuning=base.tuning._replace(build=base.tuning.build or kind))
+    base = _start(run) or run.toolchain.empty_policy(kind)
     genome = genome_of(run.advisor, base, run.toolchain.builtin(kind, first.triple))
     if run.limits.for_speed and not all(corpus.program for corpus in run.corpora):
         raise UserError("--objective=speed trains on a real program. Extract it with --program.")

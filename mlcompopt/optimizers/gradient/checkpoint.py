@@ -21,8 +21,9 @@ from mlcompopt.optimizers.gradient.replay import Arrays
 from mlcompopt.toolchains.policy_file import StoredTuning
 
 FILE_NAME = "checkpoint.npz"
-FORMAT_VERSION = 2
-"""Version 1 has arrays that are no longer read, and lacks the averaged weights."""
+FORMAT_VERSION = 3
+"""Version 1 has arrays that are no longer read, and lacks the averaged weights. Only version 3 can
+have imitation's examples in place of the replay window."""
 
 
 _ADVICE = (

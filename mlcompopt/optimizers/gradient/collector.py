@@ -1,8 +1,9 @@
 """A round of training compiles: which modules, and what their episodes taught."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from mlcompopt.corpus import Module
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.trial import Measurement, Trial
 from mlcompopt.measure.worker import Episode, Exploration
+from mlcompopt.measure.worker.exploration import Key
 from mlcompopt.optimizers.gradient.epochs import Epochs
 from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import TrainingSet
 from mlcompopt.optimizers.gradient.links import WholeProgram, trial_of
-from mlcompopt.optimizers.gradient.probes import plan
-from mlcompopt.optimizers.gradient.replay import Arrays, Flips
+from mlcompopt.optimizers.gradient.probes import plan, under
+from mlcompopt.optimizers.gradient.replay import Arrays, Comparison
 from mlcompopt.optimizers.gradient.settings import Collection
 from mlcompopt.optimizers.protocol import Batch, Steps
 from mlcompopt.toolchains import faults
@@ -32,6 +34,14 @@ _NO_REMARKS = (
 )
 
 
+class Guide(Protocol):
+    """Knows better answers than the policy's, from which a round then explores."""
+
+    def answers(self, module: int, greedy: Episode) -> Mapping[Key, bool]: ...
+
+    def gains(self, comparison: Comparison) -> bool: ...
+
+
 @dataclass
 class Collected:
     """What a round collected, in an order that doesn't depend on timing."""
@@ -40,7 +50,7 @@ class Collected:
     failed: int = 0
     default_size: int = 0
     greedy_size: int = 0
-    flips: list[Flips] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
 
 
 @dataclass
@@ -53,7 +63,10 @@ class _Visit:
     byte_size: int
     default_size: int
     greedy: Episode | None = None
-    flips: list[Flips] = field(default_factory=list)
+    start: Episode | None = None
+    """What the probes depart from: the greedy compile, or a better one under `answers`."""
+    answers: Mapping[Key, bool] = field(default_factory=dict)
+    comparisons: list[Comparison] = field(default_factory=list)
 
 
 class Collector:
@@ -75,7 +88,9 @@ class Collector:
         self._keys = np.zeros(len(self._modules), np.int64)
         self._drawn = 0
 
-    def collect(self, policy: Policy, step: int, deadline: float) -> Steps[Collected]:
+    def collect(
+        self, policy: Policy, step: int, deadline: float, guide: Guide | None = None
+    ) -> Steps[Collected]:
         """Compiles each of the round's modules greedily, and then with exploration."""
         result, upcoming, batches = Collected(), self._upcoming(), 0
         done: list[_Visit] = []
@@ -90,12 +105,13 @@ class Collector:
             first = yield Batch(greedy, "collect", deadline)
             for visit, measurement in zip(visits, first, strict=True):
                 self._take_greedy(visit, measurement)
+            guided = (yield from self._follow(guide, visits, policy, deadline)) if guide else ()
             probes = [(v, trial) for v in visits for trial in self._probes(v, policy, step)]
             second = yield Batch([trial for _, trial in probes], "collect", deadline, updates=True)
             for (visit, trial), measurement in zip(probes, second, strict=True):
                 self._take_probe(visit, trial, measurement)
-            result.compiles += len(first) + len(second)
-            result.failed += sum(bool(each.failures) for each in (*first, *second))
+            result.compiles += len(first) + len(guided) + len(second)
+            result.failed += sum(bool(each.failures) for each in (*first, *guided, *second))
             done += [visit for visit in visits if visit.greedy and visit.default_size != _UNSEEN]
         if not done:
             raise UserError(
@@ -145,25 +161,52 @@ class Collector:
         elif episode.decisions and not episode.sites.any():
             self._failures.name(visit.module, _NO_REMARKS)
         else:
-            visit.greedy = episode
+            visit.greedy = visit.start = episode
+
+    def _follow(
+        self, guide: Guide, visits: list[_Visit], policy: Policy, deadline: float
+    ) -> Steps[Sequence[Measurement]]:
+        """Compiles with the guide's answers where the policy's differ, and keeps the better."""
+        differing = []
+        for visit in visits:
+            if visit.greedy and visit.greedy.decisions:
+                answers = guide.answers(visit.index, visit.greedy)
+                if (start := under(answers, visit.greedy)).flipped.any():
+                    differing.append((visit, visit.greedy, answers))
+                else:
+                    visit.start, visit.answers = start, answers
+        trials = [
+            trial_of([visit.module], policy=policy, trace=Exploration(planned=answers))
+            for visit, _, answers in differing
+        ]
+        results = (yield Batch(trials, "collect", deadline)) if trials else ()
+        for (visit, greedy, answers), result in zip(differing, results, strict=True):
+            if result.episode and guide.gains(self._compare(visit, greedy, result.episode)):
+                visit.start, visit.answers = under(answers, result.episode), answers
+        return results
+
+    def _compare(self, visit: _Visit, before: Episode, after: Episode) -> Comparison:
+        corpus = int(self._epochs.corpus_of[visit.index])
+        visit.comparisons.append(Comparison(visit.index, corpus, before, after))
+        return visit.comparisons[-1]
 
     def _probes(self, visit: _Visit, policy: Policy, step: int) -> Iterator[Trial]:
         """The explored compiles, and on the first visit the baseline."""
         settings, is_link = self._settings, isinstance(visit.module, WholeProgram)
         if visit.default_size == _UNSEEN and visit.module not in self._failures.modules:
             yield trial_of([visit.module], linked=is_link)
-        if visit.greedy and visit.greedy.decisions:
+        if visit.start and visit.start.decisions:
             least = _LINK_SAMPLES if is_link else _LEAST_SAMPLES
             affordable = max(settings.bytes_per_module // max(visit.byte_size, 1), least)
             rng = np.random.default_rng([self._seed, step, visit.index])
             count = min(settings.samples_per_module, affordable)
-            for exploration in plan(visit.greedy, count, settings, rng):
+            for probe in plan(visit.start, count, settings, rng):
+                exploration = Exploration(planned={**visit.answers, **probe.planned})
                 yield trial_of([visit.module], policy=policy, trace=exploration)
 
     def _take_probe(self, visit: _Visit, trial: Trial, measurement: Measurement) -> None:
-        if measurement.episode and visit.greedy:
-            corpus = int(self._epochs.corpus_of[visit.index])
-            visit.flips.append(Flips.between(visit.greedy, measurement.episode, corpus))
+        if measurement.episode and visit.start:
+            self._compare(visit, visit.start, under(visit.answers, measurement.episode))
         elif measurement.failures and not trial.trace:
             self._failures.add(visit.module, measurement.failures[0].error)
         elif measurement.build:
@@ -177,7 +220,7 @@ class Collector:
         self._default_sizes[index] = visit.default_size if greedy.decisions else _SILENT
         result.default_size += visit.default_size
         result.greedy_size += greedy.size
-        result.flips += visit.flips
+        result.comparisons += visit.comparisons
 
 
 def _rank(visit: _Visit) -> tuple[int, int]:

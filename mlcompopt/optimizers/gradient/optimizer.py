@@ -7,16 +7,17 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.objective import reduction
 from mlcompopt.measure.report import Report
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint, Manifest
-from mlcompopt.optimizers.gradient.collector import Collector
+from mlcompopt.optimizers.gradient.collector import Collector, Guide
 from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import select_modules
 from mlcompopt.optimizers.gradient.learner import Learner
 from mlcompopt.optimizers.gradient.links import in_link
-from mlcompopt.optimizers.gradient.replay import Replay
+from mlcompopt.optimizers.gradient.replay import Examples, Replay
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.optimizers.gradient.sharing import Sharing
 from mlcompopt.optimizers.gradient.teacher import teacher_logits
@@ -32,6 +33,12 @@ _log = logging.getLogger(__name__)
 
 class PolicyGradient(InRounds):
     """An `Optimizer`. Nothing that it learns depends on timing, on the workers or on validation."""
+
+    NAME = "gradient"
+    _EXAMPLES = "replay"
+    """Their part of a checkpoint."""
+    _guide: Guide | None = None
+    _rival_name = "the builtin policy"
 
     def __init__(
         self,
@@ -50,7 +57,8 @@ class PolicyGradient(InRounds):
             self._failures.add(module, error)
         self._collector = Collector(self._collection, self._data, self._failures, seed)
         width, window = len(toolchain.features), self._learning.window
-        self._replay = Replay(width, window, Sharing.count(self._data), self._learning.sharing)
+        sharing = Sharing.count(self._data)
+        self._examples = self._make_examples(width, window, sharing, self._learning.sharing)
         self._origin = f"{toolchain.identity} {self._collector.fingerprint}"
         self.tuning = Tuning(self._data.kind, pipeline=self._data.kind.network_pipeline)
         """What the network works beside. It may be changed between rounds."""
@@ -58,6 +66,9 @@ class PolicyGradient(InRounds):
         self._step = self._compiles = 0
         self._thresholds: dict[int, float] = {}
         self._best: Policy | None = None
+
+    def _make_examples(self, width: int, capacity: int, sharing: Sharing, power: float) -> Examples:
+        return Replay(width, capacity, sharing, power)
 
     def best(self) -> Policy | None:
         """The latest snapshot. Validation knows whether an earlier one was better."""
@@ -69,6 +80,7 @@ class PolicyGradient(InRounds):
     def facts(self) -> Mapping[str, Any]:
         return {
             "corpora": [corpus.name for corpus in self._corpora],
+            "optimizer": self.NAME,
             "seed": self._seed,
             "threshold": best_threshold(self._thresholds),
             "thresholds": self._thresholds,
@@ -93,7 +105,7 @@ class PolicyGradient(InRounds):
         return dataclasses.replace(policy, skips_c=self._data.skips_c, tuning=self.tuning)
 
     def _start(self) -> Steps[Mapping[str, float | None]]:
-        rival, data = self._builtin(), self._data
+        rival, data = self._rival(), self._data
         # TensorFlow takes seconds to load, which the workers needn't wait for.
         demonstrator = Demonstrator(
             self._warm_start, self._failures, rival, lambda: self._learner.network
@@ -103,7 +115,7 @@ class PolicyGradient(InRounds):
         bonus = 0 if data.mostly_c or in_link(self._corpora) else self._warm_start.last_call_bonus
         examples = teacher_logits(shown.decisions, bonus)
         if rival and shown.rival_wins:
-            _log.info("Starting from the builtin policy, which beats every threshold here.")
+            _log.info("Starting from %s, which beats every threshold here.", self._rival_name)
             passes = rival.tuning.pipeline or self.tuning.pipeline
             self.tuning = self._taken = rival.tuning._replace(pipeline=passes)
             # Its network may not be meant for all of this code.
@@ -111,8 +123,8 @@ class PolicyGradient(InRounds):
                 return {}
         return self._learner.imitate(*examples)
 
-    def _builtin(self) -> Policy | None:
-        """For a corpus without a link, the network alone: there no binary vouches for options."""
+    def _rival(self) -> Policy | None:
+        """The builtin policy. Without a link, its network alone: no binary vouches for options."""
         if not self._warm_start.builtin:
             return None
         policy = self._toolchain.builtin(self._data.kind, self._corpora[0].triple)
@@ -124,10 +136,11 @@ class PolicyGradient(InRounds):
 
     def _update(self) -> Steps[Mapping[str, float | None]]:
         started, deadline = time.monotonic(), self._budget.deadline
-        collected = yield from self._collector.collect(self._snapshot(), self._step, deadline)
+        policy = self._snapshot()
+        collected = yield from self._collector.collect(policy, self._step, deadline, self._guide)
         updating = time.monotonic()
-        self._replay.add(collected.flips)
-        metrics = self._learner.update(*self._replay.examples(), self._step + 1)
+        self._examples.add(collected.comparisons)
+        metrics = self._learner.update(*self._examples.examples(), self._step + 1)
         _return_free_memory()
         self._step += 1
         self._compiles += collected.compiles
@@ -135,7 +148,7 @@ class PolicyGradient(InRounds):
         return {
             "failed": collected.failed,
             "reduction": reduction(before, after) if before else None,
-            "flips": sum(len(flips.actions) for flips in collected.flips),
+            "flips": sum(len(each.flips.actions) for each in collected.comparisons),
             **metrics,
             "collect_seconds": updating - started,
             "update_seconds": time.monotonic() - updating,
@@ -155,12 +168,17 @@ class PolicyGradient(InRounds):
         parts = {
             "learner": self._learner.state(),
             "collector": self._collector.state(),
-            "replay": self._replay.state(),
+            self._EXAMPLES: self._examples.state(),
         }
         return Checkpoint(manifest, parts)
 
     def restore(self, state: Checkpoint) -> None:
         manifest = state.manifest
+        if self._EXAMPLES not in state.parts:
+            raise UserError(
+                f"The run in --root_dir isn't one of --optimizer={self.NAME}. Resume it with its "
+                "own optimizer, or use a new --root_dir."
+            )
         state.check_fits(list(self._learner.features), list(self._learning.hidden_layers))
         _log.info("Resuming after round %d", manifest.step)
         self._step, self._compiles = manifest.step, manifest.compiles
@@ -169,7 +187,7 @@ class PolicyGradient(InRounds):
             self.tuning = self._taken = manifest.tuning.tuning()
         self._learner.restore(state.parts["learner"])
         if manifest.origin == self._origin and self._collector.restore(state.parts["collector"]):
-            self._replay.restore(state.parts["replay"])
+            self._examples.restore(state.parts[self._EXAMPLES])
         else:
             _log.warning(
                 "The compiler, the training modules or their commands have changed since the last "

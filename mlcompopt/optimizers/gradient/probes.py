@@ -5,10 +5,11 @@ the policy's answer, the few good ones would take the blame as well, and a mista
 has once made would look right for ever. So those of one compile are chosen to lie apart.
 """
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,9 @@ from mlcompopt.measure.worker import Episode, Exploration
 from mlcompopt.measure.worker.exploration import FEW_USERS, VETOED, Key, keying
 from mlcompopt.optimizers.gradient.credit import callers_in, reachable
 from mlcompopt.optimizers.gradient.settings import Collection
+
+_SETTLED = 6.0
+"""The logit of an answer that has been measured, which sends probes elsewhere first."""
 
 
 class _Probe(NamedTuple):
@@ -46,6 +50,21 @@ def plan(
     return [Exploration(planned=planned) for planned, _ in compiles if planned]
 
 
+def keys_of(episode: Episode) -> list[Key]:
+    key_of = keying({name: column for column, name in enumerate(episode.decisions.features)})
+    return list(map(key_of, episode.decisions.observations.tolist()))
+
+
+def under(answers: Mapping[Key, bool], episode: Episode) -> Episode:
+    """The episode as if these answers were the policy's own, so that only the others are flips."""
+    if not answers or not episode.decisions:
+        return episode
+    signs = np.array([{True: 1, False: -1, None: 0}[answers.get(k)] for k in keys_of(episode)])
+    logits = np.where((signs != 0) & (episode.logits > VETOED), signs * _SETTLED, episode.logits)
+    flipped = episode.decisions.actions != (logits > 0)
+    return dataclasses.replace(episode, logits=logits.astype(np.float32), flipped=flipped)
+
+
 def _log_weight(probe: _Probe, settings: Collection) -> float:
     doubt = math.exp(-probe.sureness / max(settings.temperature, 1e-3))
     return math.log(max(doubt, settings.flip_floor, 1e-300) / math.sqrt(len(probe.reach)))
@@ -53,15 +72,13 @@ def _log_weight(probe: _Probe, settings: Collection) -> float:
 
 def _probes(greedy: Episode) -> Iterator[_Probe]:
     decisions, sites, logits = greedy.decisions, greedy.sites.tolist(), greedy.logits.tolist()
-    columns = {name: column for column, name in enumerate(decisions.features)}
-    key_of = keying(columns)
+    users = decisions.observations[:, decisions.features.index("callee_users")].tolist()
     groups: defaultdict[tuple[int | Key, bool], set[Key]] = defaultdict(set)
     overruled: defaultdict[tuple[Key, bool], list[int]] = defaultdict(list)
-    for position, values in enumerate(decisions.observations.tolist()):
-        key, answer = key_of(values), logits[position] <= 0
+    for position, key in enumerate(keys_of(greedy)):
         if logits[position] > VETOED:
-            many = values[columns["callee_users"]] > FEW_USERS
-            groups[key if many else sites[position][1], answer].add(key)
+            answer = logits[position] <= 0
+            groups[key if users[position] > FEW_USERS else sites[position][1], answer].add(key)
             overruled[key, answer].append(position)
 
     inlined = callers_in(greedy.inlined.tolist())

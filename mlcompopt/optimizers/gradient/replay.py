@@ -1,8 +1,9 @@
 """The most recent flips, and what each is worth once the program is linked."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,9 +59,48 @@ class Flips:
             self.growth[change:],
         )
 
+    def savings(self, sharing: Sharing, power: float) -> NDArray[np.float64]:
+        """For each flip, the linked bytes that inlining there saved.
+
+        A function that n modules define counts for 1 / n ** `power`.
+        """
+        outcome = np.repeat(np.arange(len(self.counts)), self.counts[:, 1])
+        weights = self.growth / sharing.modules(self.symbols) ** power
+        growth = np.bincount(outcome, weights, len(self.counts))
+        share = np.repeat(growth / self.counts[:, 0], self.counts[:, 0])
+        return np.where(self.actions, -share, share)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two compiles of a module, of which the second overrules some answers of the first."""
+
+    module: int
+    corpus: int
+    before: Episode
+    after: Episode
+
+    @functools.cached_property
+    def flips(self) -> Flips:
+        return Flips.between(self.before, self.after, self.corpus)
+
+
+class Examples(Protocol):
+    """What a network is fitted to."""
+
+    def add(self, comparisons: Iterable[Comparison]) -> None: ...
+
+    def examples(self) -> tuple[NDArray[np.float16], NDArray[np.float64]]:
+        """Each decision's inputs, and the linked bytes that inlining there saved."""
+        ...
+
+    def state(self) -> Arrays: ...
+
+    def restore(self, state: Arrays) -> None: ...
+
 
 class Replay:
-    """A window of flips. A function that n modules define counts for 1 / n ** `power`."""
+    """`Examples`: a window of the latest flips."""
 
     def __init__(self, width: int, capacity: int, sharing: Sharing, power: float) -> None:
         self._capacity = capacity
@@ -73,17 +113,12 @@ class Replay:
             np.zeros(0, np.int32),
         )
 
-    def add(self, flips: Iterable[Flips]) -> None:
-        self._flips = Flips.join([self._flips, *flips]).newest(self._capacity)
+    def add(self, comparisons: Iterable[Comparison]) -> None:
+        new = (each.flips for each in comparisons)
+        self._flips = Flips.join([self._flips, *new]).newest(self._capacity)
 
     def examples(self) -> tuple[NDArray[np.float16], NDArray[np.float64]]:
-        """Each flip's inputs, and the linked bytes that inlining there saved."""
-        flips = self._flips
-        modules = self._sharing.modules(flips.symbols)
-        outcome = np.repeat(np.arange(len(flips.counts)), flips.counts[:, 1])
-        growth = np.bincount(outcome, flips.growth / modules**self._power, len(flips.counts))
-        share = np.repeat(growth / flips.counts[:, 0], flips.counts[:, 0])
-        return flips.inputs, np.where(flips.actions, -share, share)
+        return self._flips.inputs, self._flips.savings(self._sharing, self._power)
 
     def state(self) -> Arrays:
         return dict(vars(self._flips))

@@ -88,16 +88,16 @@ def good(train_corpus):
 
 
 def outcome(collected):
-    return collected.greedy_size, [flips.growth.tolist() for flips in collected.flips]
+    return collected.greedy_size, [c.flips.growth.tolist() for c in collected.comparisons]
 
 
 def test_rounds_are_full_and_the_same_after_a_resume(collector, collect, good, tmp_path):
     corpus = corpus_of(tmp_path / "c", good | {f"bad{n}": b"BC\xc0\xde" for n in range(5)})
     straight, resumed = collector(corpus), collector(corpus)
-    assert len(collect(straight).flips) == 3
+    assert len(collect(straight).comparisons) == 3
     assert resumed.restore({name: array.copy() for name, array in straight.state().items()})
     second = collect(straight, 1)
-    assert len(second.flips) == 3 and outcome(second) == outcome(collect(resumed, 1))
+    assert len(second.comparisons) == 3 and outcome(second) == outcome(collect(resumed, 1))
     assert straight.state()["drawn"] == resumed.state()["drawn"]
 
 
@@ -122,7 +122,7 @@ def test_other_content_or_commands_are_noticed(collector, collect, good, tmp_pat
 
 def test_remarks_that_match_nothing_are_told(collector, collect, good, tmp_path, caplog):
     mixed = corpus_of(tmp_path / "a", {"fine": good["unit0"], "nameless": good["unit1"]})
-    assert len(collect(collector(mixed)).flips) == 1
+    assert len(collect(collector(mixed)).comparisons) == 1
     assert "nameless: clang's optimisation remarks" in caplog.text
     with pytest.raises(UserError, match="remarks don't match"):
         collect(collector(corpus_of(tmp_path / "b", {"nameless": good["unit1"]})))

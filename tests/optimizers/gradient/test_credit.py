@@ -3,7 +3,7 @@ import pytest
 
 from mlcompopt.measure.worker import Decisions, Episode
 from mlcompopt.optimizers.gradient.credit import assign_credit
-from mlcompopt.optimizers.gradient.replay import Flips, Replay
+from mlcompopt.optimizers.gradient.replay import Comparison, Replay
 from mlcompopt.optimizers.gradient.sharing import Sharing
 
 MAIN, OTHER, MIDDLE, LEAF, TWIG = 16, 32, 48, 64, 80
@@ -55,6 +55,20 @@ def test_a_flip_answers_for_later_decisions_in_its_caller():
     assert outcomes(greedy, explored) == [([0], {MAIN: 5, LEAF: -30, TWIG: 40})]
 
 
+def test_a_flip_that_earns_a_body_pays_for_the_last_call_too():
+    greedy = episode({MAIN: 50, OTHER: 50, LEAF: 30}, (MAIN, LEAF, 0, 0), (OTHER, LEAF, 0, 0))
+    explored = episode({MAIN: 70, OTHER: 75}, (MAIN, LEAF, 1, 1), (OTHER, LEAF, 1, 0))
+    assert outcomes(greedy, explored) == [([0], {MAIN: 20, OTHER: 25, LEAF: -30})]
+
+
+def test_a_flip_pays_for_the_copies_of_a_callee_that_it_moves():
+    calls = [(MAIN, TWIG, 0, 0), (MIDDLE, TWIG, 0, 0)]
+    greedy = episode({MAIN: 50, OTHER: 50, LEAF: 9, TWIG: 30}, *calls, (OTHER, MIDDLE, 1, 0))
+    calls = [(MAIN, LEAF, 1, 1), (MAIN, TWIG, 1, 0), (MIDDLE, TWIG, 1, 0), (OTHER, MIDDLE, 1, 0)]
+    explored = episode({MAIN: 70, OTHER: 75}, *calls)
+    assert outcomes(greedy, explored) == [([0], {MAIN: 20, OTHER: 25, LEAF: -9, TWIG: -30})]
+
+
 @pytest.mark.parametrize(("users", "charged"), [(2, 100), (11, 10)])
 def test_one_call_of_many_is_charged_its_part_of_the_body(users, charged):
     others = [(OTHER, LEAF, 1, 0)] * 9
@@ -83,7 +97,7 @@ def window_of(capacity, modules=1):
 @pytest.mark.parametrize(("modules", "saving"), [(1, 20), (2, 5), (6, -5)])
 def test_a_template_counts_once_for_all_modules_of_its_corpus(removal, modules, saving):
     window = window_of(10, modules)
-    window.add([Flips.between(*removal, corpus=0)])
+    window.add([Comparison(0, 0, *removal)])
     assert window.examples()[1].tolist() == [saving]
 
 
@@ -91,12 +105,12 @@ def test_the_saving_is_the_same_whichever_way_the_flip_went():
     greedy = episode({MAIN: 60}, (MAIN, LEAF, 1, 0))
     explored = episode({MAIN: 50, LEAF: 30}, (MAIN, LEAF, 0, 1))
     window = window_of(10)
-    window.add([Flips.between(greedy, explored, 0)])
+    window.add([Comparison(0, 0, greedy, explored)])
     assert window.examples()[1].tolist() == [20]
 
 
 def test_the_window_stays_bounded(removal):
     window = window_of(3, modules=2)
     for _ in range(40):
-        window.add([Flips.between(*removal, corpus=0)])
+        window.add([Comparison(0, 0, *removal)])
     assert window.examples()[1].tolist() == [5, 5, 5]

@@ -1,4 +1,4 @@
-"""Policy gradients on made-up modules, whose best answers are known."""
+"""Policy gradients and imitation on made-up modules, whose best answers are known."""
 
 import dataclasses
 import types
@@ -9,13 +9,14 @@ import pytest
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
 from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
+from mlcompopt.optimizers.imitation.optimizer import Imitation
 from tests.optimizers.gradient.runs import default_settings
 from tests.optimizers.made_up import Calls, budget, measure, run
 from tests.run.kit import corpus_of
 
 
-@pytest.fixture
-def trainer(tmp_path):
+@pytest.fixture(params=[PolicyGradient, Imitation])
+def trainer(tmp_path, request):
     corpus = corpus_of(tmp_path / "corpus", {f"m{n}": bytes([n]) * 99 for n in range(4)})
     toolchain = types.SimpleNamespace(features=Calls.FEATURES, identity="made up", version="")
 
@@ -26,7 +27,7 @@ def trainer(tmp_path):
             dataclasses.replace(default_settings(Collection), rounds=rounds, samples_per_module=1),
             default_settings(Learning),
         )
-        return PolicyGradient([corpus], toolchain, budget(), 0, settings)
+        return request.param([corpus], toolchain, budget(), 0, settings)
 
     return make
 
@@ -56,3 +57,12 @@ def test_a_round_that_runs_out_of_time_teaches_nothing(trainer):
     assert cut.ask().trials and cut.tell(None) is None and cut.best().step == 0
     run(cut, Calls())
     assert cut.best().to_bytes() == calm.best().to_bytes()
+
+
+def test_a_resumed_run_repeats_an_unbroken_one(trainer, tmp_path):
+    run(unbroken := trainer(rounds=4), Calls())
+    run(first := trainer(rounds=2), Calls())
+    first.state().save(tmp_path)
+    (resumed := trainer(rounds=4)).restore(Checkpoint.load(tmp_path))
+    run(resumed, Calls())
+    assert resumed.best().to_bytes() == unbroken.best().to_bytes()

@@ -1,0 +1,35 @@
+"""`train --optimizer=imitation`, on a real program."""
+
+import dataclasses
+import json
+
+from mlcompopt.toolchains.policy import Policy, empty_policy
+from mlcompopt.toolchains.tuning import Kind, Tuning
+from tests.optimizers.gradient.runs import lines, train
+from tests.programs import small_helpers
+from tests.projects import Project, size
+
+COLD = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0", "WarmStart.builtin=False"]
+
+
+def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22, tmp_path):
+    original, root = built("full", more_c=small_helpers()), tmp_path / "run"
+    found = Tuning(Kind.FULL, ("-disable-machine-licm",), {f"help{n}": True for n in range(16)})
+    start = dataclasses.replace(empty_policy(clang22.version, Kind.FULL), tuning=found)
+    start.save(tmp_path / "found")
+    flags = root, original.corpus.path, "--clang_path=clang-22"
+    # With no probes, the search's answers are all that there is to learn from.
+    settings = [*COLD, "Collection.explored_share=0"]
+    for rounds in (1, 6):
+        train(*flags, f"--policy_path={tmp_path / 'found'}", rounds=rounds, bindings=settings)
+    assert json.loads((root / "run.json").read_text())["optimizer"] == "imitation"
+
+    policy, reports = Policy.load(root / "best_policy"), lines(root / "validation.jsonl")
+    assert (policy.tuning.options, policy.tuning.answers) == (found.options, {})
+    cold, best = reports[1], [report for report in reports if report["best"]][-1]
+    assert cold["step"] == 0 and best["linked_reduction"] > cold["linked_reduction"] + 0.02
+    project = Project(tmp_path / "source", "full", more_c=original.more_c)
+    project.build(root / "best_policy")
+    assert size(project.app) == best["policy_linked_size"]
+    assert project.result() == original.result()
+    assert "isn't one of --optimizer=gradient" in train(*flags, check=False).stderr
