@@ -28,6 +28,7 @@ from mlcompopt.measure.suitability import mismatch
 from mlcompopt.run import evaluation
 from mlcompopt.run.reporting import Progress, print_report, write_scores
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.llvm.bitcode import is_c
 from mlcompopt.toolchains.policy import Policy
 
@@ -64,11 +65,9 @@ def evaluate(
     configure(gin_files, gin)
     limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
     corpora = open_corpora(data_path, watched=True)
-    build = (corpora[0].kind, corpora[0].triple) if corpora else ()
-    policy, toolchain = (
-        Policy.load(as_path(policy_path), *build),
-        toolchain_for(corpora, clang_path),
-    )
+    toolchain = toolchain_for(corpora, clang_path)
+    build = [(c.kind, builtin.GCC if isinstance(toolchain, Gcc) else c.triple) for c in corpora]
+    policy = Policy.load(as_path(policy_path), *(build[0] if build else ()))
     _log.info("Compiler: %s", toolchain)
     if policy.skips_c and any(is_c(m.bitcode) for corpus in corpora for m in corpus.modules):
         _log.info("This policy leaves C to clang's own inliner. For a policy for C, train on C.")

@@ -207,8 +207,7 @@ def _search(
     shipped = None
     if request.builtin and "options" in levers and not request.limits.for_speed:
         # Its network would slow every trial, so that is left to the network's lever.
-        builtin = toolchain.builtin(subject.kind, corpus.triple)
-        shipped = choices_of(builtin.without_network()) if builtin else None
+        shipped = choices_of(toolchain.builtin(subject.kind, corpus.triple).without_network())
     return LocalSearch(subject, levers, pace, width, starts, shipped)
 
 

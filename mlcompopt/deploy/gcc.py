@@ -11,7 +11,7 @@ from mlcompopt.base.words import response_file_bytes
 from mlcompopt.deploy.applying import in_memory
 from mlcompopt.deploy.quiet import hide_noise
 from mlcompopt.toolchains.gcc import driver, flags
-from mlcompopt.toolchains.invocation import Request, Tool, tool_of
+from mlcompopt.toolchains.invocation import Request
 from mlcompopt.toolchains.tuning import Tuning
 
 SCRIPTS = "sources-*.sh"
@@ -28,8 +28,8 @@ def command_under(
             f"{argv[0]} is GCC, and this policy needs clang. Make one for this build with "
             "`mlcompopt shrink --build_command`, or configure the build with clang 19 or later."
         )
-    if tool_of(argv) is not Tool.GCC or driver.version_and_target(argv[0])[1] != tuning.gcc.target:
-        say(f"The policy is for GCC for {tuning.gcc.target}, so it steps aside with {argv[0]}.")
+    if not driver.is_meant(tuning.gcc, argv):
+        say(f"The policy is for {tuning.gcc.label}, so it steps aside with {argv[0]}.")
         return argv
     tuning, warning = driver.adapted(tuning, made_with, argv[0])
     if warning:

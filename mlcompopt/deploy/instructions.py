@@ -40,7 +40,8 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
         kind, target = builtin.chosen(source, Kind.NO_LTO, "")
         yield f"Exported the {what} for a build with {kind.label}, and the target `{target}`."
         if source.name.count(":") < 2:
-            names = f"builtin:{{{','.join(builtin.KIND_NAMES)}}}:{{{','.join(builtin.TARGETS)}}}"
+            targets = ",".join([*builtin.TARGETS, builtin.GCC])
+            names = f"builtin:{{{','.join(builtin.KIND_NAMES)}}}:{{{targets}}}"
             yield f"For the one that fits your build best, name it: {names}"
     else:
         yield f"Exported the policy of round {policy.step}{trained}."

@@ -71,13 +71,7 @@ def _launch(argv: list[str]) -> int:
 
         request = request._replace(kind=kind_of_objects(request.objects, request.kind))
     program = invocation.real_name(argv[0])
-    if builtin.is_named(setting):
-        from mlcompopt.deploy.targets import triple_of
-
-        triple = triple_of(with_wheel(argv[1:]) if os.path.basename(argv[0]) == "ccache" else argv)
-        file = builtin.file_of(*builtin.chosen(setting, request.build or Kind.FULL, triple))
-    else:
-        file = find_policy(setting)
+    file = _builtin(setting, argv, request) if builtin.is_named(setting) else find_policy(setting)
 
     from mlcompopt.deploy import caches
 
@@ -128,6 +122,15 @@ def _launch(argv: list[str]) -> int:
         signal.raise_signal(-status)
         status = 128 - status
     os._exit(status)  # Nothing is buffered, and tearing the interpreter down takes milliseconds.
+
+
+def _builtin(name: str, argv: list[str], request: invocation.Request) -> str:
+    compiler = with_wheel(argv[1:]) if os.path.basename(argv[0]) == "ccache" else argv
+    if invocation.tool_of(compiler) is invocation.Tool.GCC:
+        return builtin.file_of(*builtin.chosen(name, request.kind, builtin.GCC))
+    from mlcompopt.deploy.targets import triple_of
+
+    return builtin.file_of(*builtin.chosen(name, request.build or Kind.FULL, triple_of(compiler)))
 
 
 @functools.cache

@@ -13,11 +13,12 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.caches import ELSEWHERE
 from mlcompopt.deploy.launcher import find_policy
 from mlcompopt.toolchains import builtin
-from mlcompopt.toolchains.gcc.driver import version_and_target
+from mlcompopt.toolchains.gcc.driver import is_meant
 from mlcompopt.toolchains.invocation import Tool, read, real_name, tool_of
 from mlcompopt.toolchains.policy_file import read_policy
 from mlcompopt.toolchains.tracing import ptrace
 from mlcompopt.toolchains.tracing.steering import bypass_ccache, relax_link
+from mlcompopt.toolchains.tuning import ForGcc, Kind
 
 # A build may set Python's variables for a Python of its own.
 _LAUNCH = "import sys; sys.path[:] = {!r}; import {} as launcher; sys.exit(launcher.main())"
@@ -40,15 +41,24 @@ def launcher() -> list[str]:
 class _Inserter:
     def __init__(self, policy: str, scripts: Mapping[str, str]) -> None:
         self.compiles = 0
-        self._policy = policy if builtin.is_named(policy) else find_policy(policy)
-        self._gcc = None if builtin.is_named(policy) else read_policy(Path(self._policy))[1].gcc
+        self._policy, self._gcc, self._takes_clang = policy, None, True
+        if builtin.is_named(policy):  # A name without a target is for either compiler.
+            parts = set(policy.split(":"))
+            is_clangs = not parts.isdisjoint((*builtin.TARGETS, Kind.THIN))
+            self._gcc = None if is_clangs else ForGcc(target="")
+            self._takes_clang = builtin.GCC not in parts
+        else:
+            self._policy = find_policy(policy)
+            self._gcc = read_policy(Path(self._policy))[1].gcc
+            self._takes_clang = not self._gcc
         self._scripts = scripts
         self._launched: set[int] = set()
         """The launchers, and all that they start."""
 
     @property
     def compiler(self) -> str:
-        return f"GCC for {self._gcc.target}" if self._gcc else "clang"
+        gcc = [self._gcc.label] if self._gcc else []
+        return " or ".join(["clang"] * self._takes_clang + gcc)
 
     def calling(self, call: ptrace.SystemCall) -> None:
         if call.name == "execve" and call.pid not in self._launched and self._launch(call):
@@ -86,9 +96,9 @@ class _Inserter:
             if file.read(2) == b"#!":  # The real compiler's turn comes next.
                 return False
         tool = tool_of(argv)
-        if self._gcc:
-            return tool is Tool.GCC and version_and_target(argv[0])[1] == self._gcc.target
-        return tool is Tool.CLANG or (tool is Tool.LINKER and "lld" in real_name(argv[0]))
+        if tool is Tool.CLANG or (tool is Tool.LINKER and "lld" in real_name(argv[0])):
+            return self._takes_clang
+        return self._gcc is not None and is_meant(self._gcc, argv)
 
 
 def _main(policy: str, *words: str) -> int:

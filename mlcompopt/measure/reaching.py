@@ -24,8 +24,9 @@ def policy_of(trial: Trial, empty: Policy) -> Policy:
     if policy is None or ours.build is None:
         return empty
     theirs = policy.tuning
-    is_same = (ours.gcc and ours.gcc.target) == (theirs.gcc and theirs.gcc.target)
-    return policy if is_same and (theirs.gcc or theirs.fits(ours.build)) else empty
+    if theirs.gcc or ours.gcc:
+        return policy if theirs.gcc and ours.gcc and theirs.gcc.is_for(ours.gcc.target) else empty
+    return policy if theirs.fits(ours.build) else empty
 
 
 def key_of(policy: Policy) -> str:

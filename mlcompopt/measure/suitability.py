@@ -5,14 +5,16 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.measure.speed import WORKLOAD
 from mlcompopt.measure.trial import Build, Measurement
 from mlcompopt.toolchains.invocation import Tool
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.tuning import ForGcc, Tuning
 
 
 def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
     """Says what happens if the policy was not made for the corpus's kind of build."""
     target = corpus.triple if corpus.watched and corpus.watched.tool is Tool.GCC else None
-    if (own := tuning.gcc and tuning.gcc.target) != target:
-        theirs, ours = (f"GCC for {each}" if each else "clang" for each in (own, target))
+    own = tuning.gcc
+    if not (own.is_for(target) if own and target else own is target):
+        theirs = own.label if own else "clang"
+        ours = ForGcc(target).label if target else "clang"
         return f"The policy is for {theirs}, and {corpus.path} has {ours}, so it steps aside there."
     if not tuning.fits(corpus.kind) and not own and tuning.build:
         return (

@@ -60,6 +60,6 @@ class Toolchain(Protocol):
         """The policy less what this compiler lacks, and a warning if it was made with another."""
         ...
 
-    def builtin(self, kind: Kind, triple: str) -> Policy | None:
-        """The policy that ships for this build, if there is one."""
+    def builtin(self, kind: Kind, triple: str) -> Policy:
+        """The policy that ships for this build."""
         ...

@@ -59,9 +59,16 @@ class ForGcc(NamedTuple):
     """What a policy has in addition if it is for GCC, whose options it then holds."""
 
     target: str
-    """As `gcc -dumpmachine` says it. A build's other compilers are left alone."""
+    """As `gcc -dumpmachine` says it, or empty for any. A build's other compilers are left alone."""
     sources: Mapping[str, tuple[str, ...]] = {}
     """The functions of each source that an answer, or without LTO an option, is to reach."""
+
+    @property
+    def label(self) -> str:
+        return f"GCC for {self.target}" if self.target else "GCC"
+
+    def is_for(self, target: str) -> bool:
+        return self.target in ("", target)
 
 
 class Tuning(NamedTuple):

@@ -105,6 +105,46 @@ def test_run_the_launcher_flag_files_and_cmake_give_the_same_bytes(tmp_path, lto
     assert all(each == seen[1] for each in seen[2:]) and seen[0] != seen[1]
 
 
+@pytest.mark.parametrize("lto", ["", "-flto"])
+def test_builtin_gives_one_image_by_every_way_into_a_build(tmp_path, monkeypatch, lto):
+    folder, name = kit.firmware(tmp_path / "p", flags=lto), f"builtin:{'full' if lto else 'no_lto'}"
+    report = api.evaluate(kit.watch(folder, monkeypatch, "app.bin").path, "builtin", strict=True)
+    api.export(f"{name}:gcc", tmp_path / "out", format="flags")
+    gcc, images = "arm-none-eabi-gcc", set()
+    for command in (
+        f"{shlex.join(MLCOMPOPT)} run --policy_path=builtin -- make",
+        f"MLCOMPOPT_POLICY=builtin make CC='{LAUNCHER} {gcc}'",
+        f"make CC='{gcc} @../out/compile.flags'",
+    ):
+        assert not kit.shell(folder, f"make -s clean && {command}").stderr
+        images.add((folder / "app.bin").read_bytes())
+    assert [*map(len, images)] == [report.sizes.policy_linked_size] and report.gain > 0
+    said = kit.run_under(f"{name}:bare-metal", folder, "make", "-B").stderr
+    assert "compiled nothing with clang," in said
+
+
+def test_the_cmake_file_of_builtin_is_for_any_gcc(tmp_path):
+    kit.write_sources(tmp_path)
+    api.export("builtin:gcc", tmp_path / "size", format="cmake")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(p C)\nadd_library(one one.c)\n"
+        "target_compile_options(one PRIVATE -frecord-gcc-switches)\n"
+        "include(size/mlcompopt.cmake)\nmlcompopt_apply(one)\n"
+    )
+    configure = f"{require('cmake')} -B b -DCMAKE_C_COMPILER=gcc"
+    assert not kit.shell(tmp_path, f"{configure} && cmake --build b").stderr
+    options = Policy.load("builtin:gcc").tuning.options
+    assert options and all(o.encode() in (tmp_path / "b/libone.a").read_bytes() for o in options)
+
+
+def test_builtin_leaves_gcc_what_the_build_has_set(tmp_path):
+    first, *rest = Policy.load("builtin:gcc").tuning.options
+    own = [require("gcc"), "-Os", first.replace("-fno-", "-f")]
+    assert Gcc(tuple(own), names_in([own])).builtin(Kind.NO_LTO, "").tuning.options == (*rest,)
+    with pytest.raises(UserError, match="GCC has no ThinLTO"):
+        Policy.load("builtin:thin:gcc")
+
+
 def test_answers_step_aside_when_the_source_changes(tmp_path):
     folder = kit.hosted(tmp_path)
     policy = policy_in(tmp_path, answers={"one_mix0": True}, function_options={})

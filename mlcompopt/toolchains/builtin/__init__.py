@@ -20,12 +20,16 @@ _HOSTED = re.compile(
 )
 """Systems with processes. A vendor's name or a real-time kernel's still means bare metal."""
 
-Target = Literal["x86-64", "bare-metal", "other"]
+Target = Literal["x86-64", "bare-metal", "other", "gcc"]
 TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
-"""On bare metal a function has no unwind table, so inlining gains less. No feature shows that."""
+"""Clang's sorts of target. What pays differs between them, and no feature shows which it is."""
+GCC: Target = "gcc"
+"""Stands for all of GCC's targets, also in place of a triple."""
 
 
 def target_of(triple: str) -> Target:
+    if triple == GCC:
+        return GCC
     architecture, *rest = triple.split("-")
     if rest and not any(map(_HOSTED.search, rest)):
         return "bare-metal"
@@ -46,11 +50,14 @@ def chosen(name: str | os.PathLike[str], kind: Kind, triple: str) -> tuple[Kind,
     """What `builtin` stands for, by kind and triple. `builtin:KIND:TARGET` overrules them."""
     words = set(os.fspath(name).split(":")[1:])
     kinds = [kind for kind in Kind if not words.isdisjoint((kind, kind.name.lower()))]
-    targets = [target for target in TARGETS if target in words]
+    targets = [target for target in (*TARGETS, GCC) if target in words]
     if len(words) != bool(kinds) + bool(targets):
         raise UserError(
             f"There is no policy {os.fspath(name)}. After `{NAME}:` may come a kind of build "
-            f"({', '.join(KIND_NAMES)}), a target ({', '.join(TARGETS)}), or both, as in "
+            f"({', '.join(KIND_NAMES)}), a target ({', '.join(TARGETS)}, {GCC}), or both, as in "
             f"{NAME}:full:bare-metal."
         )
-    return kinds[0] if kinds else kind, targets[0] if targets else target_of(triple)
+    kind, target = kinds[0] if kinds else kind, targets[0] if targets else target_of(triple)
+    if (kind, target) == (Kind.THIN, GCC):
+        raise UserError(f"GCC has no ThinLTO. Build with -flto, and give {NAME}:full:{GCC}.")
+    return kind, target

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from mlcompopt.toolchains.builtin import GCC, NAME
 from mlcompopt.toolchains.gcc import catalogue
 from mlcompopt.toolchains.gcc.driver import adapted, ask, version_and_target, version_of
 from mlcompopt.toolchains.policy import Policy
@@ -57,8 +58,11 @@ class Gcc:
         tuning, warning = adapted(policy.tuning, policy.compiler, self.driver[0])
         return dataclasses.replace(policy, tuning=tuning), warning
 
-    def builtin(self, kind: Kind, triple: str) -> None:
-        return None
+    def builtin(self, kind: Kind, triple: str) -> Policy:
+        empty, shipped = self.empty_policy(kind), Policy.load(NAME, kind, GCC)
+        offered = self.adapt(shipped)[0].tuning.options
+        options = tuple(each for each in offered if catalogue.name_of(each) not in self.taken)
+        return dataclasses.replace(empty, tuning=empty.tuning._replace(options=options))
 
     def __str__(self) -> str:
         return f"{self.version} from {self.driver[0]}"

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains.gcc import catalogue
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.invocation import Tool, tool_of
+from mlcompopt.toolchains.tuning import ForGcc, Tuning
 
 _ASKING_SECONDS = 60
 
@@ -36,6 +37,11 @@ def version_and_target(program: str) -> tuple[str, str]:
     return f"gcc {version[1] if version else '?'}", target[1] if target else ""
 
 
+def is_meant(gcc: ForGcc, argv: Sequence[str]) -> bool:
+    """Whether the command is one of the GCC that a policy is for."""
+    return tool_of(argv) is Tool.GCC and gcc.is_for(version_and_target(argv[0])[1])
+
+
 def banner_of(*argv: str) -> str:
     """The first line of what GCC or clang says of its version."""
     return ask(*argv[: 1 + ("clang" in argv[1:2])], "--version").partition("\n")[0]
@@ -57,7 +63,7 @@ def names_in(commands: Iterable[Sequence[str]]) -> frozenset[str]:
 
 
 def adapted(tuning: Tuning, made_with: str, program: str) -> tuple[Tuning, str]:
-    """Less the options that this GCC lacks, with a warning if the policy comes from another."""
+    """Less the options that this GCC lacks, with a warning if the policy was fitted to another."""
     if (version := version_of(program)) == made_with:
         return tuning, ""
     used = {*tuning.options, *(each for own in tuning.file_options.values() for each in own)}
@@ -74,4 +80,4 @@ def adapted(tuning: Tuning, made_with: str, program: str) -> tuple[Tuning, str]:
     # Passes are numbered anew in each version.
     return tuning._replace(
         options=kept(tuning.options), file_options=own, function_options={}
-    ), warning
+    ), warning if tuning.gcc and tuning.gcc.target else ""

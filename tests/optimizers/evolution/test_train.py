@@ -2,12 +2,16 @@
 
 import json
 
+import pytest
+
+from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.policy import Policy
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
 from tests.optimizers.gradient.runs import lines
-from tests.support import mlcompopt
+from tests.projects import size
+from tests.support import mlcompopt, require
 
 
 def test_an_allocator_is_trained_validated_resumed_and_deployed(wheel, tmp_path, monkeypatch):
@@ -32,3 +36,17 @@ def test_an_allocator_is_trained_validated_resumed_and_deployed(wheel, tmp_path,
     assert size == reports[-1]["policy_size"] != reports[-1]["default_size"]
     refused = mlcompopt(*flags, "--optimizer=gradient", check=False)
     assert "Give --optimizer=evolution" in refused.stderr
+
+
+def test_for_speed_it_is_ranked_by_the_instructions_of_a_workload(built, tmp_path):
+    require("valgrind")
+    project = built("plain")
+    flags = [f"--data_path={project.corpus.path}", f"--root_dir={tmp_path}", "--advisor=priority"]
+    flags += ["--objective=speed", f"--workload_command={project.check_command()}"]
+    flags += ["--gin_bindings=Evolution.rounds=1", "--gin_bindings=Evolution.pairs=1"]
+    mlcompopt("train", *flags, "--num_workers=1")
+    run = RunRecord.read(tmp_path)
+    instructions = run.best.costs[0]
+    assert run.best.for_speed and run.best.gain >= 0 and instructions != size(project.app)
+    (only,) = lines(tmp_path / "training.jsonl")
+    assert only["cost"] == pytest.approx(instructions, rel=0.05)

@@ -77,6 +77,19 @@ def test_a_run_that_loses_a_node_ends_with_the_figures_of_a_local_run(
     wait_until(lambda: not head.leftovers(), PATIENCE)
 
 
+def test_an_allocator_is_trained_on_a_node_as_it_is_here(
+    cluster, head, train_corpus, held_out_corpus, tmp_path
+):
+    flags = [f"--validation_data_path={held_out_corpus}", "--advisor=priority", "--num_workers=1"]
+    settings = {"bindings": ["Evolution.rounds=2", "Evolution.pairs=1"]}
+    train(local := tmp_path / "local", train_corpus, *flags, **settings)
+    flags.append(f"--ray_address={cluster.address}")
+    train(remote := tmp_path / "remote", train_corpus, *flags, **settings)
+    ours, theirs = (lines(root / "validation.jsonl")[-1] for root in (local, remote))
+    assert [ours[name] for name in FIGURES] == [theirs[name] for name in FIGURES]
+    assert latest(remote) == latest(local) and Policy.load(remote / "latest_policy").tuning.priority
+
+
 def test_a_program_is_shrunk_and_checked_on_a_node(cluster, head, built, tmp_path):
     original = built("full")
     flags = [f"--data_path={original.corpus.path}", f"--root_dir={tmp_path}", "--num_workers=1"]
