@@ -20,7 +20,7 @@ from typing import Any
 from mlcompopt import api
 from mlcompopt.toolchains.elf import program_size
 from tools.programs.debian import source_of
-from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, program_path, run
+from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, compiler_of, program_path, run
 
 UNSEEN = ["mujs", "lzip", "endpoint"]
 """These have no part in tuning the search."""
@@ -46,9 +46,8 @@ def lines(path: Path) -> list[dict[str, Any]]:
 def built(flags: argparse.Namespace, name: str, kind: str, how: str = "lean") -> Path:
     """The program without a policy: `usual`, `lean`, or `gcc`, which is lean too."""
     program = flags.work_dir / "build" / f"{name}-{kind}-{how}" / "program"
-    gcc = "arm-none-eabi-gcc" if PROGRAMS[name].language == "firmware" else "gcc"
     if not program.exists():
-        compiler = gcc if how == "gcc" else flags.clang
+        compiler = compiler_of(name, how == "gcc", flags.clang)
         build(name, kind, flags.work_dir, compiler, program.parent, lean=how != "usual")
         run([sys.executable, TOOLS / "exercise.py", name, program])
     return program

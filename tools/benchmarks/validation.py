@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--shares", type=float, nargs="+", default=[0, 0.1])
     parser.add_argument("--modules_per_round", type=int, default=8)
     parser.add_argument("--update_seconds", type=float, default=0.2)
-    parser.add_argument("--record", type=Path, help="write compile times for simulate_lending.py")
+    parser.add_argument("--record", type=Path, help="write compile times for lending.py")
     flags = parser.parse_args()
     toolchain = find_toolchain("wheel")
     train, held_out = map(open_corpus, demo_corpora(toolchain))

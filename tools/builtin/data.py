@@ -1,8 +1,8 @@
 """The Debian packages that the builtin policies are made on, as programs for four targets.
 
-Each is a sample of the package's sources, linked by lld with sections collected and folded. The
-link keeps the public functions that no other file of the sample calls, as a program that used all
-of a library would. Calls that lead out of the sample stay unresolved.
+Each is a lean build of a sample of the package's sources, linked by lld with sections collected and
+folded. The link keeps the public functions that no other file of the sample calls, as a program
+that used all of a library would. Calls that lead out of the sample stay unresolved.
 
 Needs libstdc++-12-dev-arm64-cross, libstdc++-12-dev-riscv64-cross, gcc-arm-none-eabi and
 libstdc++-arm-none-eabi-dev for their headers, and llvm-nm.
@@ -12,7 +12,7 @@ import argparse
 import os
 import random
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.lld import Recipe
 from mlcompopt.toolchains.tuning import Kind
 from tools.programs.debian import source_of
-from tools.programs.recipes import SECTIONS, cortex_flags, run
+from tools.programs.recipes import CORTEX_M4F, LEAN, SECTIONS, cortex_flags, run
 
 _MAX_FILES, _MAX_SOURCE_BYTES, _MAX_FILE_BYTES = 12, 220_000, 110_000
 _NOT_PRODUCT = (
@@ -46,6 +46,13 @@ _TRIPLES = {
     "AArch64": "aarch64-linux-gnu",
     "RISC-V": "riscv64-linux-gnu",
     "Cortex-M": "arm-none-eabi",
+    "RV32": "riscv32-unknown-elf",
+}
+_RV32 = ["-march=rv32imac", "-mabi=ilp32", "-isystem/usr/include/newlib"]
+_GCC = {
+    "x86-64": ["gcc"],
+    "Cortex-M": ["arm-none-eabi-gcc", *CORTEX_M4F],
+    "RV32": ["riscv64-unknown-elf-gcc", *_RV32],
 }
 
 
@@ -139,29 +146,40 @@ def among(packages: Mapping[str, Package], targets: Collection[Target]) -> list[
     return [name for name, package in packages.items() if package.family in targets]
 
 
-def program_of(name: str, kind: Kind, work: Path, toolchain: Clang) -> Corpus:
-    """The package's corpus for this kind of build, which is made once."""
-    folder = work / "corpora" / kind / name
+def program_of(name: str, kind: Kind, work: Path, toolchain: Clang, target: str = "") -> Corpus:
+    """The package's corpus for this kind of build, and for its own target or that one."""
+    label = f"{name}.{target}" if target else name
+    folder = work / "corpora" / kind / label
     if not (folder / DESCRIPTION).exists():
         shutil.rmtree(folder, ignore_errors=True)
-        modules = _modules(name, work, toolchain).modules
+        modules = _modules(name, target or PACKAGES[name].target, label, work, toolchain).modules
         _write_program(modules, _roots(modules, toolchain), kind, folder, toolchain)
     return open_corpus(folder)
 
 
-def _modules(name: str, work: Path, toolchain: Clang) -> Corpus:
-    folder, package = work / "corpora" / "modules" / name, PACKAGES[name]
+def gcc_commands(name: str, target: str, work: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each compile of the package's sample, with the folder to run it in."""
+    source = source_of(name, work)
+    for path in _sample(source, PACKAGES[name].sources.split()):
+        yield source, [*_GCC[target], "-Os", *_own_flags(name, work), "-c", str(path)]
+
+
+def _own_flags(name: str, work: Path) -> list[str]:
+    package, stubs = PACKAGES[name], work / "corpora" / "stubs" / name
+    for header in package.stubs.split():
+        (stubs / header).parent.mkdir(parents=True, exist_ok=True)
+        (stubs / header).touch()
+    return [*SECTIONS, *LEAN, "-I.", f"-I{stubs}", *package.flags.split()]
+
+
+def _modules(name: str, target: str, label: str, work: Path, toolchain: Clang) -> Corpus:
+    folder, source = work / "corpora" / "modules" / label, source_of(name, work)
     if not (folder / DESCRIPTION).exists():
-        source, stubs = source_of(name, work), work / "corpora" / "stubs" / name
-        for header in package.stubs.split():
-            (stubs / header).parent.mkdir(parents=True, exist_ok=True)
-            (stubs / header).touch()
-        cortex = package.target == "Cortex-M"
-        flags = cortex_flags() if cortex else ["-Oz", f"--target={_TRIPLES[package.target]}"]
-        flags += [*SECTIONS, "-I.", f"-I{stubs}", *package.flags.split()]
+        flags = cortex_flags() if target == "Cortex-M" else ["-Oz", f"--target={_TRIPLES[target]}"]
+        flags += [*(_RV32 if target == "RV32" else ()), *_own_flags(name, work)]
         entries = [
             Entry(str(source), str(path), ("clang", *flags, "-c", str(path)))
-            for path in _sample(source, package.sources.split())
+            for path in _sample(source, PACKAGES[name].sources.split())
         ]
         for skipped in extract(entries, folder, toolchain).skipped:
             print(f"{name}: left out {Path(skipped.file).name}: {skipped.reason[:300]}")

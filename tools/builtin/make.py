@@ -1,13 +1,12 @@
 """Makes the builtin policies again, and writes them into the package.
 
 It chooses options, trains networks with and without LTO, and puts together what validation likes
-best. Steps that are finished in --work_dir are not repeated. Needs clang-22 with
-its lld, clang-19, and what data.py names.
+best. Steps that are finished in --work_dir are not repeated. Needs clang-22 with its lld, clang-19,
+gcc-riscv64-unknown-elf, and what data.py names.
 """
 
 import argparse
 import dataclasses
-import itertools
 import json
 import subprocess
 import sys
@@ -29,28 +28,29 @@ from mlcompopt.run.evaluation import evaluate
 from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import Target
+from mlcompopt.toolchains.gcc.driver import version_of
 from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning
+from tools.builtin import options as choosing
 from tools.builtin.data import TRAINING, VALIDATION, among, program_of
 
 CLANG, OLDEST_CLANG, COMPILERS = "clang-22", "clang-19", "clang version 19 to 22"
-FAMILIES: dict[str, tuple[Target, ...]] = {"hosted": ("other", "x86-64"), "bare": ("bare-metal",)}
-"""The targets of a family share their networks."""
-SECONDS = {"plain-hosted": 3600, "full-hosted": 1200, "plain-bare": 300, "full-bare": 300}
+HOSTED: tuple[Target, ...] = ("other", "x86-64")
+"""The networks are trained on these targets' programs, so all others are held out for them."""
+SECONDS = 3600
 """Of training, on one CPU."""
 
 _LEAST_PRIOR_GAIN = 0.04
 _MAX_BITCODE = 600_000
 """Options are tried on the programs with less, whose links are quick."""
-_LEAST_MEAN, _HARM, _MOST_HARMED, _WORST = 0.0005, 0.001, 0.2, -0.005
 _NETWORKS_LEAD = 0.0025
-"""A network slows builds and can make a program grow, so it has to save this much more."""
-_MARGINS = {"hosted": (0.0, 0.5), "bare": (0.0, 1.0)}
+"""A network or more passes slow a build and can make it grow, so they must save this much more."""
+_MARGINS = (0.0, 0.7)
 """A network inlines only above such a logit."""
-_PASSES = {"plain": ("",), "thin": ("",), "full": ("default<Oz>", "default<Oz>,lto<Oz>")}
+_TWICE = "default<Oz>,lto<Oz>"
 
 
 class Maker:
@@ -59,8 +59,10 @@ class Maker:
         self._reports: dict[tuple[bytes | str, ...], Report] = {}
 
     def options(self, target: Target) -> tuple[str, ...]:
-        """Those of `other` are chosen on all targets' programs. The two others add their own."""
+        """Those of `other` are chosen on all targets' programs. Clang's two others add to them."""
         file = self.work / f"options.{target}.json"
+        if not file.exists() and target == builtin.GCC:
+            file.write_text(json.dumps(choosing.for_gcc(self.work)))
         if not file.exists():
             general = target == "other"
             names = among(TRAINING, builtin.TARGETS if general else [target])
@@ -68,15 +70,15 @@ class Maker:
             file.write_text(json.dumps(self._choose_options(names, start)))
         return tuple(json.loads(file.read_text()))
 
-    def train(self, kind: Kind, family: str, suffix: str = "", *flags: str) -> Path:
+    def train(self, kind: Kind, suffix: str = "", *flags: str) -> Path:
         """Runs `train` from cold, unless that run is finished, and returns its folder."""
-        root = self.work / "runs" / f"{kind}-{family}{suffix}"
+        root = self.work / "runs" / f"{kind}-hosted{suffix}"
         if not root.exists():
             argv = [sys.executable, "-m", "mlcompopt", "train", f"--root_dir={root}"]
-            argv += [f"--time_budget={SECONDS[f'{kind}-{family}']}", f"--clang_path={CLANG}"]
+            argv += [f"--time_budget={SECONDS}", f"--clang_path={CLANG}"]
             argv += [f"--num_workers={self.workers}"]
             for flag, packages in (("data_path", TRAINING), ("validation_data_path", VALIDATION)):
-                corpora = [self.program(each, kind) for each in among(packages, FAMILIES[family])]
+                corpora = [self.program(each, kind) for each in among(packages, HOSTED)]
                 argv += [f"--{flag}={corpus.path}" for corpus in corpora]
             gin = ["WarmStart.builtin = False", "ValidationRunner.patience = None"]
             argv += [f"--gin_bindings={binding}" for binding in gin]
@@ -85,28 +87,24 @@ class Maker:
             sys.exit(f"{root} was cut short, and resuming would give it extra time. Remove it.")
         return root
 
-    def network(self, kind: Kind, family: str) -> Policy:
+    def network(self, kind: Kind) -> Policy:
         """Its weights are cut to seven digits, which halves the file that each compile reads."""
-        policy = Policy.load(self.train(kind, family) / "best_policy")
+        policy = Policy.load(self.train(kind) / "best_policy")
         cut = np.vectorize(lambda weight: float(f"{weight:.7g}"))
         return dataclasses.replace(policy, layers=tuple((cut(w), cut(b)) for w, b in policy.layers))
 
-    def choose(self, kind: Kind, family: str) -> dict[Target, Policy]:
-        """The network's margin, the link's passes and then -Os, as validation ranks them."""
-        network = self.network(Kind.FULL if kind.has_lto else kind, family)
-        targets, (usual, *others) = FAMILIES[family], _PASSES[kind]
+    def choose(self, kind: Kind, targets: Sequence[Target]) -> dict[Target, Policy]:
+        """Whether to have the network, its margin, and the link's passes, as validation ranks."""
+        network = self.network(Kind.FULL if kind.has_lto else kind)
         tuning = self.tuning(kind, targets[0])
-        tried = {}
-        for margin in _MARGINS[family]:
-            leaning = _leaning(network, margin)
-            tried[f"margin {margin}"] = _with(leaning, tuning._replace(pipeline=usual))
+        asking = tuning._replace(pipeline=kind.network_pipeline)
+        tried = {f"margin {each}": _with(_leaning(network, each), asking) for each in _MARGINS}
         best, alone = self.best_of(tried, targets), _with(Policy((), ()), tuning)
         best = self.best_of({"options alone": alone, "a network": best}, targets, _NETWORKS_LEAD)
-        if others and best.layers:
-            tried = {passes: _with(best, tuning._replace(pipeline=passes)) for passes in others}
-            best = self.best_of({"as it is": best, **tried}, targets)
+        if kind is Kind.FULL:
+            twice = _with(best, tuning._replace(pipeline=_TWICE))
+            best = self.best_of({"as it is": best, _TWICE: twice}, targets, _NETWORKS_LEAD)
         passes = best.tuning.pipeline
-        best = dataclasses.replace(best, cautious=bool(best.layers))
         return {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
 
     def tuning(self, kind: Kind, target: Target) -> Tuning:
@@ -131,7 +129,8 @@ class Maker:
 
     def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
         kind = policy.tuning.build or Kind.NO_LTO
-        corpora = [self.program(name, kind) for name in among(VALIDATION, targets)]
+        unseen = VALIDATION if targets == HOSTED else TRAINING | VALIDATION
+        corpora = [self.program(name, kind) for name in among(unseen, targets)]
         if (key := (policy.to_bytes(), *targets)) not in self._reports:
             with self._pool() as pool:
                 self._reports[key] = evaluate(pool, self.toolchain, corpora, policy)
@@ -141,7 +140,7 @@ class Maker:
         return program_of(name, kind, self.work, self.toolchain)
 
     def _choose_options(self, names: Sequence[str], start: Sequence[str]) -> list[str]:
-        """Adds shrink's likeliest options one by one, if they help on average and harm few."""
+        """Out of those that `shrink` tries first."""
         corpora = [self.program(name, Kind.FULL) for name in names]
         small = [c for c in corpora if sum(m.byte_size() for m in c.modules) < _MAX_BITCODE]
         prior_gains = options_for(corpora[0].triple if start else "")
@@ -163,21 +162,7 @@ class Maker:
                 trials = [Trial(c.path, Policy((), (), tuning=tuning), modules=()) for c in small]
                 return np.array([each.build.size for each in measure(trials)])
 
-            chosen, best = list(start), sizes(start)
-            for option in known.options:
-                if name_of(option) in map(name_of, chosen):
-                    continue
-                gains = 1 - (tried := sizes([*chosen, option])) / best
-                harmed = np.mean(gains < -_HARM)
-                safe = harmed <= _MOST_HARMED and gains.min() >= _WORST
-                if kept := safe and gains.mean() >= _LEAST_MEAN:
-                    chosen, best = [*chosen, option], tried
-                print(
-                    f"{'Kept' if kept else 'Left'} {option}: {gains.mean():.2%} on average, "
-                    f"{gains.min():.2%} at worst, and harms {harmed:.0%} of {len(small)}",
-                    flush=True,
-                )
-        return sorted(chosen)
+            return choosing.chosen(known.options, start, sizes, name_of)
 
     def _pool(self) -> LocalWorkerPool:
         return LocalWorkerPool(InliningCompiler.factory(self.toolchain), count=self.workers)
@@ -190,7 +175,9 @@ def _leaning(policy: Policy, margin: float) -> Policy:
 
 
 def _with(policy: Policy, tuning: Tuning) -> Policy:
-    return dataclasses.replace(policy, compiler=COMPILERS, tuning=tuning)
+    return dataclasses.replace(
+        policy, compiler=COMPILERS, tuning=tuning, cautious=bool(policy.layers)
+    )
 
 
 def described(report: Report) -> str:
@@ -203,11 +190,14 @@ def main() -> None:
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--num_workers", type=int, default=1)
     parser.add_argument("--kinds", nargs="+", type=Kind, default=list(Kind))
-    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     flags = parser.parse_args()
     maker = Maker(flags.work_dir, flags.num_workers)
-    for kind, family in itertools.product(flags.kinds, flags.families):
-        for target, policy in maker.choose(kind, family).items():
+    for kind in flags.kinds:
+        made = maker.choose(kind, HOSTED) | maker.choose(kind, ("bare-metal",))
+        if kind is not Kind.THIN:
+            tuning = Tuning(kind, maker.options(builtin.GCC), gcc=ForGcc(target=""))
+            made[builtin.GCC] = Policy((), (), version_of("gcc"), tuning=tuning)
+        for target, policy in made.items():
             Path(builtin.file_of(kind, target)).write_bytes(policy.to_bytes())
 
 

@@ -64,7 +64,7 @@ def works(name: str, binary: Path) -> bool:
             text = b"".join(b"%d squared is %d\n" % (n, n * n) for n in range(20000))
             packed = output(binary, "-c", given=text)
             return bz2.decompress(packed) == text == output(binary, "-dc", given=packed)
-        case "firmware" | "endpoint":
+        case "firmware" | "endpoint" | "camera" | "panel":
             board = ["-M", "mps2-an386", "-display", "none", "-nic", "none", "-semihosting"]
             return output("qemu-system-arm", *board, "-kernel", binary) == b""
         case "jsoncpp":

@@ -13,9 +13,9 @@ from tools.programs.debian import source_of
 TOOLS = Path(__file__).absolute().parent
 KINDS = {"plain": [], "thin": ["-flto=thin"], "full": ["-flto"]}
 SECTIONS = ["-DNDEBUG", "-w", "-ffunction-sections", "-fdata-sections"]
-_CORTEX_M4F = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
-_GCC = ["arm-none-eabi-g++", *_CORTEX_M4F, "--specs=nano.specs"]
-_LEAN = ["-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fomit-frame-pointer"]
+CORTEX_M4F = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
+_GCC = ["arm-none-eabi-g++", *CORTEX_M4F, "--specs=nano.specs"]
+LEAN = ["-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fomit-frame-pointer"]
 _LEAN_LINK = ["-Wl,-z,pack-relative-relocs", "-Wl,--sort-section=alignment"]
 _BARE_CXX = ["-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"]
 
@@ -86,6 +86,15 @@ PROGRAMS = {
         includes=["pugixml/src", "http-parser"],
         flags=["-DPUGIXML_NO_STL", "-DPUGIXML_NO_EXCEPTIONS"],
     ),
+    "camera": Recipe(
+        "firmware", ["tools/firmware/startup.c", "tools/firmware/camera.c"], includes=["libstb"]
+    ),
+    "panel": Recipe(
+        "firmware",
+        ["tools/firmware/startup.c", "tools/firmware/panel.c", "expat/expat/lib/xml*.c"],
+        ["xmltok_*.c"],
+        includes=["expat/expat/lib", "tools/firmware"],
+    ),
     "vim": Recipe(
         "C",
         [
@@ -122,17 +131,18 @@ def build(
     folder: Path,
     policy: Path | None = None,
     lean: bool = False,
+    level: str = "",
 ) -> Path:
     """Builds the program from clean in `folder`, through the launcher if there is a policy.
 
-    `clang` may be a GCC, which builds at `-Os`. A lean build has every rung of the ladder that
-    costs this program nothing.
+    `clang` may be a GCC, which builds at `-Os`, unless `level` is another. A lean build has every
+    rung of the ladder that costs this program nothing.
     """
     recipe = PROGRAMS[name]
     flags, link_flags, libraries = _flags(recipe, clang)
-    flags += [*SECTIONS, *KINDS[kind], *recipe.flags]
+    flags += [*SECTIONS, *KINDS[kind], *recipe.flags, *level.split()]
     if lean:
-        flags += [*_LEAN, *(f"-fno-{name}" for name in recipe.unused)]
+        flags += [*LEAN, *(f"-fno-{name}" for name in recipe.unused)]
         link_flags += ["-Wl,-O2", _LEAN_LINK[recipe.language == "firmware"]]
     project = work / "projects" / name
     project.mkdir(parents=True, exist_ok=True)
@@ -177,6 +187,11 @@ def build(
     return folder / "program"
 
 
+def compiler_of(name: str, is_gcc: bool, clang: str) -> str:
+    gcc = "arm-none-eabi-gcc" if PROGRAMS[name].language == "firmware" else "gcc"
+    return gcc if is_gcc else clang
+
+
 def _flags(recipe: Recipe, clang: str) -> tuple[list[str], list[str], list[str]]:
     """The flags for compiles and links, those for links alone, and the libraries."""
     lld = ["-fuse-ld=lld", "-Wl,--gc-sections", "-Wl,--icf=all"]
@@ -185,7 +200,7 @@ def _flags(recipe: Recipe, clang: str) -> tuple[list[str], list[str], list[str]]
     script = f"-T{TOOLS / 'firmware/board.ld'}"
     if clang.endswith("gcc"):
         specs = ["--specs=nano.specs", "--specs=nosys.specs", "-nostartfiles"]
-        return ["-Os", *_CORTEX_M4F, specs[0]], [script, *specs[1:], "-Wl,--gc-sections"], []
+        return ["-Os", *CORTEX_M4F, specs[0]], [script, *specs[1:], "-Wl,--gc-sections"], []
     names = ("stdc++_nano", "m", "c_nano", "nosys", "gcc")
     libraries = [run([*_GCC, f"-print-file-name=lib{name}.a"]).strip() for name in names]
     return cortex_flags(), [*lld, "-nostdlib", script, "-Wl,--target2=rel"], libraries
@@ -195,7 +210,7 @@ def cortex_flags() -> list[str]:
     """Clang's flags for a Cortex-M4F, with the headers of GCC's newlib-nano and libstdc++."""
     search = run([*_GCC, "-E", "-v", "-xc++", os.devnull]).partition("<...> search starts here:")[2]
     headers = [Path(word).resolve() for word in search.partition("End of")[0].split()]
-    flags = ["-Oz", "--target=arm-none-eabi", *_CORTEX_M4F, "-fshort-enums", "-nostdlibinc"]
+    flags = ["-Oz", "--target=arm-none-eabi", *CORTEX_M4F, "-fshort-enums", "-nostdlibinc"]
     return flags + [f"-isystem{folder}" for folder in headers if "gcc" not in folder.parts]
 
 
