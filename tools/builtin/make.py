@@ -47,7 +47,7 @@ _LEAST_PRIOR_GAIN = 0.04
 _MAX_BITCODE = 600_000
 """Options are tried on the programs with less, whose links are quick."""
 _NETWORKS_LEAD = 0.0025
-"""A network or more passes slow a build and can make it grow, so they must save this much more."""
+"""A network slows builds and can make a program grow, so it has to save this much more."""
 _MARGINS = (0.0, 0.7)
 """A network inlines only above such a logit."""
 _TWICE = "default<Oz>,lto<Oz>"
@@ -97,13 +97,18 @@ class Maker:
         """Whether to have the network, its margin, and the link's passes, as validation ranks."""
         network = self.network(Kind.FULL if kind.has_lto else kind)
         tuning = self.tuning(kind, targets[0])
-        asking = tuning._replace(pipeline=kind.network_pipeline)
-        tried = {f"margin {each}": _with(_leaning(network, each), asking) for each in _MARGINS}
-        best, alone = self.best_of(tried, targets), _with(Policy((), ()), tuning)
-        best = self.best_of({"options alone": alone, "a network": best}, targets, _NETWORKS_LEAD)
-        if kind is Kind.FULL:
-            twice = _with(best, tuning._replace(pipeline=_TWICE))
-            best = self.best_of({"as it is": best, _TWICE: twice}, targets, _NETWORKS_LEAD)
+        pipelines = (kind.network_pipeline, _TWICE) if kind is Kind.FULL else ("",)
+        networks = {
+            f"margin {margin} {passes}": _with(
+                _leaning(network, margin), tuning._replace(pipeline=passes)
+            )
+            for margin in _MARGINS
+            for passes in pipelines
+        }
+        tried = {"options alone": _with(Policy((), ()), tuning)}
+        best = self.best_of(
+            tried | {"a network": self.best_of(networks, targets)}, targets, _NETWORKS_LEAD
+        )
         passes = best.tuning.pipeline
         return {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
 
