@@ -12,7 +12,7 @@ def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
     """Says what happens if the policy was not made for the corpus's kind of build."""
     target = corpus.triple if corpus.watched and corpus.watched.tool is Tool.GCC else None
     own = tuning.gcc
-    if not (own.is_for(target) if own and target else own is target):
+    if not (own.is_for(target) if own and target else not own and not target):
         theirs = own.label if own else "clang"
         ours = ForGcc(target).label if target else "clang"
         return f"The policy is for {theirs}, and {corpus.path} has {ours}, so it steps aside there."

@@ -81,6 +81,7 @@ class Maker:
                 corpora = [self.program(each, kind) for each in among(packages, HOSTED)]
                 argv += [f"--{flag}={corpus.path}" for corpus in corpora]
             gin = ["WarmStart.builtin = False", "ValidationRunner.patience = None"]
+            gin.append("ValidationRunner.cpu_share = 0.2")
             argv += [f"--gin_bindings={binding}" for binding in gin]
             subprocess.run([*argv, *flags], stdout=sys.stderr, check=True)
         if json.loads((root / "run.json").read_text())["stop_reason"] in (None, "interrupted"):
