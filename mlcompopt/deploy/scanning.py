@@ -14,6 +14,7 @@ from mlcompopt.toolchains.llvm.traits import (
     HINTS,
     Traits,
     is_for_shared_library,
+    makes_unwind_tables,
     modules_in,
     traits_of,
 )
@@ -25,7 +26,8 @@ _ACTIONS = ("-emit-obj", "-S", "-emit-llvm", "-emit-llvm-bc")
 
 def of_compile(argv: Sequence[str]) -> Traits:
     jobs = _jobs(tuple(argv))
-    return traits_of(_front_ends(tuple(argv)), any(map(is_for_shared_library, jobs)))
+    found = traits_of(_front_ends(tuple(argv)), any(map(is_for_shared_library, jobs)))
+    return found._replace(has_unwind_tables=all(map(makes_unwind_tables, jobs)))
 
 
 def of_link(argv: Sequence[str]) -> Traits:

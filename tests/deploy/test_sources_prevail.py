@@ -1,12 +1,15 @@
 """Where nothing is compared, `builtin` and a stored policy still keep to what the source says."""
 
 import dataclasses
+import json
 import subprocess
 
 import pytest
 
+from mlcompopt import api
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm import remarks
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.tuning import Kind, Tuning
@@ -165,6 +168,30 @@ def test_builtin_puts_no_buffer_into_a_recursion(tmp_path, kind, callee):
     argv = require("clang++-22"), "-Oz", "-fuse-ld=lld", *KINDS[kind], "a.cpp", "b.cpp"
     run(LAUNCHER, *argv, cwd=tmp_path, policy="builtin")
     run("./a.out", cwd=tmp_path)
+
+
+def test_a_cautious_network_steps_aside_without_unwind_tables_by_every_route(tmp_path):
+    source = f"void use(int); int usual{_BODY} int top(int x) {{ return usual(x) * usual(~x); }}"
+    (tmp_path / "a.cpp").write_text(source)
+    eager = dataclasses.replace(programs.cost_policy(5000), cautious=True)
+    export(store(tmp_path, "plain", eager), "plugin", tmp_path)
+    require("llvm-config-22")
+    run(tmp_path / "build.sh", "clang-22", cwd=tmp_path)
+
+    def size(*argv, policy=None):
+        run(*argv, cwd=tmp_path, policy=policy)
+        return object_size((tmp_path / "a.o").read_bytes())
+
+    bare = ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+    for number, flags in enumerate((bare, bare[:1], bare[1:])):
+        argv = ["clang++-22", "-Oz", *flags, "-c", "a.cpp"]
+        entry = {"directory": str(tmp_path), "file": "a.cpp", "arguments": argv}
+        (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
+        corpus = api.extract(tmp_path, tmp_path / f"corpus{number}")
+        (scored,) = api.evaluate(corpus, tmp_path / "policy").corpora.values()
+        launched = size(LAUNCHER, *argv, policy="policy")
+        assert launched == size(*argv, "-fpass-plugin=./plugin.so") == scored.policy_size
+        assert (launched == size(*argv)) == (flags is bare)
 
 
 @pytest.mark.parametrize("policy", ["policy", "builtin"])

@@ -70,6 +70,11 @@ class Package:
     def family(self) -> Target:
         return target_of(_TRIPLES[self.target])
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is C++ without exceptions, whose lean build has no unwind tables."""
+        return _BARE in self.flags
+
 
 _BARE = "-fno-exceptions -fno-rtti"
 _ARIA2 = (

@@ -78,8 +78,11 @@ class Maker:
             argv += [f"--time_budget={SECONDS}", f"--clang_path={CLANG}"]
             argv += [f"--num_workers={self.workers}"]
             for flag, packages in (("data_path", TRAINING), ("validation_data_path", VALIDATION)):
-                corpora = [self.program(each, kind) for each in among(packages, HOSTED)]
-                argv += [f"--{flag}={corpus.path}" for corpus in corpora]
+                # The network steps aside in a compile that makes no unwind tables.
+                names = [
+                    n for n in among(packages, HOSTED) if kind.has_lto or not packages[n].is_bare
+                ]
+                argv += [f"--{flag}={self.program(name, kind).path}" for name in names]
             gin = ["WarmStart.builtin = False", "ValidationRunner.patience = None"]
             gin.append("ValidationRunner.cpu_share = 0.2")
             argv += [f"--gin_bindings={binding}" for binding in gin]

@@ -106,7 +106,10 @@ bool keepToSource(Module &M) {
     if (IsPinned && F.getFnAttribute("function-inline-cost").getValueAsString().starts_with("-"))
       F.removeFnAttr("function-inline-cost");
   }
-  if (InlinerModel::Cautious && IsAtStake)
+  bool IsBare = StringRef(InlinerModel::Build) == "plain" && none_of(M, [](const Function &F) {
+                  return !F.isDeclaration() && F.needsUnwindTableEntry();
+                });
+  if (InlinerModel::Cautious && (IsAtStake || IsBare))
     return false;
   for (Function &F : M)
     if (isPlaced(F))

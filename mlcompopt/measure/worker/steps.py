@@ -100,8 +100,10 @@ class CompileStep(Step):
 
     def _traits(self) -> traits.Traits:
         command = self._job.command
-        is_shared = traits.is_for_shared_library(["-cc1"] * command.is_cc1 + [*command.arguments])
-        return traits.traits_of([self._job.bitcode.path.read_bytes()], is_shared)
+        words = ["-cc1"] * command.is_cc1 + [*command.arguments]
+        module = self._job.bitcode.path.read_bytes()
+        found = traits.traits_of([module], traits.is_for_shared_library(words))
+        return found._replace(has_unwind_tables=traits.makes_unwind_tables(words))
 
     def _run(self, flags: Sequence[str], decider: Decider | None, passes: str) -> None:
         job, folder = self._job, self.folder

@@ -33,6 +33,8 @@ class Traits(NamedTuple):
     """Those that a shared library would export, but for templates and inline functions."""
     fortified: bool = False
     """Whether it has FORTIFY checks whose limits depend on what is yet to be inlined."""
+    has_unwind_tables: bool = True
+    """False only for a compile whose flags say so. Without them, far less inlining pays."""
 
     @property
     def depends_on_inlining(self) -> bool:
@@ -76,6 +78,13 @@ def is_for_shared_library(words: Sequence[str]) -> bool:
     return modes[-1:] == ["-fpic"]
 
 
+def makes_unwind_tables(words: Sequence[str]) -> bool:
+    """Of a `-cc1` command or a driver's. Exceptions need the tables, whatever else it says."""
+    if "-cc1" in words:
+        return any(word == "-fexceptions" or word.startswith("-funwind-tables") for word in words)
+    return not {"-fno-exceptions", "-fno-asynchronous-unwind-tables"} <= {*words}
+
+
 def matter_to(flags: Iterable[str]) -> bool:
     """Whether `restricted` may change these flags, in a step without a network."""
     tests = costs.answer_in, _STOPS_INLINING.fullmatch, _NOINLINE.fullmatch
@@ -90,7 +99,7 @@ def restricted(
     `advised` says that the policy has a network for this step, and `limits` are the
     `stack_limits` of one that is cautious.
     """
-    if advised and limits and traits.depends_on_inlining:
+    if advised and limits and (traits.depends_on_inlining or not traits.has_unwind_tables):
         own = [word for word in flags if not word.startswith("--lto-newpm-passes=")]
         return restricted(own, traits, advised=False)
     kept, withheld = list[str](), overriding(flags, traits)
