@@ -30,7 +30,8 @@ from mlcompopt.run.reporting import Progress, print_report, write_scores
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.llvm.bitcode import is_c
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy import Policy, builtin_with_network
+from mlcompopt.toolchains.tuning import Kind
 
 _GRACE_SECONDS = 3
 
@@ -114,6 +115,8 @@ def export(
     policy = Policy.load(source)
     if builtin.is_named(source) and format == "flags":
         policy = policy.without_network()
+    elif builtin.is_named(source) and format != "cmake":
+        policy = builtin_with_network(*builtin.chosen(source, Kind.NO_LTO, ""))
     exporting.export(policy, format, folder)
     if not quiet:
         print(*instructions(policy, source, format, folder), sep="\n")

@@ -38,6 +38,8 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
     if builtin.is_named(source):
         what = "options of the builtin policy" if form == "flags" else "builtin policy"
         kind, target = builtin.chosen(source, Kind.NO_LTO, "")
+        if kind.has_lto and policy.layers:
+            what += ", and a network that the launcher leaves out,"
         yield f"Exported the {what} for a build with {kind.label}, and the target `{target}`."
         if source.name.count(":") < 2:
             targets = ",".join([*builtin.TARGETS, builtin.GCC])

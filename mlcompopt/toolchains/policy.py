@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -158,6 +158,15 @@ class Policy:
         layers = tuple((np.array(each.weights), np.array(each.biases)) for each in network.layers)
         about = network.compiler, network.step, network.skips_c
         return cls(network.features, layers, *about, tuning, network.cautious)
+
+
+def builtin_with_network(kind: Kind, target: builtin.Target) -> Policy:
+    """What training starts from and a model is exported from, where a network ships for it."""
+    policy = Policy.load(builtin.file_of(kind, target))
+    if not Kind(kind).has_lto or target not in builtin.HOSTED:
+        return policy
+    network = Policy.load(builtin.file_of(kind, "network"))
+    return replace(network, tuning=policy.tuning._replace(pipeline=network.tuning.pipeline))
 
 
 def empty_policy(compiler: str, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:

@@ -61,5 +61,5 @@ class Toolchain(Protocol):
         ...
 
     def builtin(self, kind: Kind, triple: str) -> Policy:
-        """The policy that ships for this build."""
+        """The policy that ships for this build, with the network to start from if there is one."""
         ...

@@ -2,12 +2,13 @@
 
 import itertools
 import json
-import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import FORMATS
 from mlcompopt.deploy.targets import triple_of
@@ -15,7 +16,8 @@ from mlcompopt.measure.worker import InliningCompiler, Job
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.llvm.catalogue import options_for
 from mlcompopt.toolchains.llvm.versions import adapted
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy import Policy, builtin_with_network
+from mlcompopt.toolchains.tuning import Kind
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_programs import copy_of, foretold
 from tests.optimizers.gradient.runs import lines, train
@@ -35,9 +37,8 @@ int main() { return a->f(); }
 
 
 def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
-    every = list(itertools.product(KINDS, builtin.TARGETS))
-    assert sum(os.path.getsize(builtin.file_of(*each)) for each in every) < 1_000_000
-    for kind, target in every:
+    assert sum(f.stat().st_size for f in Path(builtin.__file__).parent.glob("*.json")) < 1_000_000
+    for kind, target in itertools.product(KINDS, builtin.TARGETS):
         tuning = Policy.load(f"builtin:{kind}:{target}").tuning
         assert tuning == Policy.load("builtin", kind, _TRIPLES[target]).tuning
         assert tuning.build == kind and tuning.options
@@ -121,22 +122,32 @@ def test_evaluate_picks_it_too(built, tmp_path):
     assert json.loads(output.read_text())["policy_linked_size"] == expected < size(project.app)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("plain", "builtin"), ("full", "builtin:other")])
-def test_its_networks_shrink_code_that_they_never_saw(built, kind, name):
+@pytest.mark.parametrize("kind", ["plain", "full"])
+def test_its_networks_shrink_code_that_they_never_saw(built, kind):
     project = built(kind)
-    assert foretold(project, Policy.load(name, kind, project.corpus.triple)) < size(project.app)
+    assert foretold(project, builtin_with_network(kind, "other")) < size(project.app)
+
+
+@pytest.mark.parametrize("kind", ["thin", "full"])
+def test_a_links_network_is_for_training_and_models_and_not_for_builds(clang22, tmp_path, kind):
+    options = Policy.load(name := f"builtin:{kind}:x86-64")
+    start = clang22.builtin(Kind(kind), _TRIPLES["x86-64"])
+    assert start.layers and not options.layers
+    assert start.without_network().tuning == options.tuning
+    assert (api.export(name, tmp_path, format="plugin") / "InlinerSizeModel.h").exists()
 
 
 @pytest.mark.parametrize(
     ("flags", "in_link"),
     [(["-fwhole-program-vtables"], False), (["-fsanitize=cfi-vcall"], True)],
 )
-def test_it_steps_aside_where_a_link_needs_llds_own_passes(tmp_path, flags, in_link):
+def test_its_network_steps_aside_where_a_link_needs_llds_own_passes(tmp_path, flags, in_link):
+    builtin_with_network("full", "other").save(tmp_path / "policy")
     (tmp_path / "a.cpp").write_text(_VIRTUAL)
     clang = [LAUNCHER, require("clang++-22"), "-Oz", "-flto", "-fvisibility=hidden"]
     flags = [*flags, "-fno-sanitize-ignorelist"]
-    run(*clang, *flags, "-c", "a.cpp", cwd=tmp_path, policy="builtin")
-    done = run(*clang, *flags * in_link, "-fuse-ld=lld", "a.o", cwd=tmp_path, policy="builtin")
+    run(*clang, *flags, "-c", "a.cpp", cwd=tmp_path, policy="policy")
+    done = run(*clang, *flags * in_link, "-fuse-ld=lld", "a.o", cwd=tmp_path, policy="policy")
     assert "need lld's own passes" in done.stderr
     assert run("./a.out", cwd=tmp_path, check=False).returncode == 7
 

@@ -2,7 +2,7 @@
 
 Each is a lean build of a sample of the package's sources, linked by lld with sections collected and
 folded. The link keeps the public functions that no other file of the sample calls, as a program
-that used all of a library would. Calls that lead out of the sample stay unresolved.
+that used all of a library would. Calls that lead out of the sample go to address 0.
 
 Needs libstdc++-12-dev-arm64-cross, libstdc++-12-dev-riscv64-cross, gcc-arm-none-eabi and
 libstdc++-arm-none-eabi-dev for their headers, and llvm-nm.
@@ -41,6 +41,7 @@ _NOT_PRODUCT = (
     "*-all.cc",
     "*win*",
 )
+_FROM_THE_COMPILER = {"bcmp", "_Unwind_Resume", "__cxa_end_cleanup"}
 _TRIPLES = {
     "x86-64": "x86_64-pc-linux-gnu",
     "AArch64": "aarch64-linux-gnu",
@@ -158,7 +159,7 @@ def program_of(name: str, kind: Kind, work: Path, toolchain: Clang, target: str 
     if not (folder / DESCRIPTION).exists():
         shutil.rmtree(folder, ignore_errors=True)
         modules = _modules(name, target or PACKAGES[name].target, label, work, toolchain).modules
-        _write_program(modules, _roots(modules, toolchain), kind, folder, toolchain)
+        _write_program(modules, kind, folder, toolchain)
     return open_corpus(folder)
 
 
@@ -206,9 +207,7 @@ def _sample(source: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted(chosen)
 
 
-def _write_program(
-    modules: Sequence[Module], roots: set[str], kind: Kind, folder: Path, toolchain: Clang
-) -> None:
+def _write_program(modules: Sequence[Module], kind: Kind, folder: Path, toolchain: Clang) -> None:
     """Shares the bitcode between the kinds, where `extract` would parse the sources for each."""
     layout = Layout(folder)
     objects = {module.name: f"{number}.o" for number, module in enumerate(modules)}
@@ -232,19 +231,25 @@ def _write_program(
         "--noinhibit-exec",
         "--allow-multiple-definition",
     ]
+    roots, missing = _symbols(modules, toolchain)
     arguments += [f"--undefined={symbol}" for symbol in sorted(roots)]
+    # Lld would send a call of one to the next instruction, which can look like a recursion.
+    arguments += [f"--defsym={symbol}=0" for symbol in sorted(missing)]
     slots = {name: (file, None) for name, file in objects.items()}
     recipe = Recipe((*arguments, *objects.values()), kind, slots, {})
     Program(folder, folder.name, recipe, tuple(objects.values()), toolchain.request).save()
     write_description(layout, objects)
 
 
-def _roots(modules: Sequence[Module], toolchain: Clang) -> set[str]:
-    """The strong functions that no other module calls."""
+def _symbols(modules: Sequence[Module], toolchain: Clang) -> tuple[set[str], set[str]]:
+    """The strong functions that no other module calls, and the symbols that none defines."""
     nm = run([*toolchain.driver, "-print-prog-name=llvm-nm"]).strip()
     listing = run([nm, "--format=posix", "--quiet", *(module.bitcode for module in modules)])
     rows = [words for line in listing.splitlines() if len(words := line.split()) > 1]
-    return {row[0] for row in rows if row[1] == "T"} - {row[0] for row in rows if row[1] == "U"}
+    wanted = {row[0] for row in rows if row[1] == "U"}
+    defined = {row[0] for row in rows if row[1] != "U"}
+    roots = {row[0] for row in rows if row[1] == "T"} - wanted
+    return roots, (wanted | _FROM_THE_COMPILER) - defined
 
 
 def main() -> None:

@@ -27,19 +27,17 @@ from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.evaluation import evaluate
 from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import builtin
-from mlcompopt.toolchains.builtin import Target
+from mlcompopt.toolchains.builtin import HOSTED, Target
 from mlcompopt.toolchains.gcc.driver import version_of
 from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy import Policy, builtin_with_network
 from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning
 from tools.builtin import options as choosing
 from tools.builtin.data import TRAINING, VALIDATION, among, program_of
 
 CLANG, OLDEST_CLANG, COMPILERS = "clang-22", "clang-19", "clang version 19 to 22"
-HOSTED: tuple[Target, ...] = ("other", "x86-64")
-"""The networks are trained on these targets' programs, so all others are held out for them."""
 SECONDS = 3600
 """Of training, on one CPU."""
 
@@ -97,24 +95,28 @@ class Maker:
         cut = np.vectorize(lambda weight: float(f"{weight:.7g}"))
         return dataclasses.replace(policy, layers=tuple((cut(w), cut(b)) for w, b in policy.layers))
 
-    def choose(self, kind: Kind, targets: Sequence[Target]) -> dict[Target, Policy]:
-        """Whether to have the network, its margin, and the link's passes, as validation ranks."""
+    def best_network(self, kind: Kind) -> Policy:
+        """The one that ships, or a new one with the margin and passes that validation likes."""
         network = self.network(Kind.FULL if kind.has_lto else kind)
-        tuning = self.tuning(kind, targets[0])
-        pipelines = (kind.network_pipeline, _TWICE) if kind is Kind.FULL else ("",)
-        networks = {
-            f"margin {margin} {passes}": _with(
-                _leaning(network, margin), tuning._replace(pipeline=passes)
-            )
-            for margin in _MARGINS
-            for passes in pipelines
-        }
-        tried = {"options alone": _with(Policy((), ()), tuning)}
-        best = self.best_of(
-            tried | {"a network": self.best_of(networks, targets)}, targets, _NETWORKS_LEAD
-        )
-        passes = best.tuning.pipeline
-        return {t: _with(best, self.tuning(kind, t)._replace(pipeline=passes)) for t in targets}
+        tuning, shipped = self.tuning(kind, "other"), builtin_with_network(kind, "other")
+        tried = {"as it ships": _with(shipped, tuning._replace(pipeline=shipped.tuning.pipeline))}
+        for passes in (kind.network_pipeline, _TWICE) if kind is Kind.FULL else ("",):
+            for margin in _MARGINS:
+                new = _with(_leaning(network, margin), tuning._replace(pipeline=passes))
+                tried[f"margin {margin} {passes}"] = new
+        return self.best_of(tried, HOSTED)
+
+    def choose(self, network: Policy, targets: Sequence[Target]) -> dict[Target, Policy]:
+        """Each target's options, with the network if that pays."""
+
+        def for_target(policy: Policy, target: Target) -> Policy:
+            tuning = self.tuning(network.tuning.build or Kind.NO_LTO, target)
+            return _with(policy, tuning._replace(pipeline=policy.tuning.pipeline))
+
+        tried = {"options alone": Policy((), ()), "a network": network}
+        tried = {what: for_target(policy, targets[0]) for what, policy in tried.items()}
+        best = self.best_of(tried, targets, _NETWORKS_LEAD)
+        return {target: for_target(best, target) for target in targets}
 
     def tuning(self, kind: Kind, target: Target) -> Tuning:
         options = self.options(target)
@@ -138,6 +140,7 @@ class Maker:
 
     def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
         kind = policy.tuning.build or Kind.NO_LTO
+        # The networks are trained on the hosted targets' programs.
         unseen = VALIDATION if targets == HOSTED else TRAINING | VALIDATION
         corpora = [self.program(name, kind) for name in among(unseen, targets)]
         if (key := (policy.to_bytes(), *targets)) not in self._reports:
@@ -202,7 +205,11 @@ def main() -> None:
     flags = parser.parse_args()
     maker = Maker(flags.work_dir, flags.num_workers)
     for kind in flags.kinds:
-        made = maker.choose(kind, HOSTED) | maker.choose(kind, ("bare-metal",))
+        network = maker.best_network(kind)
+        made = maker.choose(network, HOSTED) | maker.choose(network, ("bare-metal",))
+        if kind.has_lto:
+            bare = _with(network, Tuning(kind, pipeline=network.tuning.pipeline))
+            Path(builtin.file_of(kind, "network")).write_bytes(bare.to_bytes())
         if kind is not Kind.THIN:
             tuning = Tuning(kind, maker.options(builtin.GCC), gcc=ForGcc(target=""))
             made[builtin.GCC] = Policy((), (), version_of("gcc"), tuning=tuning)

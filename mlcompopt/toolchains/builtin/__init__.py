@@ -14,7 +14,7 @@ __all__: list[str] = []
 
 NAME = "builtin"
 KIND_NAMES = tuple(kind.name.lower() for kind in Kind)
-_HOSTED = re.compile(
+_SYSTEMS = re.compile(
     "linux|android|ohos|bsd|dragonfly|darwin|macos|ios|tvos|watchos|windows|win32|mingw|cygwin"
     "|solaris|aix|zos|fuchsia|haiku|hurd|serenity|managarm|nto|qnx|wasi|emscripten|ps[45]"
 )
@@ -23,6 +23,8 @@ _HOSTED = re.compile(
 Target = Literal["x86-64", "bare-metal", "other", "gcc"]
 TARGETS: tuple[Target, ...] = ("x86-64", "bare-metal", "other")
 """Clang's sorts of target. What pays differs between them, and no feature shows which it is."""
+HOSTED: tuple[Target, ...] = ("other", "x86-64")
+"""Those for which networks ship."""
 GCC: Target = "gcc"
 """Stands for all of GCC's targets, also in place of a triple."""
 
@@ -31,12 +33,13 @@ def target_of(triple: str) -> Target:
     if triple == GCC:
         return GCC
     architecture, *rest = triple.split("-")
-    if rest and not any(map(_HOSTED.search, rest)):
+    if rest and not any(map(_SYSTEMS.search, rest)):
         return "bare-metal"
     return "x86-64" if architecture == "x86_64" else "other"
 
 
-def file_of(kind: Kind, target: Target) -> str:
+def file_of(kind: Kind, target: Target | Literal["network"]) -> str:
+    """`network` is for an LTO link. It is no part of a target's policy, where it wouldn't pay."""
     return os.path.join(os.path.dirname(__file__), f"{Kind(kind).name.lower()}.{target}.json")
 
 

@@ -9,14 +9,14 @@ import time
 from dataclasses import dataclass
 
 from mlcompopt.base.errors import MachineError, UserError
-from mlcompopt.toolchains.builtin import file_of, target_of
+from mlcompopt.toolchains.builtin import target_of
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.llvm.channel import Header, advised_compile
 from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Inliner
 from mlcompopt.toolchains.llvm.scratch import watched_scratch
 from mlcompopt.toolchains.llvm.versions import adapted, major_in
 from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
-from mlcompopt.toolchains.policy import Policy, empty_policy
+from mlcompopt.toolchains.policy import Policy, builtin_with_network, empty_policy
 from mlcompopt.toolchains.process import ToolError, run_tool
 from mlcompopt.toolchains.protocols import Catalogue
 from mlcompopt.toolchains.tuning import Kind
@@ -65,7 +65,7 @@ class Clang:
         return dataclasses.replace(policy, tuning=tuning), warning
 
     def builtin(self, kind: Kind, triple: str) -> Policy:
-        return self.adapt(Policy.load(file_of(kind, target_of(triple))))[0]
+        return self.adapt(builtin_with_network(kind, target_of(triple)))[0]
 
     def __str__(self) -> str:
         place = "the ziglang wheel" if self.request == "wheel" else self.clang[0]
