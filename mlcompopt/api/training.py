@@ -53,7 +53,8 @@ class Run:
     """Validation keeps to them. Training itself knows only the metric that is to fall."""
     advisor: str = "inliner"
     optimizer: str | None = None
-    """By default, the first of `gradient`, `imitation` and `evolution` that can do the job."""
+    """By default `imitation` where that can do the job, or else `evolution`. A run that is
+    resumed keeps its own."""
     start: Policy | None = None
     """All of it is kept but the advisor's own part, from which training starts."""
 
@@ -124,7 +125,8 @@ def _learner(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Bu
     budget = Budget(run.time_budget, started, earlier)
     settings = run.warm_start, run.collection, run.learning
     about = run.corpora, run.toolchain, budget, run.seed, settings
-    imitates = run.optimizer == "imitation" or run.start
+    was_gradient = checkpoint is not None and PolicyGradient.wrote(checkpoint)
+    imitates = run.optimizer == "imitation" or run.start or not (run.optimizer or was_gradient)
     trainer = Imitation(*about, _start(run)) if imitates else PolicyGradient(*about)
     if checkpoint:
         trainer.restore(checkpoint)

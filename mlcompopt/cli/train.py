@@ -21,7 +21,7 @@ def define_flags() -> None:
         "test_data_path", [], "A held-out corpus that is scored once, at the end. Repeatable."
     )
     flags.DEFINE_enum("advisor", "inliner", ["inliner", "eviction", "priority"], "What to train.")
-    text = "How. Default: the first of these that can do the job."
+    text = "How. Default: imitation for the inliner and size, or else evolution."
     flags.DEFINE_enum("optimizer", None, ["gradient", "imitation", "evolution"], text)
     flags.DEFINE_string("policy_path", None, "A policy that the trained advisor is added to.")
     options.define_run_flags(time_budget=600)

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--kind", type=Kind, default=Kind.NO_LTO)
     parser.add_argument("--num_workers", type=int, default=1)
     parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2])
-    parser.add_argument("--optimizers", nargs="*", default=["imitation"])
+    parser.add_argument("--optimizers", nargs="*", default=["gradient"])
     parser.add_argument("--seconds", type=float, default=900)
     flags = parser.parse_args()
     maker = Maker(flags.work_dir, flags.num_workers)

@@ -172,9 +172,13 @@ class PolicyGradient(InRounds):
         }
         return Checkpoint(manifest, parts)
 
+    @classmethod
+    def wrote(cls, state: Checkpoint) -> bool:
+        return cls._EXAMPLES in state.parts
+
     def restore(self, state: Checkpoint) -> None:
         manifest = state.manifest
-        if self._EXAMPLES not in state.parts:
+        if not self.wrote(state):
             raise UserError(
                 f"The run in --root_dir isn't one of --optimizer={self.NAME}. Resume it with its "
                 "own optimizer, or use a new --root_dir."

@@ -209,6 +209,9 @@ def remarks(report: Report) -> list[str]:
         )
     for program in report.programs.values():
         said += _program_remarks(program)
+    if held := [program.guards for program in report.programs.values() if program.guards]:
+        everywhere = (name for name in held[0] if all(name in own for own in held))
+        said.append(f"These guards held: {', '.join(everywhere)}.")
     if report.failed and not any(program.violations for program in report.programs.values()):
         names = _named(report.failures, report.failed)
         said.append(f"Failed under the policy, and counted at the default's size: {names}.")
@@ -230,8 +233,6 @@ def _program_remarks(program: ProgramReport) -> list[str]:
     if not said and (over := [each.name for each in program.default_usage if each.overflow]):
         said.append(f"With the policy, {program.name} fits. Without, it overflows {over[0]}.")
     said += [f"The policy breaks a guard: {each}." for each in program.violations]
-    if program.guards:
-        said.append(f"These guards held: {', '.join(program.guards)}.")
     if counts := program.others.get("instructions"):
         said.append(
             f"Under the workload it executes {counts[1]:,} instructions, against {counts[0]:,} "

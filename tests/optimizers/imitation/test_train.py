@@ -3,6 +3,8 @@
 import dataclasses
 import json
 
+import pytest
+
 from mlcompopt.toolchains.policy import Policy, empty_policy
 from mlcompopt.toolchains.tuning import Kind, Tuning
 from tests.optimizers.gradient.runs import lines, train
@@ -20,7 +22,7 @@ def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22,
     flags = root, original.corpus.path, "--clang_path=clang-22"
     # With no probes, the search's answers are all that there is to learn from.
     settings = [*COLD, "Collection.explored_share=0"]
-    for rounds in (1, 6):
+    for rounds in (0, 1, 6):  # Only a run's last round is sure to be validated.
         train(*flags, f"--policy_path={tmp_path / 'found'}", rounds=rounds, bindings=settings)
     assert json.loads((root / "run.json").read_text())["optimizer"] == "imitation"
 
@@ -32,4 +34,15 @@ def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22,
     project.build(root / "best_policy")
     assert size(project.app) == best["policy_linked_size"]
     assert project.result() == original.result()
-    assert "isn't one of --optimizer=gradient" in train(*flags, check=False).stderr
+    refused = train(*flags, "--optimizer=gradient", check=False)
+    assert "isn't one of --optimizer=gradient" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [([], "imitation"), (["--optimizer=gradient"], "gradient")]
+)
+def test_it_is_the_default_but_a_resumed_run_keeps_its_own(train_corpus, tmp_path, flags, expected):
+    train(tmp_path, train_corpus, *flags, rounds=1)
+    train(tmp_path, train_corpus, rounds=2)
+    assert json.loads((tmp_path / "run.json").read_text())["optimizer"] == expected
+    assert lines(tmp_path / "training.jsonl")[-1]["step"] == 2
