@@ -93,7 +93,8 @@ def evaluate(
     if report.failed and (must_build or strict or max_size is not None):
         if unsafe := [(p.name, each) for p in report.programs.values() for each in p.violations]:
             lines = (f"The policy is unsafe for {name}: {each}." for name, each in unsafe)
-            raise UserError("\n".join([*lines, "Run `mlcompopt shrink` again, which mends that."]))
+            fix = "Don't build with it. `mlcompopt shrink` on this program makes a safe policy."
+            raise UserError("\n".join([*lines, fix]))
         raise UserError(
             f"{report.failed} of the compiles and links failed under this policy. If they timed "
             "out, raise --compilation_timeout; otherwise don't use the policy on this code."
