@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from mlcompopt import api
+from mlcompopt.deploy import scanning
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.guards.facts import Facts
 from mlcompopt.toolchains.elf import object_size
@@ -65,6 +66,22 @@ def test_an_answer_overrides_no_attribute(tmp_path, kind, clang):
     # An LTO link knows that nothing overrides the weak function.
     assert found | {"weak"} == _ATTRIBUTES.keys() - {"usual"}
     assert "weak" in found or kind != "plain"
+
+
+@pytest.mark.parametrize(
+    ("start", "is_placed"),
+    [
+        ('__attribute__((section(".ram")))', True),
+        ('__attribute__((noinline,__section__ (".ram")))', True),
+        ('[[gnu::section(".ram")]]', True),
+        ('#pragma clang section text=".ram"', True),
+        ("#include <algorithm>", False),
+    ],
+)
+def test_cxx_is_parsed_first_only_if_it_may_place_a_function(tmp_path, start, is_placed):
+    (source := tmp_path / "a.cpp").write_text(f"{start}\nint f() {{ return 1; }}\n")
+    found = scanning.of_compile([require("clang-22"), "-Oz", "-c", str(source)])
+    assert found.placed == found.defined == ({"_Z1fv"} if is_placed else set())
 
 
 def test_a_network_overrides_none_either_and_obeys_answers(tmp_path, toolchain):

@@ -14,8 +14,11 @@ from mlcompopt.toolchains.llvm import bitcode, costs
 
 _STACK_BYTES, _STACK_BYTES_IN_LINK = 64, 256
 
-HINTS = re.compile(rb"section(__)?\s*\(|clang\s+section|code_seg|object_size")
-"""A preprocessed source without one of these has no placed function and no FORTIFY check."""
+HINTS = re.compile(rb"section(?<![a-z]section)(__)?\s*\(|clang\s+section|code_seg|object_size")
+"""A preprocessed source without one of these has no placed function and no FORTIFY check.
+
+`set_intersection(` must not match, or each user of <algorithm> would be parsed twice.
+"""
 
 # Clang itself puts code in these.
 _USUAL_SECTIONS = ("", ".text", ".text.startup", ".text.exit", ".text.hot", ".text.unlikely")
