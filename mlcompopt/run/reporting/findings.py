@@ -75,7 +75,8 @@ def _fit(program: ProgramReport) -> str:
 def _subject(report: Report) -> str:
     if not is_real(report):
         return f"the {report.sizes.modules:,} held-out module{'s' * (report.sizes.modules > 1)}"
-    return " and ".join(program.name for program in report.programs.values())
+    names = [program.name for program in report.programs.values()]
+    return " and ".join([", ".join(names[:-1]), names[-1]] if names[1:] else names)
 
 
 def _standing(report: Report) -> str:
