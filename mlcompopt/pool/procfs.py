@@ -24,6 +24,7 @@ class Status(NamedTuple):
     cpu_seconds: float
     threads: int
     resident_bytes: int
+    virtual_bytes: int
 
 
 def _read(path: str) -> bytes:
@@ -54,6 +55,7 @@ def status(pid: int, thread: int | None = None) -> Status | None:
         cpu_seconds=sum(map(int, fields[11:15])) / _TICKS_PER_SECOND,
         threads=int(fields[17]),
         resident_bytes=int(fields[21]) * _PAGE_BYTES,
+        virtual_bytes=int(fields[20]),
     )
 
 

@@ -41,10 +41,16 @@ remote_sources: set[Callable[[], Usage]] = set()
 
 
 def tree_usage() -> Usage:
-    found = [each for pid in procfs.family([os.getpid()]) if (each := procfs.status(pid))]
+    found = {pid: each for pid in procfs.family([os.getpid()]) if (each := procfs.status(pid))}
+
+    def is_copy(child: procfs.Status) -> bool:
+        """Between fork and exec, a child reports its parent's memory as its own."""
+        parent = found.get(child.parent)
+        return bool(parent and child.before_exec and child.virtual_bytes == parent.virtual_bytes)
+
     return Usage(
-        sum(each.cpu_seconds for each in found),
-        sum(each.resident_bytes for each in found),
+        sum(each.cpu_seconds for each in found.values()),
+        sum(each.resident_bytes for each in found.values() if not is_copy(each)),
         len(found),
     )
 

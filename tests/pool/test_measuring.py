@@ -52,6 +52,23 @@ def test_phases_get_the_cpu_and_memory_of_children():
     assert json.dumps({name: dataclasses.asdict(usage) for name, usage in report.items()})
 
 
+def test_a_child_that_has_yet_to_exec_adds_no_memory():
+    code = """
+import os
+from mlcompopt.pool.profiler import tree_usage
+held, (wait, release) = b"x" * (200 << 20), os.pipe()
+alone = tree_usage()
+if not os.fork():
+    os.close(release)
+    os.read(wait, 1)
+    os._exit(0)
+both = tree_usage()
+print(both.processes - alone.processes, both.memory_bytes / alone.memory_bytes)
+"""
+    more, ratio = map(float, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert more == 1 and ratio == pytest.approx(1, abs=0.1)
+
+
 def test_the_profiler_is_a_decorator_and_leaves_no_thread():
     profiler = ResourceProfiler()
 
