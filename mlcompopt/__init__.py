@@ -1,5 +1,1 @@
-"""Smaller binaries from a stock compiler, by search and with LLVM's ML inliner."""
-
-from mlcompopt import _moved
-
-_moved.install()
+"""A trainer and tuner for the optimisation decisions of stock GCC and clang."""

@@ -4,11 +4,17 @@ Their arguments are named after the flags. They raise `UserError` for bad input,
 but progress, unless `quiet` is False.
 """
 
-from mlcompopt.api.corpora import check, extract, split
-from mlcompopt.api.policies import evaluate, export, run
-from mlcompopt.api.resources import Workers
-from mlcompopt.api.runs import demo, report, shrink, train
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from mlcompopt.base.errors import UserError
+
+if TYPE_CHECKING:
+    from mlcompopt.api.building import run
+    from mlcompopt.api.corpora import check, extract, split
+    from mlcompopt.api.policies import evaluate, export
+    from mlcompopt.api.resources import Workers
+    from mlcompopt.api.runs import demo, report, shrink, train
 
 __all__ = [
     "UserError",
@@ -24,3 +30,23 @@ __all__ = [
     "split",
     "train",
 ]
+
+_HOMES = {
+    "building": ("run",),
+    "corpora": ("check", "extract", "split"),
+    "policies": ("evaluate", "export"),
+    "resources": ("Workers",),
+    "runs": ("demo", "report", "shrink", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported when it is first used, since `run` must add little to a build's time."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

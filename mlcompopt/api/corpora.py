@@ -4,17 +4,26 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlcompopt.api.resources import DEFAULT_WORKERS, Place, Workers, as_path, configure, flag_edits
+from mlcompopt.api.resources import (
+    DEFAULT_WORKERS,
+    Place,
+    Places,
+    Workers,
+    as_path,
+    as_paths,
+    configure,
+    flag_edits,
+)
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits, open_corpus
 from mlcompopt.corpus import check as checking
 from mlcompopt.corpus import split as splitting
 from mlcompopt.corpus.builds import Capture, DatabaseCapture
+from mlcompopt.corpus.tools import toolchain_for
 from mlcompopt.corpus.watching.capture import WatchingCapture
 from mlcompopt.pool import usable_cpu_count
 from mlcompopt.run.reporting import Progress
-from mlcompopt.run.reporting.extraction import print_extraction, print_verdict, print_watched
-from mlcompopt.toolchains.llvm.clang import find_toolchain
+from mlcompopt.run.reporting.extraction import print_extraction, print_verdict
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +34,7 @@ def extract(
     *,
     build_command: str | None = None,
     clean_command: str | None = None,
-    program: Place | None = None,
+    program: Places | None = None,
     link_command: str | None = None,
     link_directory: Place | None = None,
     opt_level: str | None = None,
@@ -42,12 +51,12 @@ def extract(
     capture: Capture
     if build_command is not None:
         others = compile_commands, link_command, link_directory, opt_level, clang_path
-        if program is None or any([*others, *add_flags, *delete_flags]):
+        if not program or any([*others, *add_flags, *delete_flags]):
             raise UserError(
                 "--build_command takes the build as it is. Give it with --program and "
                 "--clean_command, and with none of the flags that go with --compile_commands."
             )
-        capture = WatchingCapture(build_command, clean_command, as_path(program))
+        capture = WatchingCapture(build_command, clean_command, as_paths(program))
     elif compile_commands is None or clean_command is not None:
         raise UserError(
             "Name one build: --build_command with --clean_command and --program, or "
@@ -56,7 +65,7 @@ def extract(
     else:
         capture = DatabaseCapture(
             as_path(compile_commands),
-            None if program is None else as_path(program),
+            as_paths(program),
             link_command,
             None if link_directory is None else as_path(link_directory),
             opt_level,
@@ -66,10 +75,8 @@ def extract(
     with Progress.counter("Extracting") as progress:
         result = capture.extract(folder, workers.count, progress)
     if not quiet:
-        if build_command is not None:
-            print_watched(result, folder)
-        else:
-            print_extraction(result, folder, bool(opt_level or add_flags or delete_flags))
+        has_other_flags = bool(opt_level or add_flags or delete_flags)
+        print_extraction(result, folder, build_command is not None, has_other_flags)
     if not result.modules:
         first = result.skipped[0]
         reasons = f"{first.file}: {first.reason}" if quiet else "The reasons are above."
@@ -89,7 +96,8 @@ def check(
 ) -> int:
     """Returns how many modules can be trained on. It raises if any would spoil training."""
     configure(gin_files, gin)
-    corpus, toolchain = open_corpus(as_path(data_path), flag_edits()), find_toolchain(clang_path)
+    corpus = open_corpus(as_path(data_path), flag_edits())
+    toolchain = toolchain_for([corpus], clang_path)
     _log.info("Compiler: %s", toolchain)
     count = workers.count or usable_cpu_count()
     with Progress.counter("Checking") as progress:
@@ -122,7 +130,7 @@ def split(
     with Progress.counter("Reading") as progress:
         parts = splitting.split(corpus, folder, **shares, seed=seed, progress=progress)
     if not quiet:
-        print(f"{'modules':>9} {'bitcode bytes':>15}  corpus")
+        print(f"{'modules':>9} {'bytes':>15}  corpus")
         for name, modules in parts.items():
             size = sum(module.byte_size() for module in modules)
             print(f"{len(modules):9,} {size:15,}  {folder / name}")

@@ -1,9 +1,7 @@
 """The commands that take a stored policy."""
 
-import contextlib
 import logging
 import os
-import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,26 +12,25 @@ from mlcompopt.api.resources import (
     Workers,
     as_path,
     configure,
+    load_policy,
     open_corpora,
 )
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus.builds import toolchain_for
 from mlcompopt.corpus.freshness import staleness
-from mlcompopt.deploy import exporting, running
+from mlcompopt.corpus.tools import toolchain_for
+from mlcompopt.deploy import exporting
 from mlcompopt.deploy.instructions import instructions
 from mlcompopt.measure.limits import Limits
-from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.suitability import mismatch
 from mlcompopt.run import evaluation
+from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import Progress, print_report, write_scores
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.gcc.compiler import Gcc
-from mlcompopt.toolchains.llvm.bitcode import is_c
+from mlcompopt.toolchains.memory import shortfall
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
 from mlcompopt.toolchains.tuning import Kind
-
-_GRACE_SECONDS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -65,16 +62,15 @@ def evaluate(
     output = None if output_path is None else _output(as_path(output_path))
     configure(gin_files, gin)
     limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
-    corpora = open_corpora(data_path, watched=True)
+    corpora = open_corpora(data_path)
     toolchain = toolchain_for(corpora, clang_path)
-    build = [(c.kind, builtin.GCC if isinstance(toolchain, Gcc) else c.triple) for c in corpora]
-    policy = Policy.load(as_path(policy_path), *(build[0] if build else ()))
+    policy = load_policy(policy_path, corpora)
+    if inline_threshold is not None and isinstance(toolchain, Gcc):
+        raise UserError("--inline_threshold is an option of clang, and this is GCC. Leave it out.")
     _log.info("Compiler: %s", toolchain)
-    if policy.skips_c and any(is_c(m.bitcode) for corpus in corpora for m in corpus.modules):
+    if policy.skips_c and any(m.is_c() for corpus in corpora for m in corpus.modules):
         _log.info("This policy leaves C to clang's own inliner. For a policy for C, train on C.")
-    watched = corpora[0].watched if corpora else None
-    tree = restoring(watched) if watched and watched.obstacle else contextlib.nullcontext()
-    with tree, workers.open(toolchain) as pool, Progress.counter("Evaluating") as progress:
+    with workers.open() as pool, Progress.counter("Evaluating") as progress:
         report = evaluation.evaluate(
             pool,
             toolchain,
@@ -82,7 +78,7 @@ def evaluate(
             policy,
             threshold=inline_threshold,
             progress=progress,
-            limits=limits,
+            objective=limits.objective(corpora),
         )
     try:
         if output:
@@ -93,8 +89,8 @@ def evaluate(
     if report.failed and (must_build or strict or max_size is not None):
         if unsafe := [(p.name, each) for p in report.programs.values() for each in p.violations]:
             lines = (f"The policy is unsafe for {name}: {each}." for name, each in unsafe)
-            fix = "Don't build with it. `mlcompopt shrink` on this program makes a safe policy."
-            raise UserError("\n".join([*lines, fix]))
+            fix = "`mlcompopt run` drops what breaks a guard, and `shrink` makes a safe policy."
+            raise UserError("\n".join([*lines, *_excesses(report, max_size, strict), fix]))
         raise UserError(
             f"{report.failed} of the compiles and links failed under this policy. If they timed "
             "out, raise --compilation_timeout; otherwise don't use the policy on this code."
@@ -108,35 +104,43 @@ def evaluate(
 
 
 def export(
-    policy_path: Place, output_dir: Place, *, format: str = "plugin", quiet: bool = True
+    policy_path: Place,
+    output_dir: Place,
+    *,
+    format: str = "plugin",
+    data_path: Place | None = None,
+    quiet: bool = True,
 ) -> Path:
     """Writes the policy in a form that a build or a compiler takes, and returns the folder."""
     source, folder = as_path(policy_path), as_path(output_dir).absolute()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     policy = Policy.load(source)
+    if format == "patch":
+        from mlcompopt.api.patching import export_patch
+
+        said = export_patch(policy, open_corpora(data_path or _corpus_beside(source)), folder)
+        if not quiet:
+            print(*said, sep="\n")
+        return folder
+    if data_path:
+        raise UserError("--data_path is for --format=patch alone. Leave it out.")
     if builtin.is_named(source) and format == "flags":
         policy = policy.without_network()
-    elif builtin.is_named(source) and format != "cmake":
+    elif builtin.is_named(source) and format not in ("cmake", "make"):
         policy = builtin_with_network(*builtin.chosen(source, Kind.NO_LTO, ""))
     exporting.export(policy, format, folder)
     if not quiet:
-        print(*instructions(policy, source, format, folder), sep="\n")
+        print(*instructions(policy, source, format, as_path(output_dir)), sep="\n")
     return folder
 
 
-def run(command: Sequence[str], policy_path: Place) -> int:
-    """Runs a build under a policy, with this process's streams, and returns its exit status."""
-    if isinstance(command, str) or not command:
-        raise UserError("Give the build's command as words: mlcompopt run --policy_path=P -- make")
-    Policy.load(path := as_path(policy_path))
-    # Make hands its job slots down as open files.
-    with subprocess.Popen(running.command(str(path), command), close_fds=False) as process:
-        try:
-            return process.wait()
-        finally:  # After Ctrl-C, a build takes a moment to delete its half-made files.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
-            process.kill()
+def _corpus_beside(policy: Path) -> Path:
+    run = policy.absolute().parent if policy.is_dir() else policy.absolute().parent.parent
+    if not (corpus := RunFolder(run).corpus).is_dir():
+        raise UserError(
+            "A patch needs the program's corpus, which `extract` makes. Give --data_path."
+        )
+    return corpus
 
 
 def _excesses(report: Report, max_size: int | None, strict: bool) -> Iterator[str]:
@@ -145,7 +149,7 @@ def _excesses(report: Report, max_size: int | None, strict: bool) -> Iterator[st
         if max_size is not None and size > max_size:
             yield f"{name} has {size:,} bytes, which is {size - max_size:,} over --max_size."
         overflow = report.programs[name].overflow if strict and name in report.programs else {}
-        yield from (f"{name} is {n:,} bytes too large for {part}." for part, n in overflow.items())
+        yield from (f"{name} {shortfall(part, n)}." for part, n in overflow.items())
         if strict and report.for_speed and report.gain < 0:
             yield f"{name} executes more instructions than with no policy. Build without it."
         if strict and not report.for_speed and sizes.linked_reduction < 0:
@@ -157,8 +161,8 @@ def _excesses(report: Report, max_size: int | None, strict: bool) -> Iterator[st
 
 def _output(path: Path) -> Path:
     """Refuses a bad path before the compiles, not after."""
-    if path.suffix.lower() not in (".json", ".csv") or path.is_dir():
-        raise UserError(f"--output_path is {path}. Give a file that ends in .json or .csv.")
+    if path.suffix.lower() not in (".json", ".csv", ".md") or path.is_dir():
+        raise UserError(f"--output_path is {path}. Give a file that ends in .json, .csv or .md.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise UserError(f"Can't write in {path.parent}. Give another --output_path.")

@@ -1,6 +1,5 @@
 """Paths, corpora and pools, as the gin settings want them."""
 
-import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ import gin
 
 from mlcompopt.base import config
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus import Corpus, FlagEdits, open_corpus
+from mlcompopt.corpus import Corpus, FlagEdits, open_programs
 from mlcompopt.corpus.freshness import warn_if_stale
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
-from mlcompopt.run.frame import PoolMaker
-from mlcompopt.toolchains.protocols import Toolchain
+from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.policy import Policy
 
 Place = str | os.PathLike[str]
 Places = Place | Sequence[Place]
@@ -47,13 +46,26 @@ def as_path(value: Place) -> Path:
     return Path(value).expanduser()
 
 
-def open_corpora(paths: Places, watched: bool = False) -> list[Corpus]:
+def as_paths(values: Places | None) -> list[Path]:
+    listed = [values] if isinstance(values, str | os.PathLike) else values or ()
+    return [*map(as_path, listed)]
+
+
+def open_corpora(paths: Places) -> list[Corpus]:
     """These corpora, each once, with gin's edits to their commands."""
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     edits = flag_edits()
-    corpora = [open_corpus(as_path(path), edits, watched) for path in listed]
+    corpora = [each for path in as_paths(paths) for each in open_programs(path, edits)]
     warn_if_stale(corpora)
     return list({corpus.path.resolve(): corpus for corpus in corpora}.values())
+
+
+def load_policy(path: Place, corpora: Sequence[Corpus]) -> Policy:
+    """`builtin` is the one for the first corpus's compiler, kind of build and target."""
+    if not corpora:
+        return Policy.load(as_path(path))
+    first = corpora[0]
+    is_gccs = first.graph is not None and first.graph.is_gccs
+    return Policy.load(as_path(path), first.kind, builtin.GCC if is_gccs else first.triple)
 
 
 @dataclass(frozen=True)
@@ -78,22 +90,18 @@ class Workers:
                 "to True, False or None."
             ) from error
 
-    def open(
-        self, toolchain: Toolchain, count: int | None = None, beside: WorkerPool | None = None
-    ) -> WorkerPool:
-        """Starts `count` compile workers or the usual number, on the CPUs of `beside` if given."""
-        factory = InliningCompiler.factory(toolchain)
+    def open(self, count: int | None = None, beside: WorkerPool | None = None) -> WorkerPool:
+        """A `PoolMaker`."""
         if self.ray_address is None:
             homes = self.cpu_plan().workers
-            return LocalWorkerPool(factory, count or len(homes), self.timeout, cpus=homes)
+            return LocalWorkerPool(BuildWorker, count or len(homes), self.timeout, cpus=homes)
 
         from mlcompopt.pool import RayWorkerPool
 
         count = count if beside else self.count
-        return RayWorkerPool(factory, count, self.timeout, address=self.ray_address, beside=beside)
-
-    def pool_maker(self, toolchain: Toolchain) -> PoolMaker:
-        return functools.partial(self.open, toolchain)
+        return RayWorkerPool(
+            BuildWorker, count, self.timeout, address=self.ray_address, beside=beside
+        )
 
 
 DEFAULT_WORKERS = Workers()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlcompopt.api import confirming, shrinking, training
 from mlcompopt.api.corpora import extract
@@ -15,14 +16,14 @@ from mlcompopt.api.resources import (
     Workers,
     as_path,
     configure,
+    load_policy,
     open_corpora,
 )
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus.builds import clang_for, toolchain_for
 from mlcompopt.corpus.demo import demo_corpora
+from mlcompopt.corpus.tools import toolchain_for
 from mlcompopt.measure.ladder import check_names
 from mlcompopt.measure.limits import Limits
-from mlcompopt.measure.real_build import restoring
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.run.folder import RunFolder
@@ -42,7 +43,7 @@ def shrink(
     compile_commands: Place | None = None,
     build_command: str | None = None,
     clean_command: str | None = None,
-    program: Place | None = None,
+    program: Places | None = None,
     check_command: str | None = None,
     workload_command: str | None = None,
     max_slowdown: float | None = None,
@@ -84,65 +85,57 @@ def shrink(
     check_names(rungs)
     if policy_path:
         Policy.load(as_path(policy_path))  # A wrong path is refused before the extraction.
-    if names_build:
-        with folder.claim():
-            extract(
-                compile_commands,
-                folder.corpus,
-                build_command=build_command,
-                clean_command=clean_command,
-                program=program,
-                link_command=link_command,
-                link_directory=link_directory,
-                opt_level=opt_level,
-                delete_flags=delete_flags,
-                add_flags=add_flags,
-                clang_path=clang_path,
-                workers=workers,
-                quiet=quiet,
-            )
-    (corpus,) = open_corpora(data_path or folder.corpus, watched=True)
-    toolchain = toolchain_for([corpus], clang_path)
-    request = shrinking.Shrinking(
-        root_dir=folder.root,
-        toolchain=toolchain,
-        corpus=corpus,
-        time_budget=time_budget,
-        cpus=workers.cpu_plan(),
-        seed=seed,
-        check=check,
-        experimental=experimental,
-        network=network,
-        exempt_functions=exempt_functions,
-        exempt_files=exempt_files,
-        start=Policy.load(as_path(policy_path), corpus.kind, corpus.triple)
-        if policy_path
-        else None,
-        started=started,
-        limits=limits,
-        rungs=rungs,
-    )
-    if data_path:
-        _log.info("Compiler: %s", toolchain)
-    if check is None:
-        _log.info("There is no --check_command, so test the result yourself.")
+    building = {
+        "build_command": build_command,
+        "clean_command": clean_command,
+        "program": program,
+        "link_command": link_command,
+        "link_directory": link_directory,
+        "opt_level": opt_level,
+        "delete_flags": delete_flags,
+        "add_flags": add_flags,
+    }
+    if data_path and (idle := [name for name, value in building.items() if value]):
+        raise UserError(
+            f"--{idle[0]} is for extracting a build, and --data_path is extracted already."
+        )
     advice = f"{folder.best_policy} has the best so far. The same command resumes."
-    with _on_interrupt(advice), contextlib.ExitStack() as tree:
-        if corpus.watched and corpus.watched.obstacle:
-            tree.enter_context(restoring(corpus.watched))
-        advise = (lambda _: None) if quiet else lambda rows: print_ladder(rows, bool(check))
-        shrinking.shrink(request, workers.pool_maker(toolchain), advise)
-        best, confirmation = RunRecord.read(folder.root).best, ""
-        if corpus.watched and best and best.gain > 0:
-            if reason := confirming.obstacle_to_confirming(corpus):
-                _log.warning("Your own build can't confirm the result. %s", reason)
-            else:
-                if not corpus.watched.obstacle:
-                    tree.enter_context(restoring(corpus.watched))
-                confirmation = confirming.confirm(corpus, folder.best_policy, best, check)
+    with folder.claim():
+        if names_build:
+            given: dict[str, Any] = {**building, "clang_path": clang_path, "workers": workers}
+            extract(compile_commands, folder.corpus, **given, quiet=quiet)
+        corpora = open_corpora(data_path or folder.corpus)
+        request = shrinking.Shrinking(
+            root_dir=folder.root,
+            toolchain=toolchain_for(corpora, clang_path),
+            corpus=corpora[0],
+            time_budget=time_budget,
+            cpus=workers.cpu_plan(),
+            seed=seed,
+            check=check,
+            experimental=experimental,
+            network=network,
+            exempt_functions=exempt_functions,
+            exempt_files=exempt_files,
+            start=load_policy(policy_path, corpora) if policy_path else None,
+            started=started,
+            limits=limits,
+            rungs=rungs,
+            other_programs=corpora[1:],
+        )
+        if data_path:
+            _log.info("Compiler: %s", request.toolchain)
+        if check is None:
+            _log.info("There is no --check_command, so test the result yourself.")
+        with _on_interrupt(advice):
+            advise = (lambda _: None) if quiet else lambda rows: print_ladder(rows, bool(check))
+            shrinking.shrink(request, workers.open, advise, folder)
+            best = RunRecord.read(folder.root).best
+            confirmation = confirming.last_word(corpora, folder, best, check)
     if not quiet:
+        graph = corpora[0].program
         print_summary(folder.root, confirmation)
-        print_build_lines(folder.root, corpus.watched.commands if corpus.watched else None)
+        print_build_lines(folder.root, graph.commands.build if graph else ())
     return best
 
 
@@ -174,7 +167,7 @@ def train(
     data, held_out, test = map(open_corpora, (data_path, validation_data_path, test_data_path))
     if not data:
         raise UserError("There is no corpus to train on. Give at least one.")
-    toolchain, cpus = clang_for(data, clang_path), workers.cpu_plan()
+    toolchain, cpus = toolchain_for([*data, *held_out, *test], clang_path), workers.cpu_plan()
     run = training.Run(
         root.absolute(),
         toolchain,
@@ -188,13 +181,11 @@ def train(
         limits=limits,
         advisor=advisor,
         optimizer=optimizer,
-        start=Policy.load(as_path(policy_path), data[0].kind, data[0].triple)
-        if policy_path
-        else None,
+        start=load_policy(policy_path, data) if policy_path else None,
     )
     _log.info("Compiler: %s", toolchain)
     with _on_interrupt("Run the same command again to resume."):
-        training.train(run, workers.pool_maker(toolchain))
+        training.train(run, workers.open)
     if not quiet:
         print_summary(root)
         print_next_step(root)

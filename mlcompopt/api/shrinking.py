@@ -3,16 +3,18 @@
 import dataclasses
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlcompopt.base import secrets
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.corpus.command import optimization_level
-from mlcompopt.measure.exemptions import Exemptions
+from mlcompopt.measure import fitting
+from mlcompopt.measure.guards.builds import BinaryGuards, unreadable
+from mlcompopt.measure.guards.exemptions import exempt_files
+from mlcompopt.measure.joining import joined
 from mlcompopt.measure.ladder import Ladder, Row, check_names
 from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.objective import Objective
@@ -20,20 +22,13 @@ from mlcompopt.measure.store import digest
 from mlcompopt.measure.suitability import mismatch, own_build
 from mlcompopt.measure.trial import Build, Measurement, Trial
 from mlcompopt.measure.worker.checking import Check
-from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
-from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
+from mlcompopt.optimizers.gradient.settings import WarmStart
 from mlcompopt.optimizers.protocol import Budget
+from mlcompopt.optimizers.search.assembling import SearchPlan, costs_of
 from mlcompopt.optimizers.search.bounds import Bounds
-from mlcompopt.optimizers.search.choices import choices_of
-from mlcompopt.optimizers.search.function_options import FunctionOptionLever
-from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
-from mlcompopt.optimizers.search.lever import Lever, Subject
-from mlcompopt.optimizers.search.moves import moves_of
-from mlcompopt.optimizers.search.network import NetworkLever
-from mlcompopt.optimizers.search.optimizer import LocalSearch
-from mlcompopt.optimizers.search.options import OptionLever
+from mlcompopt.optimizers.search.choices import Choices, choices_of
+from mlcompopt.optimizers.search.lever import SearchProblem
 from mlcompopt.optimizers.search.pace import Pace
-from mlcompopt.optimizers.search.registers import RegisterLever
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.optimizers.search.state import SearchState
 from mlcompopt.pool import CpuPlan
@@ -41,11 +36,9 @@ from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.front import Offer, keep_front
 from mlcompopt.run.loop import optimize
-from mlcompopt.toolchains import faults
-from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.protocols import Catalogue, Toolchain
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.protocols import Toolchain
+from mlcompopt.toolchains.tuning import Verification
 
 _LADDER_SHARE, _LADDER_SECONDS = 0.15, 30
 """The ladder's builds get this share of the budget, or these seconds if they are more."""
@@ -53,7 +46,8 @@ _LADDER_MOST = 0.25
 """But no more than this share of the time that is left."""
 _SUBMIT_SECONDS = 10
 """Between two candidates for validation, each of which costs a run of the check."""
-_USERS_OWN_PERCENT = 1.0
+_MOSTLY_CHANGED = 0.6
+"""If this share of the code has changed since an earlier policy, all is searched again."""
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +75,13 @@ class Shrinking:
     builtin: bool = field(default_factory=lambda: configured(WarmStart).builtin)
     limits: Limits = NO_LIMITS
     rungs: Sequence[str] = ()
-    """Those of the ladder to start from."""
+    """The rungs that the search starts with."""
+    other_programs: Sequence[Corpus] = ()
+    """Further programs of the same build. The one policy is for them all."""
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        return [self.corpus, *self.other_programs]
 
     def __post_init__(self) -> None:
         check_names(self.rungs)
@@ -90,6 +90,16 @@ class Shrinking:
                 f"{self.corpus.path} has no link, so there is no binary to shrink. Extract it "
                 "with --program or --link_command."
             )
+        for other in self.other_programs:
+            if (other.kind, other.triple) != (self.corpus.kind, self.corpus.triple):
+                first, second = (
+                    f"{c.program_name} is for {c.triple} with {c.kind.label}"
+                    for c in (self.corpus, other)
+                )
+                raise UserError(
+                    f"A policy is for one target and kind of build, but {first}, and {second}. "
+                    "Shrink each with a --root_dir of its own."
+                )
         if (self.experimental or self.search.options) and self.check is None:
             raise UserError(
                 f"{'--experimental' if self.experimental else 'Search.options'} can break a "
@@ -101,12 +111,16 @@ def shrink(
     request: Shrinking,
     make_pool: PoolMaker,
     advise: Callable[[Sequence[Row]], object] = lambda _: None,
+    folder: RunFolder | None = None,
 ) -> None:
-    """Searches in `request.root_dir`, from what that holds. `advise` gets the ladder early."""
+    """Searches in `request.root_dir`, from what that holds. `advise` gets the ladder early.
+
+    `folder` is that same folder, if the caller has claimed it already.
+    """
     started = time.monotonic() if request.started is None else request.started
-    corpus, toolchain = request.corpus, request.toolchain
-    with RunFolder(request.root_dir).claim() as folder:
-        if (folder.checkpoint.exists() or folder.evolution.exists()) and not folder.search.exists():
+    corpora, toolchain = request.corpora, request.toolchain
+    with (folder or RunFolder(request.root_dir)).claim() as folder:
+        if folder.command() == "train":
             raise UserError(
                 f"{folder.root} holds a training run. Use another --root_dir, and start from "
                 f"its policy with --policy_path={folder.best_policy}."
@@ -114,36 +128,47 @@ def shrink(
         state, stored = SearchState.load(folder.root), _stored_policies(request, folder)
         folder.forget_rounds_after(state.round)
         budget = Budget(request.time_budget, started, state.elapsed_seconds)
-        with RunFrame(folder, make_pool, toolchain, request.cpus, [corpus], budget) as frame:
-            (measured,) = frame.measure(
-                [Trial(corpus.path, check=request.check, workload=request.limits.workload)]
+        with RunFrame(folder, make_pool, toolchain, request.cpus, corpora, budget) as frame:
+            check = request.check and dataclasses.replace(
+                request.check, cutoff=budget.cutoff, record=str(folder.failed_checks)
             )
-            baseline = own_build(corpus, measured)
-            patterns = request.exempt_functions, request.exempt_files
-            exempt = Exemptions.matching(*patterns, corpus, baseline, frame.measure)
+            measured = _baselines(frame, check, request.limits.workload)
+            baseline = joined(measured).build
+            assert baseline is not None
+            files = exempt_files(request.exempt_functions, request.exempt_files, baseline.each)
             bounds = _bounds(request)
-            objective = _objective(request, bounds, exempt, budget)
-            frame.validate([corpus], objective, fitted=True, baseline=measured)
-            fingerprint = frame.evaluators[corpus.path].fingerprint(baseline)
-            state = state.valid_for(digest(fingerprint, *objective.settings))
+            chosen = request.experimental, request.network, [*request.exempt_functions], [*files]
+            settings = check and check.argv, chosen, *sorted(request.rungs)
+            objective = request.limits.objective(corpora, [bounds], check, settings)
+            frame.validate(corpora, objective, fitted=True, baselines=measured)
+            pairs = zip(corpora, baseline.each, strict=True)
+            fingerprints = [frame.evaluators[each.path].fingerprint(own) for each, own in pairs]
+            state = state.valid_for(digest(*fingerprints, *objective.settings))
 
-            empty = toolchain.empty_policy(corpus.kind, exempt.files)
-            ladder = Ladder(corpus, empty, baseline, objective, frame.evaluators.measure)
+            empty = _fitted(
+                request, frame, toolchain.empty_policy(request.corpus.kind, files), baseline
+            )
+            ladder = Ladder(corpora, empty, baseline, objective, frame.evaluators.measure)
             bounds.flags.update(ladder.permitted(request.rungs))
             rows = state.switches
             if request.search.switches and not request.limits.for_speed and not rows:
                 seconds = max(_LADDER_SHARE * budget.seconds, _LADDER_SECONDS)
                 limit = time.monotonic() + min(seconds, _LADDER_MOST * budget.left)
-                rows.extend(ladder.climb(request.rungs, limit, measured.cpu_seconds))
+                rows.extend(ladder.climb(request.rungs, limit, budget.spent / 2))
             if rows[1:]:
                 advise(rows)
-            frame.describe(
-                command="shrink", switches=rows[1:] and rows, is_checked=bool(request.check)
-            )
-            empty, start = ladder.start([*request.rungs, *(r.name for r in rows if r.is_taken)])
+            frame.describe(command="shrink", switches=rows[1:] and rows, is_checked=bool(check))
 
-            subject, pace = _subject(request, objective, measured, start, empty, exempt, budget)
-            search = _search(request, subject, pace, len(frame.pool.workers), bounds, stored)
+            empty, start = ladder.start([*request.rungs, *(r.name for r in rows if r.is_taken)])
+            empty = _fitted(request, frame, empty, start)
+            pace = Pace(budget, request.search.rounds, costs_of(corpora), empty.tuning.has_lto)
+            starts, focus = _starts(request, stored, empty, pace)
+            frozen = _frozen(objective, start, empty)
+            paths = [each.path for each in corpora]
+            problem = SearchProblem(paths, objective, baseline, start, empty, pace, frozen, focus)
+            about = request.seed, request.builtin, request.experimental, request.network
+            plan = SearchPlan(corpora, toolchain, request.search, *about)
+            search = plan.search(problem, len(frame.pool.workers), [*map(bounds.permitted, starts)])
             search.restore(state)
             optimize(frame, search, "Searching", _SUBMIT_SECONDS)
             if offers := [Offer(*each) for each in search.front()]:
@@ -151,118 +176,77 @@ def shrink(
             frame.finish()
 
 
-def _catalogue(request: Shrinking, kind: Kind) -> Catalogue:
-    return request.toolchain.catalogue(kind, request.corpus.triple, request.limits.for_speed)
+def _baselines(frame: RunFrame, check: Check | None, workload: Check | None) -> list[Measurement]:
+    measured = frame.measure([Trial(c.path, check=check, workload=workload) for c in frame.corpora])
+    for corpus, result in zip(frame.corpora, measured, strict=True):
+        if reason := unreadable(own_build(corpus, result)):
+            raise UserError(f"No guard can read {corpus.program_name}, since {reason}.")
+    return measured
 
 
 def _bounds(request: Shrinking) -> Bounds:
-    experimental = _catalogue(request, request.corpus.kind).experimental.keys()
-    barred = () if request.experimental else experimental - {*request.search.options}
-    return Bounds(barred, request.network)
+    corpus = request.corpus
+    catalogue = request.toolchain.catalogue(corpus.kind, corpus.triple, request.limits.for_speed)
+    barred = catalogue.experimental.keys() - {*request.search.options}
+    return Bounds(() if request.experimental else barred, request.network)
 
 
-def _objective(request: Shrinking, bounds: Bounds, exempt: Exemptions, budget: Budget) -> Objective:
-    chosen = request.experimental, request.network, [*request.exempt_functions], [*exempt.files]
-    settings = request.check and request.check.argv, chosen, *sorted(request.rungs)
-    check = request.check and dataclasses.replace(request.check, cutoff=budget.cutoff)
-    return request.limits.objective([request.corpus], [bounds, exempt], check, settings)
+def _fitted(request: Shrinking, frame: RunFrame, empty: Policy, start: Build) -> Policy:
+    """`start` is the build of `empty`."""
+    pairs = zip(request.corpora, start.each, strict=True)
+    units = [(c, frame.evaluators[c.path].units(own.start or own)) for c, own in pairs]
+    graph = request.corpus.program
+    words = secrets.redacted(graph.commands.build) if graph else ()
+    limits = (*request.exempt_functions,), request.limits.max_stack_growth
+    return fitting.fitted_to(empty, units, Verification({}, fitting.portable(words), *limits))
 
 
-def _subject(
-    request: Shrinking,
-    objective: Objective,
-    measured: Measurement,
-    start: Build,
-    empty: Policy,
-    exempt: Exemptions,
-    budget: Budget,
-) -> tuple[Subject, Pace]:
-    corpus, kind = request.corpus, empty.tuning.kind_in(request.corpus.kind)
-    costs = {module.name: faults.retry(module.byte_size) for module in corpus.modules}
-    costs |= corpus.watched.costs if corpus.watched else {}
-    pace = Pace(budget, request.search.rounds, costs, kind.has_lto)
-    baseline = own_build(corpus, measured)
-    about = empty, costs, pace.seconds(measured), exempt.functions
-    return Subject(corpus.path, kind, objective, baseline, start, *about), pace
+def _frozen(objective: Objective, start: Build, empty: Policy) -> frozenset[str]:
+    guards = (guard for guard in objective.guards if isinstance(guard, BinaryGuards))
+    found = (guard.frozen(own.start or own, empty.tuning) for guard in guards for own in start.each)
+    return frozenset(name for each in found for name, how in each.items() if how.length is None)
 
 
-def _search(
-    request: Shrinking,
-    subject: Subject,
-    pace: Pace,
-    workers: int,
-    bounds: Bounds,
-    stored: Sequence[Policy],
-) -> LocalSearch:
-    corpus, toolchain = request.corpus, request.toolchain
-    levers = _levers(request, subject, pace, workers)
-    # An LTO link keeps one worker busy, and a build without LTO one for every few modules.
-    width = workers if subject.kind.has_lto else -(-workers * 4 // max(len(subject.costs), 4))
-    width = 1 if corpus.watched and corpus.watched.obstacle else width
-    starts = [
-        bounds.permitted(choices_of(toolchain.adapt(policy)[0]))
-        for policy in stored
-        if policy.tuning.build in (None, subject.kind)
-    ]
-    shipped = None
-    if request.builtin and "options" in levers and not request.limits.for_speed:
-        # Its network would slow every trial, so that is left to the network's lever.
-        shipped = choices_of(toolchain.builtin(subject.kind, corpus.triple).without_network())
-    return LocalSearch(subject, levers, pace, width, starts, shipped)
-
-
-def _levers(request: Shrinking, subject: Subject, pace: Pace, workers: int) -> dict[str, Lever]:
-    corpus, wanted = request.corpus, request.search.levers
-    catalogue = _catalogue(request, subject.kind)
-    levers: dict[str, Lever] = {}
-    if "options" in wanted:
-        more = dict(catalogue.experimental if request.experimental else {})
-        moves = moves_of(
-            catalogue, more | dict.fromkeys(request.search.options, _USERS_OWN_PERCENT)
-        )
-        per_file = "files" in wanted and (catalogue.per_file_under_lto or not subject.kind.has_lto)
-        levers["options"] = OptionLever(subject, pace, moves, per_file, request.seed)
-    if "answers" in wanted:
-        levers["answers"] = AnswerLever(subject)
-    if "functions" in wanted:
-        levers["functions"] = FunctionOptionLever(subject, catalogue.function_options)
-    if not isinstance(toolchain := request.toolchain, Clang):
-        return levers
-    if "registers" in wanted and request.network and not subject.frozen:
-        levers["registers"] = RegisterLever(subject, pace, request.seed)
-    if request.limits.for_speed:
-        return levers
-    if "levels" in wanted:
-        levels = faults.retry(
-            lambda: Counter(m.command().optimization_level for m in corpus.modules)
-        )
-        steps = corpus.watched.steps if corpus.watched else ()
-        levels.update(optimization_level(step.argv) for step in steps if step.sources)
-        levers["levels"] = LevelLever(subject, levels.most_common(1)[0][0])
-    if "network" in wanted and request.network and corpus.modules and subject.kind == corpus.kind:
-
-        def make_trainer() -> PolicyGradient:
-            warm_start = dataclasses.replace(configured(WarmStart), builtin=request.builtin)
-            settings = warm_start, configured(Collection), configured(Learning)
-            return PolicyGradient([corpus], toolchain, pace.budget, request.seed, settings)
-
-        in_cxx = sum(subject.costs[m.name] for m in corpus.modules if not faults.retry(m.is_c))
-        share = in_cxx / sum(subject.costs.values())
-        levers["network"] = NetworkLever(
-            subject, pace, workers, share, request.root_dir, make_trainer
-        )
-    return levers
+def _starts(
+    request: Shrinking, stored: Sequence[Policy], empty: Policy, pace: Pace
+) -> tuple[list[Choices], frozenset[str]]:
+    """The stored policies' choices that still match something, and the modules to focus on."""
+    starts, focus, units = [], None, empty.tuning.units
+    for policy in (request.toolchain.adapt(each)[0] for each in stored):
+        tuning = policy.tuning
+        if tuning.build not in (None, empty.tuning.build) and (tuning.is_fitted or not tuning.gcc):
+            continue
+        choices: Choices = {}
+        for corpus in request.corpora:
+            own = fitting.rebased(tuning, corpus, units)
+            choices = {**choices, **choices_of(dataclasses.replace(policy, tuning=own))}
+        starts.append(choices)
+        if tuning.is_fitted and choices:
+            changed = {
+                name for c in request.corpora for name in fitting.changed_units(tuning, c, units)
+            }
+            focus = changed if focus is None else min(focus, changed, key=len)
+    share = sum(pace.costs[name] for name in focus or ()) / sum(pace.costs.values())
+    if focus and share < _MOSTLY_CHANGED:
+        _log.info("The search keeps to the %d of the sources that have changed.", len(focus))
+        return starts, frozenset(focus)
+    return starts, frozenset()
 
 
 def _stored_policies(request: Shrinking, folder: RunFolder) -> list[Policy]:
-    """What earlier runs in the folder have left, and the policy that the user has named."""
-    paths = [folder.best_policy, folder.latest_policy]
+    """What earlier runs in the folder have left, what the build has, and what the user names."""
+    paths = [
+        folder.best_policy,
+        folder.latest_policy,
+        *sorted(folder.earlier_best.glob("round-*"))[-1:],
+    ]
     paths += sorted(folder.front.glob("*-bytes")) if request.limits.workload else ()
+    paths += map(Path, request.corpus.program.policies if request.corpus.program else ())
     policies = []
     for policy in filter(None, [*(Policy.load(p) for p in paths if p.exists()), request.start]):
         if sentence := mismatch(policy.tuning, request.corpus):
             _log.warning("%s", sentence)
-        if bool(policy.tuning.gcc) != isinstance(request.toolchain, Clang):
+        if bool(policy.tuning.gcc) != bool(request.toolchain.features):
             policy.columns(request.toolchain.features)
             policies.append(policy)
     return policies

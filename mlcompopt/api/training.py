@@ -2,17 +2,21 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
+from mlcompopt.measure.evaluator import Evaluator
+from mlcompopt.measure.joining import joined
 from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import without_overlap
-from mlcompopt.measure.suitability import mismatch
+from mlcompopt.measure.store import digest
+from mlcompopt.measure.suitability import mismatch, own_build
+from mlcompopt.measure.trial import Trial
 from mlcompopt.optimizers.evolution.genomes import genome_of
 from mlcompopt.optimizers.evolution.optimizer import Evolution, EvolutionState, EvolutionStrategies
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
@@ -21,13 +25,20 @@ from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.optimizers.imitation.optimizer import Imitation
 from mlcompopt.optimizers.protocol import Budget, Optimizer
+from mlcompopt.optimizers.search.assembling import SearchPlan, costs_of
+from mlcompopt.optimizers.search.choices import choices_of
+from mlcompopt.optimizers.search.lever import SearchProblem
+from mlcompopt.optimizers.search.pace import Pace
+from mlcompopt.optimizers.search.settings import Search
+from mlcompopt.optimizers.search.state import SearchState
 from mlcompopt.pool import CpuPlan
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.loop import optimize
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.protocols import Toolchain
+from mlcompopt.toolchains.tuning import ForGcc, Verification
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +48,7 @@ class Run:
     """What to train on, where and for how long. The three settings come from gin by default."""
 
     root_dir: Path
-    toolchain: Clang
+    toolchain: Toolchain
     corpora: Sequence[Corpus]
     validation_corpora: Sequence[Corpus]
     test_corpora: Sequence[Corpus]
@@ -59,6 +70,11 @@ class Run:
     """All of it is kept but the advisor's own part, from which training starts."""
 
     def __post_init__(self) -> None:
+        if self.searches and (self.optimizer or self.advisor != "inliner"):
+            raise UserError(
+                "GCC has no advisor, so `train` searches its options. Leave out --advisor and "
+                "--optimizer."
+            )
         if self.optimizer not in (None, "gradient", "imitation", "evolution"):
             raise UserError(
                 f"--optimizer is {self.optimizer!r}. Give gradient, imitation or evolution."
@@ -74,6 +90,10 @@ class Run:
             )
 
     @property
+    def searches(self) -> bool:
+        return not self.toolchain.features
+
+    @property
     def evolves(self) -> bool:
         return self.optimizer == "evolution" or not self._is_inlining_for_size
 
@@ -87,42 +107,98 @@ def train(run: Run, make_pool: PoolMaker) -> None:
     started = time.monotonic() if run.started is None else run.started
     seen = [*run.corpora, *run.validation_corpora]
     without_overlap(run.test_corpora, seen)
-    tuning = Tuning(kind_of(run.corpora))
-    for sentence in filter(None, (mismatch(tuning, corpus) for corpus in run.validation_corpora)):
-        _log.warning("%s", sentence)
+    empty = _empty_policy(run)
+    for corpus in (*run.validation_corpora, *run.test_corpora):
+        if sentence := mismatch(empty.tuning, corpus):
+            _log.warning("%s", sentence)
     # With nothing held out, a real program is still worth scoring: the user ships it.
     scored = run.validation_corpora or [corpus for corpus in run.corpora if corpus.program]
-    objective = run.limits.objective(scored)
+    objective = run.limits.objective(scored, is_for_any_source=True)
+    has_programs = any(corpus.program for corpus in run.test_corpora)
+    of_test = (run.limits if has_programs else NO_LIMITS).objective(
+        run.test_corpora, is_for_any_source=True
+    )
     with RunFolder(run.root_dir).claim() as folder:
-        if folder.search.exists():
+        own = (
+            folder.search
+            if run.searches
+            else folder.evolution
+            if run.evolves
+            else folder.checkpoint
+        )
+        if folder.command() == "shrink":
             raise UserError(f"{folder.root} holds a run of `shrink`. Train in another --root_dir.")
-        if (folder.checkpoint if run.evolves else folder.evolution).exists():
+        if folder.command() and not own.exists():
             raise UserError(
                 f"{folder.root} holds a run of another --optimizer. Train in another --root_dir."
             )
-        trainer, budget = (_evolution if run.evolves else _learner)(run, folder, started)
+        prepare = _search if run.searches else _evolution if run.evolves else _learner
+        make_trainer, budget = prepare(run, folder, started)
         with RunFrame(folder, make_pool, run.toolchain, run.cpus, seen, budget) as frame:
             if run.validation_corpora:
                 frame.validate(scored, objective, trained_on=run.corpora)
             elif scored:
                 frame.validate(scored, objective, fitted=True)
+            frame.describe(command="train")
             workers = len(frame.pool.workers)
-            if not run.evolves and workers > 2 * run.collection.modules_per_round:
+            if own == folder.checkpoint and workers > 2 * run.collection.modules_per_round:
                 _log.warning(
                     "A round is too small to keep %d workers busy. Add "
                     "--gin_bindings=Collection.modules_per_round=%d",
                     workers,
                     workers,
                 )
-            optimize(frame, trainer, "Training")
-            frame.finish(run.test_corpora)
+            optimize(frame, make_trainer(frame), "Training")
+            frame.finish(run.test_corpora, of_test)
 
 
-def _learner(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
+_Prepared = tuple[Callable[[RunFrame], Optimizer], Budget]
+
+
+def _empty_policy(run: Run) -> Policy:
+    """GCC's options suit any of its targets, with LTO or without."""
+    if not run.searches:
+        return run.toolchain.empty_policy(kind_of(run.corpora))
+    empty = run.toolchain.empty_policy(run.corpora[0].kind)
+    return replace(empty, tuning=empty.tuning._replace(gcc=ForGcc("")))
+
+
+def _search(run: Run, folder: RunFolder, started: float) -> _Prepared:
+    """The options that make all the training programs smaller together."""
+    state, empty = SearchState.load(folder.root), _empty_policy(run)
+    folder.forget_rounds_after(state.round)
+    budget, settings = Budget(run.time_budget, started, state.elapsed_seconds), configured(Search)
+    earlier = [Policy.load(folder.latest_policy)] if folder.latest_policy.exists() else []
+    starts = [
+        {key: value for key, value in choices_of(policy).items() if key[0] == "option"}
+        for policy in filter(None, [*earlier, _start(run)])
+    ]
+    objective = run.limits.objective(run.corpora) if run.limits.for_speed else Objective()
+    objective = replace(objective, guards=(), limits=(), spares_each=False)
+
+    def make(frame: RunFrame) -> Optimizer:
+        results = frame.measure([Trial(c.path, workload=objective.workload) for c in run.corpora])
+        builds = [*map(own_build, run.corpora, results)]
+        baseline = joined(results).build
+        assert baseline is not None
+        pace = Pace(budget, settings.rounds, costs_of(run.corpora), empty.tuning.has_lto)
+        paths = [corpus.path for corpus in run.corpora]
+        problem = SearchProblem(paths, objective, baseline, baseline, empty, pace)
+        plan = SearchPlan(run.corpora, run.toolchain, settings, run.seed, run.warm_start.builtin)
+        search = plan.search(problem, len(frame.pool.workers), starts)
+        known = map(Evaluator.fingerprint, map(frame.evaluators.__getitem__, paths), builds)
+        search.restore(state.valid_for(digest(*known)))
+        return search
+
+    return make, budget
+
+
+def _learner(run: Run, folder: RunFolder, started: float) -> _Prepared:
     checkpoint = Checkpoint.load(folder.root)
     folder.forget_rounds_after(checkpoint.manifest.step if checkpoint else -1)
     earlier = checkpoint.manifest.elapsed_seconds if checkpoint else 0.0
     budget = Budget(run.time_budget, started, earlier)
+    assert isinstance(run.toolchain, Clang)
     settings = run.warm_start, run.collection, run.learning
     about = run.corpora, run.toolchain, budget, run.seed, settings
     was_gradient = checkpoint is not None and PolicyGradient.wrote(checkpoint)
@@ -130,21 +206,24 @@ def _learner(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Bu
     trainer = Imitation(*about, _start(run)) if imitates else PolicyGradient(*about)
     if checkpoint:
         trainer.restore(checkpoint)
-    return trainer, budget
+    return lambda _: trainer, budget
 
 
 def _start(run: Run) -> Policy | None:
     """The given policy, for this compiler and kind of build."""
     if run.start is None:
         return None
-    if sentence := mismatch(run.start.tuning, run.corpora[0]):
+    general = run.start.tuning._replace(units={}, verification=Verification())
+    if sentence := mismatch(general, run.corpora[0]):
         raise UserError(f"{sentence} Give --policy_path one for this build.")
     policy = run.toolchain.adapt(run.start)[0]
-    tuning = policy.tuning._replace(build=policy.tuning.build or kind_of(run.corpora))
+    tuning = policy.tuning._replace(build=policy.tuning.build or _empty_policy(run).tuning.build)
+    if len(run.corpora) > 1 or run.validation_corpora or mismatch(tuning, run.corpora[0]):
+        tuning = tuning._replace(units={}, verification=Verification())
     return replace(policy, compiler=run.toolchain.version, step=0, tuning=tuning)
 
 
-def _evolution(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, Budget]:
+def _evolution(run: Run, folder: RunFolder, started: float) -> _Prepared:
     kind, first = kind_of(run.corpora), run.corpora[0]
     base = _start(run) or run.toolchain.empty_policy(kind)
     genome = genome_of(run.advisor, base, run.toolchain.builtin(kind, first.triple))
@@ -158,4 +237,4 @@ def _evolution(run: Run, folder: RunFolder, started: float) -> tuple[Optimizer, 
     if state:
         trainer.restore(state)
     folder.forget_rounds_after(state.step if state else -1)
-    return trainer, budget
+    return lambda _: trainer, budget

@@ -9,6 +9,8 @@ from typing import Any
 
 from mlcompopt.base.errors import UserError
 
+PRIVATE = 0o600
+"""The mode of a file that holds a copy of the user's files, or their commands."""
 MAX_TEXT_BYTES = 256 << 20
 
 MAX_RECORD_BYTES = 32 << 20
@@ -89,11 +91,11 @@ def _decode(data: bytes, origin: object) -> str:
         raise UserError(f"{origin} is not valid text. Save it as UTF-8.") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replaces `path`, so that a kill or a full disk leaves the old content or the new."""
     partial = path.with_name(f".{path.name}.{threading.get_native_id()}.partial")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -104,6 +106,6 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object, mode: int = 0o666) -> None:
     """Replaces `path` atomically with `value` as JSON."""
-    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
+    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n", mode)

@@ -52,8 +52,8 @@ def load(model: type[T], path: Path, newest: int, advice: str, limit: int = MAX_
     return parse(model, stored, path, advice)
 
 
-def save(record: object, path: Path, version: int) -> None:
-    write_json(path, {"version": version, **msgspec.to_builtins(record)})
+def save(record: object, path: Path, version: int, mode: int = 0o666) -> None:
+    write_json(path, {"version": version, **msgspec.to_builtins(record)}, mode)
 
 
 def read_lines(model: type[T], path: Path, newest: int) -> Iterator[tuple[T, bytes]]:

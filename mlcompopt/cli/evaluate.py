@@ -1,4 +1,4 @@
-"""Scores a stored policy against clang's own inliner, with the same code as validation.
+"""Scores a stored policy against the build without one, with the same code as validation.
 
 It exits with an error if a module fails under the policy, after writing the figures.
 With --max_size or --strict it can gate CI.
@@ -16,7 +16,9 @@ def define_flags() -> None:
     flags.DEFINE_multi_string("data_path", [], "A corpus, linked on its own. Repeatable.")
     flags.DEFINE_string("policy_path", None, "A run's best_policy folder, or `builtin`.")
     flags.DEFINE_string(
-        "output_path", None, "A .json file for the totals, or a .csv file with a row per module."
+        "output_path",
+        None,
+        "A .json file for the totals, .csv for each module, or .md for a review.",
     )
     flags.DEFINE_integer(
         "inline_threshold",

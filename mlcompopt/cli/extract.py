@@ -1,8 +1,7 @@
 """Makes a corpus by watching a build (--build_command), or from its compile_commands.json.
 
-A watched build is cleaned and run in the current folder, and can be shrunk and evaluated. A
-compile_commands.json gives bitcode, which can be trained on too. With --program or --link_command
-that corpus holds the link as well, and every figure is then the size of the real binary.
+A watched build is cleaned and run in the current folder. With --program or --link_command the
+corpus holds the link as well, and every figure is then the size of the real binary.
 """
 
 from absl import flags
@@ -27,9 +26,8 @@ def define_build_flags() -> None:
     )
     flags.DEFINE_string("clean_command", None, "What makes that build compile everything again.")
     flags.DEFINE_string("compile_commands", None, "The compile_commands.json, or its folder.")
-    flags.DEFINE_string(
-        "program", None, "The ELF file that the build links, or an image that it makes from that."
-    )
+    text = "The ELF file that the build links, or an image that it makes from that. Repeatable."
+    flags.DEFINE_multi_string("program", [], text)
     flags.DEFINE_string("link_command", None, "The command that links the program, in any build.")
     flags.DEFINE_string(
         "link_directory", None, "Where --link_command runs. Default: the database's folder."

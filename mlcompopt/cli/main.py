@@ -10,16 +10,16 @@ import signal
 import sys
 
 _COMMANDS = {
+    "train": "train a policy, with validation running beside it",
     "shrink": "search for the smallest binary of one program that passes its test",
-    "run": "run any build with a policy applied",
+    "run": "run any build with a policy applied, and verify what it makes",
     "demo": "train on bundled sources and show the result, in a few minutes",
     "extract": "make a corpus by watching a build, or from its compile_commands.json",
     "check": "look for what would spoil training on a corpus",
     "split": "divide a corpus into training, validation and test corpora",
-    "train": "train a policy, with validation running beside it",
     "report": "write a run's report.html, also while it trains",
     "evaluate": "score a stored policy on a corpus",
-    "export": "turn a policy into a CMake file, flag files, a clang plugin or a model",
+    "export": "turn a policy into a file for Make or CMake, flag files, a patch, a plugin or a model",
 }
 
 

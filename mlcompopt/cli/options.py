@@ -19,13 +19,13 @@ RENAMED_FLAGS = {"gin_bindings": "gin"}
 
 def arguments_of(names: Iterable[str], required: Iterable[str]) -> dict[str, Any]:
     """The parsed values of these flags, as keyword arguments."""
-    from mlcompopt.api import Workers
-
     for name in required:
         if not flags.FLAGS[name].value:
             raise UserError(f"--{name} is required. {flags.FLAGS[name].help.partition(';')[0]}")
     values = {RENAMED_FLAGS.get(name, name): flags.FLAGS[name].value for name in names}
     if own := {field: values.pop(flag) for flag, field in WORKER_FLAGS.items() if flag in values}:
+        from mlcompopt.api import Workers
+
         values["workers"] = Workers(**own)
     return values
 

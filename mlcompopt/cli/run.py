@@ -1,6 +1,7 @@
 """Runs any build with a policy applied, and with no edit to it: mlcompopt run FLAGS -- COMMAND...
 
-Only what the build compiles now gets the policy, so clean it first. The exit status is the build's.
+It makes again whatever was built otherwise, and verifies the program if the sources have changed.
+The exit status is the build's.
 """
 
 from absl import flags

@@ -68,8 +68,6 @@ def _parse(name: str, argv: list[str], own: list[str]) -> list[str]:
 
 
 def _run(name: str, command: ModuleType, own: list[str], words: list[str] | None) -> None:
-    from mlcompopt.pool import PoolError
-
     logging.root.removeHandler(absl_logging.get_absl_handler())
     logging.root.addHandler(_PlainLines())
     logging.root.setLevel(logging.WARNING)
@@ -100,7 +98,7 @@ def _run(name: str, command: ModuleType, own: list[str], words: list[str] | None
             if received:  # Native code, TensorFlow's import for one, wraps what interrupts it.
                 raise KeyboardInterrupt from None
             raise
-    except (UserError, PoolError) as error:
+    except _foreseen() as error:
         fail(str(error).partition("\n  In call to configurable")[0])  # Gin appends that.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -112,6 +110,12 @@ def _run(name: str, command: ModuleType, own: list[str], words: list[str] | None
         fail(f"{place}{error.strerror or error}. {fix}, then run the command again.")
     except KeyboardInterrupt:
         fail("Interrupted.", 128 + (received[0] if received else signal.SIGINT))
+
+
+def _foreseen() -> tuple[type[Exception], ...]:
+    from mlcompopt.pool import PoolError  # Only now, since `run` needs no pool.
+
+    return UserError, PoolError
 
 
 class _PlainLines(logging.Handler):

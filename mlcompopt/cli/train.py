@@ -1,4 +1,4 @@
-"""Trains LLVM's inliner or its register allocator on one or more corpora.
+"""Trains LLVM's inliner or register allocator, or finds GCC's options, on one or more corpora.
 
 With --validation_data_path, snapshots are scored on CPUs that training leaves idle, and
 ROOT_DIR/best_policy is the best of them. Without it, a corpus that is a program is scored itself.

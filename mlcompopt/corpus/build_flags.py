@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.command import FlagEdits, Option, options
 from mlcompopt.corpus.database import Invocation
+from mlcompopt.toolchains.invocation import TAKES_VALUE
 
 # These split a compile into several jobs, or put off its code generation until the link.
 _NOT_ONE_STEP = re.compile(
@@ -15,9 +16,6 @@ _NOT_ONE_STEP = re.compile(
     r"|-emit-llvm|-S|-v|-o|-MJ.*"
 )
 _INPUT = re.compile(r"[^-].*\.(o|obj|a|so|c|cc|cpp|cxx|s|S)")
-_TAKES_FILE = re.compile(
-    r"-(o|[DUIL]|M[FJQT]|-?include|-?imacros|isystem|iquote|idirafter|X[a-z]+|mllvm|dumpbase)"
-)
 _LISTS = ("-fsanitize", "-fno-sanitize", "-fsanitize-trap", "-fsanitize-recover")
 _ABOUT_SOURCE = re.compile(
     r"[^-]|-([DUFx]|I(?!-$)|W(?!a,)|M[FQT]|o.*\.o$|include|imacros|isystem|iquote|idirafter"
@@ -79,7 +77,7 @@ def _grouped(flags: Sequence[str], directory: str, source: str) -> Iterator[Opti
     """The source stands alone and other inputs go, so that neither passes for a flag's value."""
     run: list[str] = []
     for before, word in zip(("", *flags), flags, strict=False):
-        if word.startswith("-") or _TAKES_FILE.fullmatch(before):
+        if word.startswith("-") or before in TAKES_VALUE:
             run.append(word)
         elif os.path.realpath(os.path.join(directory, word)) == source:
             yield from (*options(run), Option((word,)))

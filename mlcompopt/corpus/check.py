@@ -10,10 +10,13 @@ from typing import Any, cast
 
 from mlcompopt.corpus.inspection import Finding, Flaw, Inspection, Inspector
 from mlcompopt.corpus.jobs import Progress
-from mlcompopt.corpus.reader import Corpus, Module
+from mlcompopt.corpus.modules import Module
+from mlcompopt.corpus.reader import Corpus
+from mlcompopt.corpus.tools import Tools
 from mlcompopt.pool import Call, LocalWorkerPool, Worker
 from mlcompopt.toolchains.faults import settle
-from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.protocols import Toolchain
+from mlcompopt.toolchains.tuning import Kind
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Verdict:
 
 def check(
     corpus: Corpus,
-    toolchain: Clang,
+    toolchain: Toolchain,
     *,
     workers: int,
     timeout: float,
@@ -35,7 +38,7 @@ def check(
 ) -> Verdict:
     """Inspects every module. The findings come in the corpus's order."""
     inspections = {}
-    for module, inspection in _inspect_all(corpus.modules, toolchain, workers, timeout):
+    for module, inspection in _inspect_all(corpus, toolchain, workers, timeout):
         inspections[module.name] = inspection
         if progress:
             progress(len(inspections), len(corpus.modules))
@@ -68,14 +71,15 @@ def _stray_targets(
 
 
 def _inspect_all(
-    modules: Sequence[Module], toolchain: Clang, workers: int, timeout: float
+    corpus: Corpus, toolchain: Toolchain, workers: int, timeout: float
 ) -> Iterator[tuple[Module, Inspection]]:
     """Raises a `MachineError` if the machine keeps failing, since that is no finding."""
 
     def submit(module: Module, worker: Worker) -> Call[Inspection]:
         return worker.submit(Inspector.inspect, module)
 
-    factory = functools.partial(Inspector, toolchain)
+    modules, own = corpus.modules, toolchain.empty_policy(Kind.NO_LTO).tuning
+    factory = functools.partial(Inspector, Tools.of(corpus.graph, toolchain), own)
     with LocalWorkerPool(factory, count=min(workers, len(modules)), timeout=timeout) as pool:
         tasks = [functools.partial(submit, module) for module in modules]
         for index, call in settle(functools.partial(_run_on, pool.workers), tasks):

@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.base.words import shortened
+from mlcompopt.toolchains.invocation import TAKES_VALUE, arguments_of, program_of
+from mlcompopt.toolchains.tuning import Kind
 
 MODULE_PLACEHOLDER = "{context.module_full_path}"
 INDEX_PLACEHOLDER = "{context.thinlto_full_path}"
@@ -16,12 +16,6 @@ SIZE_LEVELS = ("-Oz", "-Os")
 
 # These hand their argument to another parser, so what they wrap is the option that people mean.
 _WRAPPERS = frozenset({"-mllvm", "-Xclang"})
-# Values that may look like options. Any other value is known by its lack of a dash.
-_DASHED_VALUE = frozenset(
-    {"-target-feature", "-dwarf-debug-flags", "-record-command-line", "-main-file-name", "-o"}
-    | {"-MT", "-MQ", "-Xassembler", "-Xlinker", "-Xpreprocessor"}
-)
-
 # fmt: off
 _INPUT_AND_ACTION = frozenset({
     "-x", "-o", "-c", "-S", "-emit-obj", "-emit-llvm", "-emit-llvm-bc", "-emit-llvm-uselists",
@@ -49,6 +43,7 @@ _ADVISOR = frozenset({
 })
 # fmt: on
 OURS_TO_SET = _INPUT_AND_ACTION | _SIDE_OUTPUTS | _ADVISOR
+_NOT_READ = (".o", ".c", ".cc", ".cpp", ".cxx", ".h", ".gcda")
 _NAMING_TARGET = ("-triple", "-target", "--target")
 _JOINED_OUTPUT = re.compile(r"-Wp,-M|-M[FJQT]|-o.*\.o$")
 
@@ -90,6 +85,15 @@ class FlagEdits:
             if not option.is_any_of(self.delete)
         ]
         return [*edited, *options(self.add)]
+
+    def __bool__(self) -> bool:
+        return bool(self.add or self.delete or self.replace)
+
+    def applied_to(self, argv: Sequence[str]) -> list[str]:
+        """A driver's whole command, with its inputs."""
+        program = program_of(argv)
+        given = (Option(each) for each in arguments_of(argv[len(program) :]))
+        return [*program, *(word for option in self.apply(given) for word in option.words)]
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ def options(arguments: Iterable[str]) -> Iterator[Option]:
 
 
 def _begins_option(word: str, previous: str) -> bool:
-    takes_anything = previous in _WRAPPERS or previous in _DASHED_VALUE
+    takes_anything = previous in TAKES_VALUE
     return word.startswith(("-", "@")) and not takes_anything
 
 
@@ -176,22 +180,28 @@ class Command:
         named = [word for flag, word in itertools.pairwise(words) if flag in _NAMING_TARGET]
         return named[-1] if named else ""
 
-    def argv(self, bitcode: Path, thinlto_index: Path | None, output: Path) -> list[str]:
-        """The compiler's arguments for a compile that writes `output` and nothing else.
-
-        Those of a very long command are put in a response file beside `output`.
-        """
-        module = os.path.abspath(bitcode)
-        index = os.path.abspath(thinlto_index) if thinlto_index else ""
-        argv = ["-cc1", "-emit-obj"] if self.is_cc1 else ["-c"]
+    def argv(self, bitcode: str, thinlto_index: str, output: str, kind: Kind) -> list[str]:
+        """The compiler's arguments for a compile that writes `output` and nothing else."""
+        argv = ["-cc1", *action_for(kind)] if self.is_cc1 else ["-c"]
         argv += (
-            word.replace(MODULE_PLACEHOLDER, module).replace(INDEX_PLACEHOLDER, index)
+            word.replace(MODULE_PLACEHOLDER, bitcode).replace(INDEX_PLACEHOLDER, thinlto_index)
             for word in self.arguments
         )
-        if index:
-            argv += [f"-fthinlto-index={index}", "-mllvm", "-thinlto-assume-merged"]
-        argv = shortened(argv, os.path.abspath(f"{output}.flags"))
-        return [*argv, "-x", "ir", module, "-o", str(output)]
+        if thinlto_index:
+            argv += [f"-fthinlto-index={thinlto_index}", "-mllvm", "-thinlto-assume-merged"]
+        return [*argv, "-x", "ir", bitcode, "-o", output]
+
+    def named_files(self) -> list[str]:
+        """The files besides the module that it has the compiler read, such as a profile."""
+        values = (word.rpartition("=")[2] for word in self.arguments if "/" in word)
+        paths = [value for value in values if value.startswith("/")]
+        paths += (f"{path}/default.profdata" for path in [*paths])
+        return [path for path in paths if os.path.isfile(path) and not path.endswith(_NOT_READ)]
+
+
+def action_for(kind: Kind) -> list[str]:
+    """The `-cc1` arguments that write what the link of such a build takes."""
+    return ["-emit-llvm-bc", f"-flto={kind}", "-flto-unit"] if kind.has_lto else ["-emit-obj"]
 
 
 def optimization_level(arguments: Iterable[str]) -> str:

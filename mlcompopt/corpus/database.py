@@ -13,7 +13,7 @@ from typing import Any
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import read_json
 from mlcompopt.base.words import MAX_COMMAND_BYTES, expand_response_files, split_words
-from mlcompopt.corpus.reader import MAX_MODULES, is_argument
+from mlcompopt.corpus.description import MAX_MODULES, is_argument
 
 MAX_DATABASE_BYTES = 1 << 30
 

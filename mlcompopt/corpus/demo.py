@@ -10,15 +10,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.base.folders import cache_folder
 from mlcompopt.corpus.database import Entry
 from mlcompopt.corpus.extract import extract
 from mlcompopt.corpus.jobs import Progress
 from mlcompopt.corpus.reader import open_corpus
-from mlcompopt.corpus.writer import files_of, write_subset
+from mlcompopt.corpus.writer import write_subset
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.wheel import wheel_dir
-
-__all__ = ["demo_corpora"]
 
 _SOURCES = ("libcxx/src", "libcxxabi/src", "libunwind/src")
 # For other systems, or other builds of these libraries.
@@ -50,7 +49,7 @@ def demo_corpora(toolchain: Clang, progress: Progress | None = None) -> tuple[Pa
     """Returns a corpus to train on and one to hold out, and builds them unless they are cached."""
     entries = list(_entries(wheel_dir() / "lib"))
     recipe = repr((toolchain.identity, version("ziglang"), [entry.command for entry in entries]))
-    folder = _cache_dir() / f"demo-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    folder = cache_folder() / f"demo-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     train, held_out = folder / "train", folder / "held-out"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -74,9 +73,10 @@ def demo_corpora(toolchain: Clang, progress: Progress | None = None) -> tuple[Pa
                     f"{toolchain} can't compile the demo's sources: {first.file}: {first.reason}\n"
                     "Check that the disk has space, and use --clang_path=wheel."
                 )
-            modules = sorted(open_corpus(folder / "all").modules, key=lambda module: module.name)
-            write_subset([m for n, m in enumerate(modules) if n % 4], train)
-            write_subset(modules[::4], held_out)
+            whole = open_corpus(folder / "all")
+            modules = sorted(whole.modules, key=lambda module: module.name)
+            write_subset(whole, [m for n, m in enumerate(modules) if n % 4], train)
+            write_subset(whole, modules[::4], held_out)
             shutil.rmtree(folder / "all")
     return train, held_out
 
@@ -89,14 +89,9 @@ def _entries(library: Path) -> Iterator[Entry]:
                 yield Entry(str(library), os.path.realpath(path), ("c++", *_FLAGS, name))
 
 
-def _cache_dir() -> Path:
-    given = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.cache"), "mlcompopt")
-
-
 def _is_whole(path: Path) -> bool:
     """False too if a cache cleaner or a power cut has taken a file's content."""
     try:
-        return all(f.stat().st_size for m in open_corpus(path).modules for f in files_of(m))
+        return all(f.stat().st_size for m in open_corpus(path).modules for f in m.files)
     except (UserError, OSError):
         return False

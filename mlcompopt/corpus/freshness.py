@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlcompopt.base import records
-from mlcompopt.base.files import MAX_TEXT_BYTES, file_digest
+from mlcompopt.base.files import MAX_TEXT_BYTES, PRIVATE, file_digest
 from mlcompopt.corpus.reader import Corpus
 
 FILE_NAME = "sources.json"
@@ -23,12 +23,15 @@ class _Sources:
     """The time of each one's last change, and its digest."""
 
 
-def record_sources(folder: Path, paths: Iterable[str]) -> None:
+def record_sources(folder: Path, digests: Mapping[str, str]) -> None:
+    """Takes the digest that each file had when it was read, or "" for the one that it has now."""
     files = {}
-    for path in sorted(paths):
+    for path, digest in sorted(digests.items()):
         with contextlib.suppress(OSError):
-            files[path] = os.stat(path).st_mtime_ns, _digest(path)
-    records.save(_Sources(files), folder / FILE_NAME, _VERSION)
+            # A file that the build itself has since rewritten says nothing of the user's edits.
+            if (now := _digest(path)) == (digest or now):
+                files[path] = os.stat(path).st_mtime_ns, now
+    records.save(_Sources(files), folder / FILE_NAME, _VERSION, PRIVATE)
 
 
 def changed_sources(corpus: Corpus) -> list[str]:

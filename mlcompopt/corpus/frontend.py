@@ -6,19 +6,21 @@ without the preprocessor's flags is the module's command.
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus.command import FlagEdits, Option
+from mlcompopt.base.files import PRIVATE, write_atomically
+from mlcompopt.base.folders import scratch_folder
+from mlcompopt.corpus.command import FlagEdits, Option, action_for
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
 from mlcompopt.corpus.planning import Translator, words_of
 from mlcompopt.corpus.runner import Runner
 from mlcompopt.toolchains.faults import retry
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import Spawner
+from mlcompopt.toolchains.tuning import kind_of
 
 _NO_EDITS = FlagEdits()
 _FRONT_END_ONLY = re.compile(
@@ -54,6 +56,32 @@ class FrontEnd:
         self._toolchain = toolchain
         self._planner = Translator(toolchain, level, edits)
 
+    def write(self, entry: Entry, stem: Path, spawn: Spawner) -> Extracted:
+        """Writes a module's two files, or neither. It raises as `compile` does."""
+        bitcode = Path(f"{stem}.bc")
+        try:
+            extracted = self.compile(entry, bitcode, spawn)
+        except UserError:
+            bitcode.unlink(missing_ok=True)
+            raise
+        bitcode.chmod(PRIVATE)
+        kind = kind_of(invocation_of(entry).flags)
+        words = [*extracted.command, *[f"-flto={kind}"] * kind.has_lto]
+        text = b"".join(os.fsencode(word) + b"\0" for word in words)
+        write_atomically(Path(f"{stem}.cmd"), text, PRIVATE)
+        return extracted
+
+    def translated(self, entry: Entry, output: str, spawn: Spawner) -> tuple[list[str], Extracted]:
+        """The command by which this clang makes `output` as the entry's own compiler would."""
+        invocation = invocation_of(entry)
+        with scratch_folder() as scratch:
+            plan = self._planner.plan(entry.file, Runner(invocation, scratch, spawn))
+        words = words_of(_headers_as_text(plan.job.options, entry, invocation.directory))
+        action = action_for(kind_of(invocation.flags))
+        argv = [*self._toolchain.clang, "-cc1", *action, *words, "-o", output]
+        argv += ["-x", plan.job.language, plan.job.source]
+        return argv, Extracted(tuple(argv), plan.dropped_flags, plan.translated_flags, ())
+
     def compile(self, entry: Entry, bitcode: Path, spawn: Spawner) -> Extracted:
         """Writes `bitcode`, or raises a `UserError` that says why the entry is skipped.
 
@@ -72,8 +100,8 @@ class FrontEnd:
         self, entry: Entry, invocation: Invocation, bitcode: Path, spawn: Spawner
     ) -> Extracted:
         directory = invocation.directory
-        with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
-            runner = Runner(invocation, Path(scratch), spawn)
+        with scratch_folder() as scratch:
+            runner = Runner(invocation, scratch, spawn)
             plan = self._planner.plan(entry.file, runner)
             kept = list(_headers_as_text(plan.job.options, entry, directory))
             argv = [*self._toolchain.clang, "-cc1", *words_of(kept)]

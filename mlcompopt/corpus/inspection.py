@@ -1,25 +1,31 @@
 """Reads and compiles one module, to find what would spoil training on it."""
 
+import dataclasses
 import enum
 import errno
 import itertools
 import os
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus.command import SIZE_LEVELS, Command
-from mlcompopt.corpus.reader import Module
-from mlcompopt.corpus.writer import files_of
-from mlcompopt.pool import CancellationManager
+from mlcompopt.base.folders import scratch_folder
+from mlcompopt.corpus.command import SIZE_LEVELS
+from mlcompopt.corpus.modules import Module
+from mlcompopt.corpus.replay import Job, Replay
+from mlcompopt.corpus.steps import Step
+from mlcompopt.corpus.tools import Tools
+from mlcompopt.pool import CancellationManager, SharedFile
 from mlcompopt.toolchains.faults import Fault, blame
 from mlcompopt.toolchains.llvm.bitcode import is_bitcode, producer_version
-from mlcompopt.toolchains.llvm.channel import advised_compile
-from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.llvm.inliner import Inliner
 from mlcompopt.toolchains.process import ToolError, run_tool
+from mlcompopt.toolchains.scripts import Network
+from mlcompopt.toolchains.survey import SURVEY_PASSES
+from mlcompopt.toolchains.tuning import Kind, Tuning
 
 _UNREADABLE = re.compile(r"Producer: |bitcode|Invalid (record|abbrev)|Malformed|can't skip to bit")
 _MACHINES = {3: "x86", 8: "MIPS", 40: "Arm", 62: "x86-64", 183: "AArch64", 243: "RISC-V"}
@@ -63,19 +69,22 @@ class Inspection:
 class Inspector:
     """A pool's worker, because a clang on the inliner's channel must never outlive its host."""
 
-    def __init__(self, toolchain: Clang) -> None:
-        self._toolchain = toolchain
-        self._major = toolchain.major_version
+    def __init__(self, tools: Tools, own: Tuning) -> None:
+        """`own` makes no choice."""
+        self._tools, self._own = tools, own
 
     def inspect(self, module: Module) -> Inspection:
         def only(flaw: Flaw, detail: object) -> Inspection:
             return Inspection((Finding(flaw, module.name, str(detail)),))
 
-        for path in files_of(module):
+        for path in module.files:
             if not os.path.isfile(path):
                 return only(Flaw.MISSING, _why_missing(path))
         try:
-            command, digest = module.command(), module.digest()
+            module = dataclasses.replace(
+                module, storage=dataclasses.replace(module.storage, is_linked=False)
+            )
+            step, digest = module.step(), module.digest()
         except UserError as error:
             if blame(error) is Fault.MACHINE and not isinstance(error.__cause__, PermissionError):
                 raise
@@ -84,18 +93,16 @@ class Inspector:
             if not is_bitcode(path):
                 return only(Flaw.CORRUPT, f"{path.name} is not LLVM bitcode")
 
-        with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
-            try:
-                decisions = self._count_questions(module, command, Path(scratch))
-                level = self._wrong_level(module, command, Path(scratch))
-            except ToolError as error:
-                producer = producer_version(module.bitcode)
-                if producer and self._major and producer > self._major:
-                    return only(Flaw.TOO_NEW, f"written by LLVM {producer}")
-                unreadable = _UNREADABLE.search(str(error).replace(str(module.bitcode), ""))
-                return only(Flaw.CORRUPT if unreadable else Flaw.FAILS, error)
-            with Path(scratch, "module.o").open("rb") as file:
-                target = _elf_target(file.read(20))
+        try:
+            with scratch_folder() as folder:
+                decisions, made = self._compile(module, step, folder)
+                level = self._wrong_level(module, folder)
+        except ToolError as error:
+            producer = module.bitcode and producer_version(module.bitcode)
+            if producer and producer > (self._tools.found_clang.major_version or producer):
+                return only(Flaw.TOO_NEW, f"written by LLVM {producer}")
+            return only(Flaw.CORRUPT if _UNREADABLE.search(str(error)) else Flaw.FAILS, error)
+        target = _elf_target(made[:20])
         if target is None:
             return only(Flaw.NOT_ELF, "it compiles to another format, such as Mach-O or Wasm")
         findings = [Finding(Flaw.LEVEL, module.name, level)] if level else []
@@ -103,25 +110,33 @@ class Inspector:
             findings.append(Finding(Flaw.SILENT, module.name))
         return Inspection(tuple(findings), digest, decisions, target)
 
-    def _count_questions(self, module: Module, command: Command, folder: Path) -> int:
+    def _compile(self, module: Module, step: Step, folder: Path) -> tuple[int, bytes]:
+        """The number of decisions, and the object. GCC asks nothing, so there its calls count."""
         asked = itertools.count()
 
         def refuse(_: bytes) -> bool:
             next(asked)
             return False
 
-        start = self._toolchain.clang if command.is_cc1 else self._toolchain.driver
-        argv = [*start, *command.argv(module.bitcode, module.thinlto_index, folder / "module.o")]
-        advised_compile(
-            argv, [Inliner(lambda _: refuse)], folder, CancellationManager.current().popen
-        )
-        return next(asked)
+        step = msgspec.structs.replace(step, outputs=dict.fromkeys(step.outputs, ""))
+        own = self._own._replace(build=Kind.THIN if module.thinlto_index else Kind.NO_LTO)
+        files = {e.digest: SharedFile(module.storage.file(e.digest)) for e in step.inputs}
+        wanted = frozenset((0, path) for path in step.outputs)
+        job = Job(self._tools, {0: step}, {0: own.surveying()}, files, wanted=wanted)
+        job = dataclasses.replace(job, remarks=SURVEY_PASSES if own.gcc else "")
+        hosted = [Inliner(lambda _: refuse)]
+        spawner = CancellationManager.current().popen
+        done = Replay(job, folder, spawner, Network(), lambda a: hosted if a.inlines else ()).run()
+        calls = sum(sum(each.calls.values()) for each in done.survey.callees.values())
+        return next(asked) + calls, next(iter(done.outputs.values()))
 
-    def _wrong_level(self, module: Module, command: Command, folder: Path) -> str | None:
+    def _wrong_level(self, module: Module, folder: Path) -> str | None:
         """The level is in two places: the command, and attributes set by the front end."""
-        if command.optimization_level not in SIZE_LEVELS:
-            return f"its command has {command.optimization_level}"
-        argv = [*self._toolchain.clang, "-cc1", "-emit-llvm", "-disable-llvm-passes", "-w"]
+        if module.level() not in SIZE_LEVELS:
+            return f"its command has {module.level()}"
+        if not module.bitcode:
+            return None
+        argv = [*self._tools.found_clang.clang, "-cc1", "-emit-llvm", "-disable-llvm-passes", "-w"]
         argv += ["-x", "ir", str(module.bitcode), "-o", "module.ll"]
         run_tool(argv, folder, CancellationManager.current().popen)
         has_code = False

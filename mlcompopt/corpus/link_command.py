@@ -1,4 +1,4 @@
-"""Finds the command that links a program, and what it asks of the linker."""
+"""Finds the command that links a program."""
 
 import contextlib
 import itertools
@@ -6,64 +6,40 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import read_text
 from mlcompopt.base.words import expand_response_files, split_words
 from mlcompopt.corpus.database import Invocation, parse_invocation
-from mlcompopt.toolchains.driver import is_linker, is_lld, planned_jobs
+from mlcompopt.toolchains.driver import is_linker, planned_jobs
+from mlcompopt.toolchains.invocation import arguments_of, output_in
 from mlcompopt.toolchains.llvm.wheel import with_wheel
+from mlcompopt.tracing.commands import Listed
 
-# These write other files, hide the symbols that sizes are read from, or are ours to set.
-# fmt: off
-_LEFT_OUT = frozenset({
-    "s", "strip-all", "x", "discard-all", "M", "print-map", "cref", "t", "trace", "v", "verbose",
-    "print-memory-usage", "print-gc-sections", "print-icf-sections", "fatal-warnings",
-    "save-temps", "time-trace",
-})
-_LEFT_OUT_WITH_VALUE = frozenset({
-    "o", "output", "Map", "dependency-file", "why-extract", "print-archive-stats", "reproduce",
-    "out-implib", "oformat", "plugin", "threads", "thinlto-jobs", "thinlto-cache-dir",
-    "lto-obj-path", "retain-symbols-file", "opt-remarks-filename", "opt-remarks-passes",
-    "load-pass-plugin",
-})
-# fmt: on
-_GCC_PLUGIN = ("-fresolution=", "-pass-through=", "/", "jobs=", "dwo_dir=", "opt-remarks-")
 _ASK = "Give the link itself with --link_command, or have the build watched: --build_command."
 
 
-@dataclass(frozen=True)
-class LinkCommand:
-    """A link of the user's build, as its linker gets it."""
+def given_link(command: str, directory: Path) -> Listed:
+    try:
+        invocation = parse_invocation(split_words(command), os.path.realpath(directory))
+    except UserError as error:
+        raise UserError(f"The link can't be replayed: {error}.") from error
+    return _checked(invocation)
 
-    directory: str
-    output: Path
-    arguments: tuple[str, ...]
-    uses_lld: bool
 
-    @classmethod
-    def parse(cls, command: str, directory: Path) -> "LinkCommand":
-        try:
-            invocation = parse_invocation(split_words(command), os.path.realpath(directory))
-        except UserError as error:
-            raise UserError(f"The link can't be replayed: {error}.") from error
-        return _of(invocation)
-
-    @classmethod
-    def find(cls, program: Path, database_dir: Path) -> "LinkCommand":
-        """Looks in the Ninja files or CMake's Makefiles of the build that made `program`."""
-        wanted = os.path.realpath(program)
-        for folder in dict.fromkeys([*Path(wanted).parents, database_dir.resolve()]):
-            if not any((folder / name).is_file() for name in ("build.ninja", "CMakeCache.txt")):
-                continue
-            for directory, command in _commands(folder, os.path.basename(wanted)):
-                if invocation := _linking(wanted, command, directory):
-                    return _of(invocation)
-            raise UserError(f"Nothing in the build in {folder} links {program}. {_ASK}")
-        raise UserError(f"{program} is not in a CMake or Meson build folder. {_ASK}")
+def link_of(program: Path, database_dir: Path) -> Listed:
+    """Looks in the Ninja files or CMake's Makefiles of the build that made `program`."""
+    wanted = os.path.realpath(program)
+    for folder in dict.fromkeys([*Path(wanted).parents, database_dir.resolve()]):
+        if not any((folder / name).is_file() for name in ("build.ninja", "CMakeCache.txt")):
+            continue
+        for directory, command in _commands(folder, os.path.basename(wanted)):
+            if invocation := _linking(wanted, command, directory):
+                return _checked(invocation)
+        raise UserError(f"Nothing in the build in {folder} links {program}. {_ASK}")
+    raise UserError(f"{program} is not in a CMake or Meson build folder. {_ASK}")
 
 
 def _commands(build: Path, name: str) -> Iterator[tuple[str, str]]:
@@ -97,23 +73,18 @@ def _linking(program: str, command: str, directory: str) -> Invocation | None:
                 continue
             with contextlib.suppress(UserError):
                 found = parse_invocation(words, directory)
-                if os.path.realpath(output_of(found.flags, found.directory, "a.out")) == program:
+                if output_of(found, "a.out") == program:
                     return found
     return None
 
 
-def output_of(flags: Sequence[str], directory: str, default: str) -> str:
-    """The file that a compiler or a linker with these flags writes."""
-    name = default
-    for before, word in zip(("", *flags), flags, strict=False):
-        if before in ("-o", "--output"):
-            name = word
-        elif word.startswith("-o") and "." in word and "=" not in word:
-            name = word[2:]
-    return os.path.normpath(os.path.join(directory, name))
+def output_of(invocation: Invocation, default: str) -> str:
+    """The real path of the file that a compiler or a linker writes."""
+    named = [*filter(None, map(output_in, arguments_of(invocation.flags)))]
+    return os.path.realpath(os.path.join(invocation.directory, named[-1] if named else default))
 
 
-def _of(invocation: Invocation) -> LinkCommand:
+def _checked(invocation: Invocation) -> Listed:
     directory = invocation.directory
     try:
         argv = with_wheel([invocation.compiler, *invocation.flags])
@@ -131,23 +102,4 @@ def _of(invocation: Invocation) -> LinkCommand:
             + ". Give a command that links object files into an executable or a shared library, "
             "or have the build watched: --build_command."
         )
-    uses_lld = is_lld(link[0]) or "-fuse-ld=lld" in arguments
-    output = Path(output_of(arguments, directory, "a.out"))
-    return LinkCommand(directory, output, tuple(_replayable(arguments)), uses_lld)
-
-
-def _replayable(arguments: Sequence[str]) -> Iterator[str]:
-    words = iter(arguments)
-    for word in words:
-        name, joined, value = word.lstrip("-").partition("=")
-        if not word.startswith("-"):
-            yield word
-        elif word == "-mllvm":
-            yield from (word, next(words, ""))
-        elif name in _LEFT_OUT_WITH_VALUE:
-            if not joined:
-                next(words, None)
-        elif name == "plugin-opt" and value.startswith(_GCC_PLUGIN):
-            continue
-        elif name not in _LEFT_OUT and not word.startswith(("-flto", "-fno-lto", "-fuse-ld")):
-            yield word
+    return Listed((*argv,), directory, output_of(invocation, "a.out"), dict(invocation.environment))

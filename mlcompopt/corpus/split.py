@@ -8,8 +8,9 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_json
 from mlcompopt.corpus.jobs import Progress
-from mlcompopt.corpus.reader import Corpus, Module
-from mlcompopt.corpus.writer import claim_folder, files_of, remove_corpus, write_subset
+from mlcompopt.corpus.modules import Module
+from mlcompopt.corpus.reader import Corpus
+from mlcompopt.corpus.writer import claim_folder, remove_corpus, write_subset
 
 RECORD = "split.json"
 
@@ -51,7 +52,7 @@ def split(
     for folder in folders.values():
         remove_corpus(folder)
     for name, modules in parts.items():
-        write_subset(modules, folders[name])
+        write_subset(corpus, modules, folders[name])
     write_json(output_dir / RECORD, {"version": 1, "seed": seed, **shares})
     return parts
 
@@ -60,7 +61,7 @@ def _identical_groups(modules: Sequence[Module], progress: Progress | None) -> l
     """The modules grouped by content, in an order of size that their listing doesn't affect."""
     groups = defaultdict(list)
     for done, module in enumerate(modules, 1):
-        for path in files_of(module):
+        for path in module.files:
             if not path.is_file():
                 raise UserError(f"{path} is missing. `mlcompopt check` lists all such files.")
         groups[module.byte_size(), module.digest()].append(module)

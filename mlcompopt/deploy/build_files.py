@@ -1,116 +1,98 @@
-"""A policy as files that a build reads by itself: response files, or one for CMake to include."""
+"""A policy as files that a build reads by itself: response files, or one to include.
+
+None holds an absolute path, so they can be committed.
+"""
 
 import hashlib
 import os
 import posixpath
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
-from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import response_file_bytes
-from mlcompopt.deploy import gcc
-from mlcompopt.deploy.command_line import for_compiler, for_linker
-from mlcompopt.toolchains.llvm import costs
+from mlcompopt.deploy import scripts
+from mlcompopt.toolchains.gcc.applying import SCRIPT
+from mlcompopt.toolchains.llvm import applying as llvm
+from mlcompopt.toolchains.llvm.command_line import for_compiler, for_linker
 from mlcompopt.toolchains.llvm.versions import majors_in
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.tuning import Kind, Tuning, Verification, source_of
+from mlcompopt.tracing.routes import APPLYING_SCRIPT
 
-CMAKE_FILE = "mlcompopt.cmake"
-FILE_FLAGS = "files"
-ANSWERS, COSTS, CXX = "answers.flags", "answers.csv", "cxx.flags"
+CMAKE_FILE, MAKE_FILE = "mlcompopt.cmake", "mlcompopt.mk"
+FILE_FLAGS, CXX, STAMP = "files", "cxx.flags", "stamp"
 _DRIVER = ("clang",)
 _PIECE = 8000
+# GCC splits this at commas, so it has none. The driver's own command says where the flag file is,
+# unless a cache has read that for it.
+_FIND_SCRIPT = """\
+for here in "$(tr '\\0' '\\n' </proc/$PPID/cmdline | sed -nE 's/^@(.*)(compile|link)\\.flags$/\\1./p' | tail -n 1)" \
+{name} ../{name} ../../{name} ../../../{name} ../../../../{name}; do \
+read -r stamp 2>/dev/null <"$here/{stamp_file}" && [ "$stamp" = {stamp} ] && exec /bin/sh "$here/{script}" "$@"; done; \
+echo "mlcompopt: The folder of the policy is not found from here so it steps aside." >&2; exec "$@"\
+"""
 
 
-def has_flags(tuning: Tuning) -> bool:
-    return tuning._replace(eviction={}, priority={}) != Tuning(tuning.build)
+def write_flags(policy: Policy, folder: Path, name: str, also: Sequence[str] = ()) -> None:
+    """Writes `compile.flags` and `link.flags`, and the script that can take their place.
 
-
-def write_flags(policy: Policy, folder: Path, home: Path, also: Sequence[str] = ()) -> None:
-    """Writes `compile.flags`, `link.flags`, and under `files/` those of sources with their own.
-
-    The files name each other by `home`, where they will be. `also` is for the deciding step.
+    `name` is what the folder will be called. `also` is for clang's deciding step.
     """
-    tuning, extra = policy.tuning, policy.tuning.extra
+    tuning, extra, files = policy.tuning, policy.tuning.extra, scripts.files_for(policy)
+    stamp = f"-UMLCOMPOPT_POLICY_{scripts.digest_of(files)}"
+    files[STAMP] = f"{stamp}\n".encode()
     if tuning.gcc:
-        gcc.write_flags(tuning, folder, home)
+        near = shlex.quote(name) if "," not in name else "."
+        find = _FIND_SCRIPT.format(name=near, stamp=stamp, stamp_file=STAMP, script=SCRIPT)
+        wrapper = response_file_bytes(["-wrapper", f"/bin/sh,-c,{find},sh"])
+        flags = {"compile.flags": wrapper, "link.flags": wrapper if tuning.has_lto else b""}
     else:
-        _write_for_clang(tuning, folder, home, also)
-    for path in folder.rglob("*.flags") if extra else ():
-        added = [*extra.compile, *(extra.link if path == folder / "link.flags" else ())]
-        if path != folder / ANSWERS:
-            path.write_bytes(response_file_bytes(added) + path.read_bytes())
+        flags = dict(_clangs_flags(tuning, also))
+    for path, content in flags.items():
+        added = [*extra.compile, *(extra.link if path == "link.flags" else ())]
+        files[path] = response_file_bytes(added) + content
     if extra.cxx:
-        (folder / CXX).write_bytes(response_file_bytes(extra.cxx))
-
-
-def _write_for_clang(tuning: Tuning, folder: Path, home: Path, also: Sequence[str]) -> None:
-    answers, table = _answers(tuning)
-    answers += [*costs.reading(str(home / COSTS), table), *also]
-    if table:
-        (folder / COSTS).write_bytes(table)
-    link = _link_options(tuning) + (answers if tuning.has_lto else [])
-    (folder / "link.flags").write_bytes(_text(for_linker(_DRIVER, link)))
-    shared = b"" if tuning.has_lto else _text(for_compiler(_DRIVER, answers))
-    (folder / "compile.flags").write_bytes(_text(_compile_options(tuning, "")) + shared)
-    if shared and tuning.file_options:
-        (folder / ANSWERS).write_bytes(shared)
-        shared = response_file_bytes([f"@{home / ANSWERS}"])
-    for source in _special(tuning):
-        if posixpath.normpath(source).startswith(("/", "../")):
-            raise UserError(f"The policy names the file {source!r}. Make that a relative path.")
-        path = folder / FILE_FLAGS / f"{source}.flags"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        own = _text(_compile_options(tuning, source))
-        path.write_bytes(b"" if tuning.exempts(source) else own + shared)
+        files[CXX] = response_file_bytes(extra.cxx)
+    for path, content in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content)
+    (folder / APPLYING_SCRIPT).chmod(0o755)
 
 
 def write_cmake(policy: Policy, folder: Path) -> None:
-    """Only a build's own commands show what CMake made of its settings, so a launcher applies it.
-
-    That is `mlcompopt-cc` for an advisor, or for flags that a command must lose or that go by
-    its language. Otherwise it is a shell script that the file holds.
-    """
-    tuning = policy.tuning
-    kind = tuning.build or Kind.NO_LTO
-    files = {"policy.json": policy.to_bytes()}
-    needs_launcher = policy.is_hosted or bool(tuning.extra.without or tuning.extra.cxx)
-    if tuning.gcc and not needs_launcher:
-        files = gcc.cmake_files(tuning)
-    elif not needs_launcher:
-        answers, table = _answers(tuning)
-        link = _link_options(tuning)
-        script = _render(
-            "apply.sh.jinja",
-            words=shlex.join,
-            kind=kind,
-            extra=tuning.extra,
-            common=_compile_options(tuning, ""),
-            files=[
-                (source, tuning.exempts(source), _compile_options(tuning, source))
-                for source in reversed(_special(tuning))
-            ],
-            pipeline=link[: bool(tuning.pipeline)],
-            link=link[bool(tuning.pipeline) :],
-            costs=costs.reading(COSTS, table)[2:],
-            noise=costs.NOISE.decode(),
-        )
-        answers = answers if kind.has_lto else for_compiler(_DRIVER, answers)
-        files = {"mlcompopt-apply": os.fsencode(script), ANSWERS: _text(answers), COSTS: table}
+    """Only a build's own commands show what CMake made of its settings, so a script applies it."""
+    tuning, files = policy.tuning, scripts.files_for(policy)
     text = _render(
         f"{CMAKE_FILE}.jinja",
         literal=_literal,
-        kind=kind,
+        kind=tuning.build or Kind.NO_LTO,
         majors=majors_in(policy.compiler),
         gcc=tuning.gcc and {"target": tuning.gcc.target, "version": policy.compiler},
-        needs_launcher=needs_launcher,
-        adds_lto=tuning.kind_in(Kind.NO_LTO).has_lto,
-        digest=hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16],
+        needs_launcher=scripts.needs_launcher(policy),
+        digest=scripts.digest_of(files),
         files={name: _pieces(os.fsdecode(content)) for name, content in files.items()},
     )
     (folder / CMAKE_FILE).write_bytes(os.fsencode(text))
+
+
+def write_make(policy: Policy, folder: Path) -> None:
+    files = scripts.files_for(policy) | {"keys": os.fsencode("".join(_keys(policy)))}
+    unpacking = _render(
+        "unpack.sh.jinja",
+        digest=scripts.digest_of(files),
+        folders=sorted({posixpath.dirname(name) for name in files}),
+        files={name: os.fsdecode(content).removesuffix("\n") for name, content in files.items()},
+    )
+    text = _render(
+        f"{MAKE_FILE}.jinja",
+        kind=policy.tuning.build or Kind.NO_LTO,
+        needs_launcher=scripts.needs_launcher(policy),
+        outlines=bool(policy.tuning.outlining),
+        unpacking=unpacking.rstrip("\n").split("\n"),
+    )
+    (folder / MAKE_FILE).write_bytes(os.fsencode(text))
 
 
 def cmake_lines(folder: Path) -> str:
@@ -119,47 +101,57 @@ def cmake_lines(folder: Path) -> str:
     return f"  include({argument})\n  mlcompopt_apply(TARGET)"
 
 
+def make_line(folder: Path) -> str:
+    path = str(folder / MAKE_FILE).replace("$", "$$").replace("#", "\\#").replace(" ", "\\ ")
+    return f"  include {path}"
+
+
 def flag_lines(tuning: Tuning, folder: Path) -> str:
-    compiles, links = (shlex.quote(f"@{folder / name}.flags") for name in ("compile", "link"))
-    lines = [f"  CFLAGS += {compiles}", f"  CXXFLAGS += {compiles}", f"  LDFLAGS += {links}"]
+    """For a makefile."""
+
+    def word(name: str) -> str:
+        return shlex.quote(f"@{folder / name}").replace("$", "$$").replace("#", "\\#")
+
+    lines = [f"  CFLAGS += {word('compile.flags')}", f"  CXXFLAGS += {word('compile.flags')}"]
     if tuning.extra.cxx:
-        lines[1] += f" {shlex.quote(f'@{folder / CXX}')}"
+        lines[1] += f" {word(CXX)}"
+    lines.append(f"  LDFLAGS += {word('link.flags')}")
     if not tuning.gcc and (special := _special(tuning)):
-        own = f"@{folder / FILE_FLAGS}/SOURCE.flags"
+        own = f"{FILE_FLAGS}/SOURCE.flags"
         lines.append(f"  # {len(special)} of the sources take {own} in place of compile.flags.")
-    if (folder / COSTS).exists() or (folder / ANSWERS).exists() or any(folder.glob(gcc.SCRIPTS)):
-        lines.append("  # The files name their folder, so export them again if it moves.")
     return "\n".join(lines)
 
 
+def _clangs_flags(tuning: Tuning, also: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+    """A flag file can't tell whether a source has changed, so it has options alone."""
+    general = tuning.for_symbols(())._replace(units={}, verification=Verification())
+    link = [*llvm.link_flags(general), *(also if tuning.has_lto else ())]
+    yield "link.flags", scripts.option_lines(for_linker(_DRIVER, link))
+    for name in ["", *_special(tuning)]:
+        own = llvm.compile_flags(general.for_units([name], []))
+        own += also if general.reaches([name]) and not tuning.has_lto else ()
+        path = (
+            f"{FILE_FLAGS}/{posixpath.normpath(f'/{name}')[1:]}.flags" if name else "compile.flags"
+        )
+        yield path, scripts.option_lines(for_compiler(_DRIVER, own))
+
+
 def _special(tuning: Tuning) -> list[str]:
-    """Shorter names first."""
-    return sorted({*tuning.file_options, *tuning.exempt_files}, key=lambda name: (len(name), name))
+    return sorted({*tuning.file_options, *tuning.exempt_files})
 
 
-def _answers(tuning: Tuning) -> tuple[list[str], bytes]:
-    """The flags for single functions, and the table that goes with them."""
-    kind = tuning.build or Kind.NO_LTO
-    alone = Tuning(tuning.build, answers=tuning.answers, levels=tuning.levels)
-    alone = alone._replace(function_options=tuning.function_options)
-    return costs.separated(alone.link_flags(kind) + alone.compile_flags(kind))
-
-
-def _compile_options(tuning: Tuning, source: str) -> list[str]:
-    rest = tuning.for_symbols(())
-    return for_compiler(_DRIVER, rest.compile_flags(tuning.build or Kind.NO_LTO, source))
-
-
-def _link_options(tuning: Tuning) -> list[str]:
-    return tuning.for_symbols(()).link_flags(tuning.build or Kind.NO_LTO)
-
-
-def _text(words: list[str]) -> bytes:
-    """A response file with each option on a line, together with the words that pass it on."""
-    passing = ("-Xclang", "-Xlinker", "-mllvm")
-    return b"".join(
-        f"{word} ".encode() if word in passing else response_file_bytes([word]) for word in words
-    )
+def _keys(policy: Policy) -> Iterator[str]:
+    """For the ends of the paths that the policy changes, a digest of what it does to each."""
+    tuning, narrowed = policy.tuning, policy.tuning.narrower()
+    parts: dict[str, object] = {} if tuning.is_fitted else {".o": policy.to_bytes()}
+    whole = policy.to_bytes() if policy.layers else ""
+    for name, unit in tuning.units.items() if tuning.is_fitted else ():
+        end = unit.object or f"{Path(source_of(name)).stem}.o"
+        parts[f"/{end}"] = unit.digest, narrowed([name]).for_units([name], [name]), whole
+    for program in tuning.verification.programs.values():
+        parts |= dict.fromkeys((f"/{end}" for end in program.links), policy.to_bytes())
+    for end, part in parts.items():
+        yield f"{hashlib.sha256(ascii(part).encode()).hexdigest()[:16]} {end}\n"
 
 
 def _render(name: str, **values: object) -> str:
@@ -181,8 +173,9 @@ def _pieces(text: str) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """A bracket argument of CMake, in which nothing is special."""
+    """A bracket argument of CMake, in which nothing is special. CMake skips a first newline."""
     marks = "="
     while f"]{marks}" in text:
         marks += marks
-    return f"[{marks}[" + "\n" * ("\n" in text) + f"{text}]{marks}]"
+    start = "\n" if "\n" in text else ""
+    return f"[{marks}[{start}{text}]{marks}]"

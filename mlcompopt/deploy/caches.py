@@ -6,10 +6,14 @@ the command before the launcher does, and has to hash the policy's file.
 
 import os
 import sys
+from collections.abc import Sequence
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.invocation import real_name
 
 _EXTRA_FILES = "CCACHE_EXTRAFILES"
+OTHER_FILES = "\"$(ccache --get-config extra_files_to_hash 2>/dev/null | sed 's/.$/&:/')\""
+"""For a shell: those that ccache is told to hash already, to be followed by one more."""
 ELSEWHERE = frozenset({"sccache", "distcc", "icecc", "buildcache"})
 
 
@@ -49,3 +53,21 @@ def _parent_name() -> str:
         return os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe"))
     except OSError:
         return ""
+
+
+def compiler_behind(argv: Sequence[str], path: str | None) -> list[str] | None:
+    """The command that ccache runs on a miss, be it a prefix or a link with a compiler's name."""
+    name, *rest = os.path.basename(argv[0]), *argv[1:]
+    if name == "ccache" and rest:
+        name, *rest = rest
+    places = [""] if os.sep in name else (path.split(os.pathsep) if path else os.get_exec_path())
+    found = (os.path.join(place, name) for place in places)
+    real = (each for each in found if real_name(each) not in ("", "ccache"))
+    return next(([each, *rest] for each in real), None)
+
+
+def stamp_for(key: str) -> str:
+    """A file with that content, at a path that is the same from one build to the next."""
+    from mlcompopt.base.folders import stored_by_content, working_cache
+
+    return f"{stored_by_content(working_cache('policies'), {'key': key.encode()})}/key"

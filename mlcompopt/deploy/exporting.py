@@ -8,20 +8,22 @@ from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
-from mlcompopt.deploy import gcc
-from mlcompopt.deploy.build_files import ANSWERS, COSTS, CXX, FILE_FLAGS, write_cmake, write_flags
+from mlcompopt.deploy.build_files import CXX, FILE_FLAGS, write_cmake, write_flags, write_make
+from mlcompopt.deploy.scripts import OUTLINER
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy_file import FILE_NAME
 from mlcompopt.toolchains.tuning import ANY_FUNCTION
 
 __all__ = ["FORMATS", "export"]
 
-FORMATS = ("plugin", "saved_model", "tflite", "cmake", "flags")
+FORMATS = ("plugin", "saved_model", "tflite", "cmake", "make", "flags")
+_INCLUDED = ("cmake", "make")
 
 
 def export(policy: Policy, form: str, folder: Path) -> None:
     """Writes `policy` to `folder`, replacing an earlier export's files and touching no others."""
     if form not in FORMATS:
-        raise UserError(f"There is no format {form!r}. Choose one of {', '.join(FORMATS)}.")
+        raise UserError(f"There is no format {form!r}. Choose one of {', '.join(FORMATS)}, patch.")
     # These names become C++ and tensor names, and TensorFlow would silently respell an odd one.
     if odd := [name for name in policy.features if not re.fullmatch(r"[a-z][a-z0-9_]*", name)]:
         raise UserError(
@@ -30,10 +32,17 @@ def export(policy: Policy, form: str, folder: Path) -> None:
         )
     if reason := _obstacle(policy, form):
         raise UserError(reason)
+    stored = folder / FILE_NAME
+    is_export = (folder / "compile.flags").exists()
+    if form in ("flags", "plugin") and stored.exists() and not is_export:
+        if Policy.load(stored).to_bytes() != policy.to_bytes():
+            raise UserError(
+                f"{folder} holds another policy, which this would replace. Give another --output_dir."
+            )
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
         # Made elsewhere first: a failure leaves nothing, and TensorFlow never sees an odd path.
-        _write(policy, form, Path(scratch), folder.absolute())
+        _write(policy, form, Path(scratch), folder.absolute().name)
         for stale in _leftovers(form, folder, Path(scratch)):
             stale.unlink(missing_ok=True)
         for path in sorted(Path(scratch).rglob("*")):
@@ -54,7 +63,7 @@ def _obstacle(policy: Policy, form: str) -> str | None:
             "make one without: mlcompopt shrink --nonetwork."
         )
     has_own = {*tuning.eviction, *tuning.priority} - {ANY_FUNCTION}
-    if tuning.allocates and form != "cmake" and (has_own or form in ("flags", "plugin")):
+    if tuning.allocates and form not in _INCLUDED and (has_own or form in ("flags", "plugin")):
         return (
             f"The policy advises the register allocator, which --format={form} can't hold. Use "
             "--format=cmake or `mlcompopt run`, or make one without: mlcompopt shrink --nonetwork."
@@ -64,20 +73,22 @@ def _obstacle(policy: Policy, form: str) -> str | None:
             f"The policy leaves out {tuning.extra.without[0]}, and a file can only add flags. Take "
             "that out of your build and shrink it again, or use --format=cmake or `mlcompopt run`."
         )
-    if not policy.is_hosted and form not in ("cmake", "flags"):
-        return "The policy has no network to export. Use --format=cmake or flags."
+    if not policy.is_hosted and form not in (*_INCLUDED, "flags"):
+        return "The policy has no network to export. Use --format=make, cmake or flags."
     return None
 
 
-def _write(policy: Policy, form: str, scratch: Path, home: Path) -> None:
+def _write(policy: Policy, form: str, scratch: Path, name: str) -> None:
     if form == "plugin":
         from mlcompopt.deploy.plugin import write_plugin
 
-        write_plugin(policy, scratch, home)
+        write_plugin(policy, scratch, name)
     elif form == "cmake":
         write_cmake(policy, scratch)
+    elif form == "make":
+        write_make(policy, scratch)
     elif form == "flags":
-        write_flags(policy, scratch, home)
+        write_flags(policy, scratch, name)
     else:
         from mlcompopt.deploy.tensorflow_models import write_saved_model, write_tflite
 
@@ -87,13 +98,8 @@ def _write(policy: Policy, form: str, scratch: Path, home: Path) -> None:
 def _leftovers(form: str, folder: Path, scratch: Path) -> Iterator[Path]:
     """What an earlier export left that would pass for part of this one."""
     if form in ("flags", "plugin"):
-        yield from (
-            folder / ANSWERS,
-            folder / COSTS,
-            folder / CXX,
-            *folder.glob(f"{FILE_FLAGS}/**/*.flags"),
-        )
-        yield from folder.glob(gcc.SCRIPTS)
+        for pattern in (CXX, f"{FILE_FLAGS}/**/*.flags", f"{OUTLINER}/**/*.py", f"{OUTLINER}.json"):
+            yield from folder.glob(pattern)
     if form == "plugin":
         old, new = (each / "InlinerSizeModel.h" for each in (folder, scratch))
         if old.is_file() and old.read_bytes() != new.read_bytes():

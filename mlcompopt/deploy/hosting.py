@@ -8,15 +8,22 @@ kernel sends SIGTERM when the launcher dies, and a guardian process ends whateve
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from mlcompopt.deploy.command_line import with_flags
+from mlcompopt.toolchains.invocation import program_of
+from mlcompopt.toolchains.llvm.allocator import allocators
 from mlcompopt.toolchains.llvm.channel import Advisor, Channels
+from mlcompopt.toolchains.llvm.command_line import for_compiler, for_linker, with_flags
+from mlcompopt.toolchains.llvm.costs import NOISE
+from mlcompopt.toolchains.policy_file import StoredNetwork
 from mlcompopt.toolchains.process import Process
+from mlcompopt.toolchains.scripts import Applied
 
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
@@ -25,12 +32,59 @@ _PASSED_ON = (
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 1.0
 _GIVE_UP_SECONDS = 10.0
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGBUS, signal.SIGTRAP)
 
 
-def run_advised(
+def run_under(
+    applied: Applied, plain: Sequence[str], network: StoredNetwork, say: Callable[[str], None]
+) -> tuple[int, bool]:
+    """Returns the status, and whether `plain` had to take the place of the policy's command."""
+    advisors = allocators(applied.allocator) if applied.allocator else []
+    if applied.inlines:
+        from mlcompopt.deploy.inference import bind
+        from mlcompopt.toolchains.llvm.inliner import Inliner, greedy
+
+        advisors.insert(0, Inliner(greedy(lambda offsets: bind(network, offsets))))
+    argv, wrap = applied.argv, for_linker if applied.decides_in_link else for_compiler
+    has_asked = any("color" in word and word.startswith("-f") for word in argv)
+    if os.isatty(2) and not has_asked and "lld" not in os.path.basename(program_of(argv)[-1]):
+        argv = with_flags(argv, ["-fdiagnostics-color"])
+    with open(os.memfd_create("said"), "r+b") as errors:
+        status = _run_advised(argv, advisors, wrap, errors.fileno())
+        errors.seek(0)
+        said = re.sub(NOISE, b"", errors.read())
+    if "-" in plain or not (status > 0 or -status in _CRASHES):
+        with contextlib.suppress(OSError), open(2, "wb", closefd=False) as shown:
+            shown.write(said)
+        return status, False
+    if (status := _run_advised(plain, (), wrap, 2)) == 0:
+        from mlcompopt.toolchains.llvm.versions import OLDEST, major_of
+
+        why = said.decode(errors="replace").partition("\n")[0]
+        if (major := major_of(program_of(plain)) or OLDEST) < OLDEST:
+            why = f"{plain[0]} is clang {major}, and a policy needs clang {OLDEST} or later."
+        say(f"This command fails under the policy, so it goes without: {why}")
+    return status, True
+
+
+def leave(status: int) -> NoReturn:
+    """Build tools and shells tell a signal from a failure, so this ends as clang did."""
+    if status < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    # Nothing is buffered, and tearing the interpreter down takes milliseconds.
+    os._exit(128 - status if status < 0 else status)
+
+
+def _run_advised(
     argv: Sequence[str],
     advisors: Sequence[Advisor],
     wrap: Callable[[Sequence[str], list[str]], list[str]],
+    errors: int,
 ) -> int:
     """Runs clang, and returns its exit status or minus its signal. Takes over signal handling.
 
@@ -51,6 +105,7 @@ def run_advised(
     with Channels(folder, advisors) as channels, _guardian(folder) as lifeline:
         clang = subprocess.Popen(
             with_flags(argv, wrap(argv, channels.flags)),
+            stderr=errors,
             close_fds=False,
             preexec_fn=prepare,
         )

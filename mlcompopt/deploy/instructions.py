@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlcompopt.deploy.build_files import cmake_lines, flag_lines, has_flags
+from mlcompopt.deploy.build_files import cmake_lines, flag_lines, make_line
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.tracing.routes import APPLYING_SCRIPT
 
 _ALLOCATORS = {
     "eviction": (
@@ -26,6 +27,7 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
     path = shlex.quote(str(folder))
     advice = {
         "cmake": f"Add to CMakeLists.txt, after the target:\n{cmake_lines(folder)}",
+        "make": f"Add to the makefile:\n{make_line(folder)}",
         "flags": f"Add to the build:\n{flag_lines(policy.tuning, folder)}",
         "plugin": "Build it for the clang that your project uses:\n"
         f"  {shlex.quote(str(folder / 'build.sh'))} CLANG",
@@ -49,6 +51,17 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
         yield f"Exported the policy of round {policy.step}{trained}."
     if policy.layers or form not in ("saved_model", "tflite"):
         yield advice[form]
+    if tuning.symbols and not any(unit.digest for unit in tuning.units.values()):
+        yield (
+            "The policy doesn't say what it was verified on, so its choices for single functions "
+            "are left out. `mlcompopt run` applies them, and `shrink` makes a policy that says."
+        )
+    elif tuning.symbols and not tuning.gcc and form in ("flags", "plugin"):
+        script = shlex.quote(str(folder / APPLYING_SCRIPT))
+        yield (
+            "Clang's flag files have no choices for single functions, since they can't tell a "
+            f"source that has changed. For those too, put {script} in front of the compiler instead."
+        )
     for name in _ALLOCATORS if form in ("saved_model", "tflite") else ():
         if getattr(tuning, name):
             model = shlex.quote(str(folder / name))
@@ -61,5 +74,5 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
     elif form in ("saved_model", "tflite"):
         if policy.skips_c:
             yield "The policy is not for C, and LLVM can't tell: turn it on for C++ files only."
-        if has_flags(tuning) or tuning.has_lto:
+        if tuning._replace(eviction={}, priority={}) != Tuning(tuning.build) or tuning.has_lto:
             yield "This holds the advisors alone. The launcher applies the rest too."

@@ -8,29 +8,29 @@ Runs a compile or a link under the policy in DIR. Other commands run unchanged.
             `wheel` and `wheel++` are the clang that came with mlcompopt
 """
 
-import functools
 import gc
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.deploy import command_line
-from mlcompopt.toolchains import builtin, invocation
+from mlcompopt.deploy.choosing import Chooser, Chosen, Command
+from mlcompopt.toolchains import invocation
+from mlcompopt.toolchains.applying import units_in
+from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.llvm.wheel import with_wheel
-from mlcompopt.toolchains.tuning import Kind, Tuning
-
-if TYPE_CHECKING:
-    from mlcompopt.toolchains.policy_file import StoredNetwork
+from mlcompopt.toolchains.tuning import ANY_SOURCE
 
 __all__ = ["main"]
+
+_QUIET_SECONDS = 60
 
 # A build starts this program for every file, so each path imports only what it uses.
 
 
-def main() -> int:
-    """The `mlcompopt-cc` program."""
+def main(is_verified: bool = False) -> int:
+    """The `mlcompopt-cc` program. With `is_verified`, its caller verifies the program."""
     gc.disable()  # Imports set it off again and again, and nothing here makes cycles.
     argv = sys.argv[1:]
     if not argv or argv[0].startswith("-"):
@@ -40,7 +40,7 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        return _launch(with_wheel(argv))
+        return _launch(with_wheel(argv), is_verified)
     except UserError as error:
         message, status = str(error), 1
     except OSError as error:
@@ -53,133 +53,107 @@ def main() -> int:
     return status
 
 
-def _launch(argv: list[str]) -> int:
+def _launch(argv: list[str], is_verified: bool) -> int:
     setting = os.environ.get("MLCOMPOPT_POLICY", "")
     if setting == "none":
         return _become(argv)
     if os.path.basename(argv[0]) in ("rustc", "clippy-driver"):
         raise UserError("rustc isn't supported: a policy needs clang. Unset RUSTC_WRAPPER.")
-    request = invocation.read(argv)
-    tool = invocation.tool_of(argv)
-    is_gcc = tool is invocation.Tool.GCC
-    if tool and not is_gcc and (request.sources or request.links) and setting:
-        argv, request = _with_extra_flags(setting, argv, request, tool is invocation.Tool.LINKER)
-    if not (request.sources or (setting and (request.links if is_gcc else _is_lto_link(request)))):
+    command, chooser = Command.of(argv, "."), Chooser(setting, _say)
+    request, program = command.request, invocation.real_name(argv[0])
+    if not (request.sources or (setting and request.links)):
         return _become(argv)
-    if request.links and not request.sources and not is_gcc:
-        from mlcompopt.deploy.scanning import kind_of_objects
-
-        request = request._replace(kind=kind_of_objects(request.objects, request.kind))
-    program = invocation.real_name(argv[0])
-    file = _builtin(setting, argv, request) if builtin.is_named(setting) else find_policy(setting)
-
     from mlcompopt.deploy import caches
 
+    is_prefix = os.path.basename(argv[0]) == "ccache"
+    file = chooser.file_for(Command.of(with_wheel(argv[1:]), ".") if is_prefix else command)
     caches.refuse_unsafe(program, file)
     if program == "ccache":
         caches.put_ccache_first(argv[0], file)
         return _become([argv[0], *with_wheel(argv[1:])])
-    from mlcompopt.base.words import response_file_bytes
-    from mlcompopt.deploy.applying import apply, clang_of, in_memory
+    if chosen := chooser.choose(command, file):
+        return _run(command, chosen, is_verified)
+    from mlcompopt.deploy.choosing import read
 
-    network, tuning = _read(file)
-    if tuning.gcc or is_gcc:
-        from mlcompopt.deploy.gcc import command_under
-
-        return _become(command_under(network.compiler, tuning, argv, request, _say))
-    flags, wrap, has_costs, inlines = apply(network, tuning, argv, request, _say)
-    if flags:  # Answers can be too many for a command line.
-        argv = command_line.with_flags(argv, [f"@{in_memory(response_file_bytes(flags))}"])
-    if has_costs:
-        from mlcompopt.deploy.quiet import hide_noise
-        from mlcompopt.toolchains.llvm.costs import NOISE
-
-        argv = hide_noise(argv, NOISE)
-    if wrap is None:
-        return _become(argv)
-
-    from mlcompopt.deploy.hosting import run_advised
-    from mlcompopt.toolchains.llvm.allocator import allocators
-
-    advisors = allocators(tuning)
-    if inlines:
-        from mlcompopt.deploy.inference import bind
-        from mlcompopt.toolchains.llvm.inliner import Inliner, greedy
-
-        advisors.insert(0, Inliner(greedy(lambda offsets: bind(network, offsets))))
-    status = run_advised(argv, advisors, wrap)
-    if status > 0:
-        from mlcompopt.toolchains.llvm.versions import OLDEST, major_of
-
-        if (major := major_of(clang_of(argv)) or OLDEST) < OLDEST:
-            _say(f"{argv[0]} is clang {major}, and a policy needs clang {OLDEST} or later.")
-    if status < 0:  # Build tools and shells tell a signal from a failure, so end as clang did.
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-        status = 128 - status
-    os._exit(status)  # Nothing is buffered, and tearing the interpreter down takes milliseconds.
+    if request.sources and bool(gcc := read(file)[1].gcc) != (command.tool is Tool.GCC):
+        if not gcc:
+            raise UserError(
+                f"{argv[0]} is GCC, and this policy needs clang. Make one for this build with "
+                "`mlcompopt shrink --build_command`, or configure the build with clang 19 or later."
+            )
+        _say(f"The policy is for {gcc.label}, so it steps aside with {argv[0]}.")
+    return _become(argv)
 
 
-def _builtin(name: str, argv: list[str], request: invocation.Request) -> str:
-    compiler = with_wheel(argv[1:]) if os.path.basename(argv[0]) == "ccache" else argv
-    if invocation.tool_of(compiler) is invocation.Tool.GCC:
-        return builtin.file_of(*builtin.chosen(name, request.kind, builtin.GCC))
-    from mlcompopt.deploy.targets import triple_of
+def _run(command: Command, chosen: Chosen, is_verified: bool) -> int:
+    tuning, request = chosen.tuning, command.request
+    trusted = None if is_verified else _unchanged(command, chosen)
+    applied = chosen.apply(command, _in_cache, trusted)
+    is_marked = bool(trusted and tuning.has_lto and request.sources and not request.links)
+    if tuning.gcc or (applied.argv == [*command.argv] and not (applied.is_hosted or is_marked)):
+        return _become(applied.argv)
+    from mlcompopt.deploy import hosting
 
-    return builtin.file_of(*builtin.chosen(name, request.build or Kind.FULL, triple_of(compiler)))
+    plain = tuning.extra.added_to(
+        command.argv, request.sources, request.links, command.tool is Tool.LINKER
+    )
+    status, has_failed = hosting.run_under(applied, plain, chosen.network, _say)
+    if is_marked and trusted and not (status or has_failed) and request.output:
+        from mlcompopt.toolchains.llvm.fingerprint import add_mark
 
-
-@functools.cache
-def _read(file: str) -> "tuple[StoredNetwork, Tuning]":
-    from pathlib import Path
-
-    from mlcompopt.toolchains.policy_file import read_policy
-
-    return read_policy(Path(file))
-
-
-def _with_extra_flags(
-    setting: str, argv: list[str], request: invocation.Request, is_linker: bool
-) -> tuple[list[str], invocation.Request]:
-    """A command of clang or lld, as it is once its owner has climbed the policy's rungs."""
-    if builtin.is_named(setting) or "-cc1" in argv[1:3]:
-        return argv, request
-    tuning = _read(find_policy(setting))[1]
-    if tuning.gcc or not tuning.extra or (request.build and not tuning.fits(request.build)):
-        return argv, request
-    argv = tuning.extra.added_to(argv, request.sources, request.links, is_linker)
-    return argv, invocation.read(argv)
+        add_mark(request.output, tuning.units[trusted[0]].digest)
+    return hosting.leave(status)
 
 
-def find_policy(setting: str) -> str:
-    if not setting:
-        raise UserError(
-            "MLCOMPOPT_POLICY is not set. Set it to the best_policy folder of a training run, "
-            "to `builtin`, or to `none` to compile without a policy."
+def _unchanged(command: Command, chosen: Chosen) -> list[str]:
+    """The units that are as they were when the policy was verified. GCC's script tells by itself."""
+    tuning, request = chosen.tuning, command.request
+    if tuning.symbols and not any(unit.digest for unit in tuning.units.values()):
+        _say_once(
+            "The policy doesn't say what it was verified on, so its choices for single functions "
+            "are left out. `mlcompopt run` applies them, and `shrink` makes a policy that says."
         )
-    path = os.path.abspath(os.path.expanduser(setting))
-    file = os.path.join(path, "policy.json") if os.path.isdir(path) else path
-    if not os.path.exists(file):
-        raise UserError(
-            f"There is no policy at {path}. Set MLCOMPOPT_POLICY to the best_policy folder of a "
-            "training run, as an absolute path: builds change directory."
-        )
-    return file
+    if tuning.gcc or not tuning.is_fitted:
+        return []
+    from mlcompopt.toolchains.llvm.fingerprint import fingerprint, marks_in
+
+    found = []
+    for name, source in zip(units_in(tuning, request, "."), request.sources, strict=True):
+        if name and tuning.units[name].digest:
+            if tuning.is_verified(name, fingerprint(command.argv, source, ".")):
+                found.append(name)
+            else:
+                _say(
+                    f"{name} has changed since the policy was verified, so it goes without its own choices."
+                )
+    if request.links and tuning.has_lto:
+        from mlcompopt.toolchains.llvm.scanning import Scanner
+
+        marks = marks_in(Scanner(command.argv).link_inputs())
+        found += (name for name, unit in tuning.units.items() if unit.digest in marks)
+        found += [ANY_SOURCE] if tuning.units.keys() <= {*found} else []
+    return found
 
 
-def _is_lto_link(request: invocation.Request) -> bool:
-    """Lld also does LTO on bitcode that it is given with no -flto."""
-    if not request.links or request.kind.has_lto:
-        return request.links
-    from pathlib import Path
+def _in_cache(files: Mapping[str, bytes]) -> str:
+    """A `Store` in the user's cache, in which each content has one folder."""
+    from mlcompopt.base.folders import stored_by_content, working_cache
 
-    from mlcompopt.toolchains.llvm.bitcode import is_bitcode
+    return stored_by_content(working_cache("policies"), files)
 
-    return any(os.path.isfile(name) and is_bitcode(Path(name)) for name in request.objects)
+
+def _say_once(message: str) -> None:
+    """A build starts the launcher for each file, and needs to hear this only once."""
+    import time
+
+    from mlcompopt.base.folders import working_cache
+
+    note = working_cache("policies") / "said"
+    is_recent = note.exists() and time.time() - note.stat().st_mtime < _QUIET_SECONDS
+    key = f"{os.getcwd()} {os.environ.get('MLCOMPOPT_POLICY')}".encode(errors="replace")
+    if not (is_recent and note.read_bytes() == key):
+        _say(message)
+    note.write_bytes(key)
 
 
 def _say(message: str) -> None:

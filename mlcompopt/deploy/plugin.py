@@ -13,7 +13,7 @@ from mlcompopt.toolchains.llvm.traits import stack_limits
 from mlcompopt.toolchains.policy import Policy
 
 
-def write_plugin(policy: Policy, folder: Path, home: Path) -> None:
+def write_plugin(policy: Policy, folder: Path, name: str) -> None:
     """Writes `InlinerSizeModel.h`, `plugin.cpp` and `build.sh`, and the policy's flags."""
     templates = resources.files("mlcompopt.deploy") / "templates"
     engine = jinja2.Environment(
@@ -24,11 +24,11 @@ def write_plugin(policy: Policy, folder: Path, home: Path) -> None:
     limits = stack_limits(policy.tuning.has_lto) if policy.cautious else []
     header = model.render(policy=policy, forced=costs.FORCED, limits=limits)
     (folder / "InlinerSizeModel.h").write_text(header)
-    for name in ("plugin.cpp", "build.sh"):
-        (folder / name).write_bytes((templates / name).read_bytes())
+    for file in ("plugin.cpp", "build.sh"):
+        (folder / file).write_bytes((templates / file).read_bytes())
     (folder / "build.sh").chmod(0o755)
     if policy.tuning.build:  # A cache's key has the flags, but nothing of a plugin's content.
-        write_flags(policy, folder, home, costs.for_llvm([costs.fingerprint(header.encode())]))
+        write_flags(policy, folder, name, costs.for_llvm([costs.fingerprint(header.encode())]))
 
 
 def _string(text: str) -> str:

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from mlcompopt.measure.guards.builds import facts_of
-from mlcompopt.measure.guards.facts import Facts, stem
+from mlcompopt.measure.guards.facts import Facts
 from mlcompopt.measure.report import Part
 from mlcompopt.measure.trial import Build
-from mlcompopt.toolchains.link_map import Piece
+from mlcompopt.toolchains.link_map import InputSection
 from mlcompopt.toolchains.symbols import short_name
+from mlcompopt.toolchains.tuning import stem
 
 _FILES, _LIBRARIES, _MEMBERS = 5, 4, 5
 _LEAST_SHARE = 0.002
@@ -35,9 +36,11 @@ def parts_of(build: Build) -> list[Part]:
 
 def _libraries(build: Build) -> Iterator[Part]:
     starts = sorted(weight.address for weight in build.weights.values())
-    members: defaultdict[tuple[str, str], list[Piece]] = defaultdict(list)
-    for piece in build.pieces:
-        members[piece.library, piece.member].append(piece)
+    members: defaultdict[tuple[str, str], list[InputSection]] = defaultdict(list)
+    facts, program = facts_of(build), build.program
+    for piece in program.link.map.sections if program else ():
+        if piece.member and piece.output in facts.stored_sections:
+            members[piece.member].append(piece)
     sizes, libraries = Counter[tuple[str, str]](), Counter[str]()
     for key, pieces in members.items():
         if not any(_within(piece, starts) for piece in pieces):  # Else the build compiles it.
@@ -45,22 +48,20 @@ def _libraries(build: Build) -> Iterator[Part]:
             libraries[key[0]] += sizes[key]
     least = _LEAST_SHARE * build.size
     largest = [key for key, size in sizes.most_common(_MEMBERS) if size >= least]
-    facts = facts_of(build) if largest else None
     for library, size in libraries.most_common(_LIBRARIES):
         if size >= least:
             yield Part(library, size)
             for key in (key for key in largest if key[0] == library):
-                assert facts is not None
                 yield Part(key[1], sizes[key], _cause(facts, build, members[key]), within=True)
 
 
-def _within(piece: Piece, addresses: Sequence[int]) -> range:
+def _within(piece: InputSection, addresses: Sequence[int]) -> range:
     """The places of those of the sorted addresses that lie in the piece."""
     ends = piece.address, piece.address + piece.size
     return range(*(bisect.bisect_left(addresses, end) for end in ends))
 
 
-def _cause(facts: Facts, build: Build, pieces: Sequence[Piece]) -> str:
+def _cause(facts: Facts, build: Build, pieces: Sequence[InputSection]) -> str:
     """The user's function that is fewest calls away from a member, and what it calls."""
     nodes = facts.nodes
     inside = [

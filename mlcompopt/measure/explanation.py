@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.evaluators import Measure
+from mlcompopt.measure.evaluator import Measure
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.worker import Decisions, Exploration
 from mlcompopt.toolchains.policy import Policy
@@ -100,7 +100,7 @@ def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Trial]:
             continue  # Training or validation has named it.
         if room > 0 and jobs < _MAX_JOBS and not (policy.skips_c and in_c):
             room, jobs = room - size, jobs + 1
-            yield Trial(module.layout.path, modules=[module], trace=Exploration())
+            yield Trial(module.storage.path, modules=[module], trace=Exploration())
 
 
 def _departures(

@@ -1,4 +1,4 @@
-"""Climbs the ladder: builds and checks the program with each rung, on top of those before."""
+"""Climbs the ladder: builds and checks the programs with each rung, on top of those before."""
 
 import math
 import time
@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
+from mlcompopt.corpus.steps import LLD
+from mlcompopt.measure.guards.builds import BinaryGuards
+from mlcompopt.measure.joining import joined
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Build, Measurement, Trial
 from mlcompopt.measure.work import OutOfTimeError
@@ -15,8 +18,7 @@ from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.rungs import GIVES_UP, OwnBuild, Rung, rungs_for
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.rungs import GIVES_UP, OwnBuild, Rung, out_of_reach, rungs_for
 
 OWN = "yours"
 
@@ -26,8 +28,9 @@ class Row(NamedTuple):
 
     name: str
     size: int | None
-    """None if the program doesn't build or pass that way, and 0 if there was no time to try."""
+    """None if the program doesn't build or pass that way, and 0 if it wasn't tried."""
     flags: str
+    """Or, for a rung that can't be tried, why not and how to get it."""
     is_taken: bool = False
     """Whether the search starts from it."""
 
@@ -37,58 +40,57 @@ def check_names(names: Sequence[str]) -> None:
         raise UserError(f"--rungs is {names!r}. Give a list of some of {', '.join(GIVES_UP)}.")
 
 
-def with_flags(policy: Policy, flags: ExtraFlags, own: Kind) -> Policy:
-    """`own` is the kind that the build has without them."""
-    tuning = policy.tuning._replace(extra=flags)
-    return replace(policy, tuning=tuning._replace(build=tuning.kind_in(own)))
-
-
 @dataclass
 class Ladder:
-    corpus: Corpus
+    corpora: Sequence[Corpus]
     empty: Policy
     baseline: Build
     objective: Objective
     measure: Callable[[Sequence[Trial], float], list[Measurement]]
 
     def __post_init__(self) -> None:
-        self._lacking = rungs_for(_own_build(self.corpus, self.baseline))
-        usable = (r for r in self._lacking if self.corpus.watched or not r.flags.needs_sources)
-        self._rungs = {rung.name: rung for rung in usable}
+        builds = [*map(_own_build, self.corpora, self.baseline.each)]
+        found = {rung.name: rung for build in reversed(builds) for rung in rungs_for(build)}
+        self._rungs = {name: found[name] for name in GIVES_UP if name in found}
+        self._barred = {name: why for build in builds for name, why in out_of_reach(build)}
+        has_sources = all(module.has_source for each in self.corpora for module in each.modules)
+        for rung in (
+            each for each in found.values() if each.flags.needs_sources and not has_sources
+        ):
+            self._barred[rung.name] = f"it needs the sources: extract again, or add {rung.flags}"
         self._held: list[Build] = []  # The search's start is among them.
 
     def permitted(self, names: Sequence[str]) -> set[str]:
         """The flags of these rungs, and of the free ones."""
-        free = [name for name, loss in GIVES_UP.items() if not loss]
-        return {flag for part in self._flags(self._named([*names, *free])) for flag in part}
+        free = [name for name, loss in GIVES_UP.items() if not loss and name not in self._barred]
+        return {flag for part in self._flags([*names, *free]) for flag in part}
 
     def start(self, names: Sequence[str]) -> tuple[Policy, Build]:
         """The policy that has just these rungs, and its build, which must pass."""
-        flags = self._flags(self._named(names))
-        if not flags:
+        if not (flags := self._flags(names)):
             return self.empty, self.baseline
         result = self._measure(flags, math.inf)
         if result.failures or not result.build:
             raise UserError(
-                f"With {flags}, {self.corpus.program_name} fails: {result.failures[0].error}\n"
+                f"With {flags}, {result.failures[0].subject} fails: {result.failures[0].error}\n"
                 "Leave that rung out of --rungs."
             )
-        self.objective.starts[flags] = result.build
         if broken := self.objective.violations(self.baseline, result.build):
             raise UserError(f"With {flags}, {broken[0].message}. Raise it, or leave out a rung.")
-        return with_flags(self.empty, flags, self.corpus.kind), result.build
+        return self._policy(flags), result.build
 
     def climb(self, names: Sequence[str], deadline: float, lto_seconds: float) -> Iterator[Row]:
         """The named rungs come first, and then the free ones. One that saves nothing has no row."""
         named = self._named(names)
-        others = [rung for rung in self._rungs.values() if rung not in named]
+        others = [r for r in self._rungs.values() if r not in named and r.name not in self._barred]
         flags, below = ExtraFlags(), self.baseline
         yield Row(OWN, below.size, "")
         for rung in (*named, *others):
             is_named, is_free = rung in named, not GIVES_UP[rung.name]
             tried, size, build = flags.plus(rung.flags), 0, None
             # Most of a build with LTO is one link, on one CPU.
-            if is_named or time.monotonic() + lto_seconds * (rung.name == "lto") < deadline:
+            needed = lto_seconds if rung.name == "lto" else 0
+            if is_named or time.monotonic() + needed < deadline:
                 try:
                     result = self._measure(tried, math.inf if is_named else deadline)
                     build = None if result.failures else result.build
@@ -104,50 +106,56 @@ class Ladder:
             yield Row(rung.name, size, str(rung.flags), is_taken)
             if build or is_named:
                 flags, below = tried, build or below
+        yield from (Row(name, 0, why) for name, why in self._barred.items())
 
     def _breaks_anything(self, below: Build, build: Build) -> bool:
-        objective = self.objective
-        guards = (each for guard in objective.guards for each in guard.violations(below, build))
-        limits = (v for limit in objective.limits for v in limit.violations(self.baseline, build))
-        return any(guards) or any(limits) or objective.gain(below, build) < 0
+        objective, pairs = (
+            self.objective,
+            zip(self.baseline.each, below.each, build.each, strict=True),
+        )
+        guards = [guard for guard in objective.guards if isinstance(guard, BinaryGuards)]
+        return objective.gain(below, build) < 0 or any(
+            any(guard.compare(before, after) for guard in guards)
+            or any(any(limit.violations(own, after)) for limit in objective.limits)
+            for own, before, after in pairs
+        )
 
     def _named(self, names: Sequence[str]) -> list[Rung]:
         """One that the build has already needs no climbing."""
-        for rung in self._lacking:
-            if rung.name in names and rung.name not in self._rungs:
-                raise UserError(
-                    f"The rung {rung.name} needs the sources, and this corpus holds bitcode. Give "
-                    f"--build_command, or add {rung.flags} to your build."
-                )
+        for name in self._barred.keys() & names:
+            raise UserError(f"The rung {name} can't be taken, since {self._barred[name]}.")
         return [rung for rung in self._rungs.values() if rung.name in names]
 
-    def _flags(self, rungs: Sequence[Rung]) -> ExtraFlags:
+    def _flags(self, names: Sequence[str]) -> ExtraFlags:
         flags = ExtraFlags()
-        for rung in sorted(rungs, key=lambda rung: not GIVES_UP[rung.name]):  # As in `climb`.
+        for rung in sorted(
+            self._named(names), key=lambda r: not GIVES_UP[r.name]
+        ):  # As in `climb`.
             flags = flags.plus(rung.flags)
         return flags
 
+    def _policy(self, flags: ExtraFlags) -> Policy:
+        tuning = self.empty.tuning._replace(extra=flags)
+        kind = tuning.kind_in(self.corpora[0].kind)
+        return replace(self.empty, tuning=tuning._replace(build=kind))
+
     def _measure(self, flags: ExtraFlags, deadline: float) -> Measurement:
-        policy, objective = with_flags(self.empty, flags, self.corpus.kind), self.objective
-        trial = Trial(self.corpus.path, policy, check=objective.check, workload=objective.workload)
-        return self.measure([trial], deadline)[0]
+        policy, check, workload = self._policy(flags), self.objective.check, self.objective.workload
+        trials = [Trial(c.path, policy, check=check, workload=workload) for c in self.corpora]
+        return joined(self.measure(trials, deadline))
 
 
 def _own_build(corpus: Corpus, baseline: Build) -> OwnBuild:
-    assert baseline.binary is not None
-    about = faults.retry(baseline.binary.path.read_bytes), corpus.kind, corpus.triple
-    if build := corpus.watched:
-        link = build.steps[build.linked[0]]
-        return OwnBuild(
-            [step.argv for step in build.steps if step.sources],
-            link.argv,
-            *about,
-            is_gcc=build.tool is Tool.GCC,
-            has_cxx=not all(source.endswith(".c") for source in build.sources),
-            has_driver=link.tool is not Tool.LINKER,
-        )
-    assert corpus.program is not None
-    compiles = faults.retry(lambda: [module.command().arguments for module in corpus.modules])
-    has_cxx = not faults.retry(lambda: all(module.is_c() for module in corpus.modules))
-    link_words = ["ld.lld", *corpus.program.recipe.arguments]
-    return OwnBuild(compiles, link_words, *about, is_gcc=False, has_cxx=has_cxx, has_driver=True)
+    graph = corpus.program
+    assert baseline.program is not None and graph is not None and graph.linked is not None
+    link = graph.steps[graph.linked[0]]
+    return OwnBuild(
+        faults.retry(lambda: [module.flags() for module in corpus.modules]),
+        link.argv,
+        faults.retry(baseline.program.binary.path.read_bytes),
+        corpus.kind,
+        corpus.triple,
+        is_gcc=graph.is_gccs,
+        has_cxx=not faults.retry(lambda: all(module.is_c() for module in corpus.modules)),
+        has_driver=link.tool is not Tool.LINKER or link.argv[0] == LLD,
+    )

@@ -8,9 +8,9 @@ from typing import Self
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.guards.builds import BinaryGuards
+from mlcompopt.measure.guards.stack import StackDepth
 from mlcompopt.measure.objective import Guard, Objective
 from mlcompopt.measure.speed import SPEED, Instructions
-from mlcompopt.measure.stack import StackDepth
 from mlcompopt.measure.worker.checking import Check
 
 
@@ -53,16 +53,18 @@ class Limits:
         guards: Sequence[Guard] = (),
         check: Check | None = None,
         settings: tuple[object, ...] = (),
+        is_for_any_source: bool = False,
     ) -> Objective:
-        """For these corpora, under the binary's guards and any further ones."""
+        """For these corpora, under the binary's guards and any further ones.
+
+        A policy for any source isn't held to what `run` and `shrink` see to for each program.
+        """
         programs = sum(bool(corpus.program_name) for corpus in corpora)
-        if (self.workload and programs != 1) or (
-            self.max_stack_growth is not None and not programs
-        ):
+        if (self.workload or self.max_stack_growth is not None) and not programs:
             flag = "--workload_command" if self.workload else "--max_stack_growth"
             raise UserError(
-                f"{flag} is for a real program, and the data that is scored has {programs}. "
-                "Score one corpus that was extracted with --program."
+                f"{flag} is for a real program, and the data that is scored has none. "
+                "Score a corpus that was extracted with --program."
             )
         others: dict[str, Instructions | StackDepth] = {}
         if speed := self.workload and Instructions(self.workload, self.max_slowdown):
@@ -72,10 +74,15 @@ class Limits:
         if others:
             argv = self.workload and self.workload.argv
             settings = (*settings, argv, self.max_slowdown, self.max_stack_growth)
+        holds_stack = self.max_stack_growth is None and not is_for_any_source
         objective = Objective(
-            guards=[*guards, BinaryGuards()],
+            guards=[
+                *guards,
+                BinaryGuards(not is_for_any_source),
+                *([StackDepth()] if holds_stack else []),
+            ],
             check=check,
-            settings=(*settings, *[SPEED] * self.for_speed),
+            settings=(*settings, SPEED) if self.for_speed else settings,
             workload=self.workload,
             others=others,
             limits=[*others.values()],

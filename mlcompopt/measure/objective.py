@@ -6,7 +6,6 @@ from typing import Protocol
 
 from mlcompopt.measure.trial import Build
 from mlcompopt.measure.worker.checking import Check
-from mlcompopt.toolchains.extra_flags import ExtraFlags
 
 Costs = Sequence[tuple[int, int]]
 """For each corpus, its cost without a policy and with one."""
@@ -54,7 +53,7 @@ class Objective:
 
     metric: Goal = field(default_factory=Bytes)
     guards: Sequence[Guard] = ()
-    """These compare a candidate with its start: the baseline, with the policy's extra flags."""
+    """These compare a candidate with its start: the baseline, with the policy's rungs."""
     check: Check | None = None
     """The user's own test. Validation runs it on each candidate for the best."""
     settings: tuple[object, ...] = ()
@@ -67,8 +66,8 @@ class Objective:
     """These compare it with the baseline itself."""
     toll: Callable[[Build, Build, Iterable[str] | None], float] = lambda *_: 0.0
     """What a change to some functions, or to all, must gain to be worth its use of the limits."""
-    starts: dict[ExtraFlags, Build] = field(default_factory=dict, compare=False)
-    """Whoever measures a policy with extra flags puts its start here first."""
+    spares_each: bool = True
+    """Of several programs, whether none may grow for the others' sake."""
 
     @property
     def is_for_speed(self) -> bool:
@@ -81,20 +80,31 @@ class Objective:
         return dict(sorted((name, saved) for name, saved in pairs if name and saved))
 
     def gain(self, before: Build, after: Build) -> int:
-        return self.metric.cost(before) - self.metric.cost(after)
+        """Padding is left out. It hides the bytes that are saved until a whole step of it goes."""
+        hidden = before.padding - after.padding if isinstance(self.metric, Bytes) else 0
+        return self.metric.cost(before) - self.metric.cost(after) - hidden
 
     def violations(self, baseline: Build, candidate: Build) -> list[Violation]:
-        flags = candidate.policy.tuning.extra if candidate.policy else ExtraFlags()
-        start = self.starts.get(flags, baseline)
-        found = [each for guard in self.guards for each in guard.violations(start, candidate)]
-        return found + [v for limit in self.limits for v in limit.violations(baseline, candidate)]
+        found: list[Violation] = []
+        for own, build in zip(baseline.each, candidate.each, strict=True):
+            if build.program:
+                start = build.start or build
+                found += [each for guard in self.guards for each in guard.violations(start, build)]
+                found += [each for limit in self.limits for each in limit.violations(own, build)]
+        return found
 
     def improves(self, baseline: Build, incumbent: Build, candidate: Build | None) -> bool:
         """Whether the candidate, which is None if it failed, should replace the incumbent."""
         if candidate is None:
             return False
-        base, old, new = map(self.metric.cost, (baseline, incumbent, candidate))
-        return prefers([(base, new)], [(base, old)]) and not self.violations(baseline, candidate)
+        base, old, new = (
+            [*map(self.metric.cost, b.each)] for b in (baseline, incumbent, candidate)
+        )
+        costs = [*zip(base, new, strict=True)]
+        is_better = prefers(costs, [*zip(base, old, strict=True)])
+        is_better |= old == new and self.gain(incumbent, candidate) > 0
+        is_better &= not (candidate.parts and self.spares_each and grows(costs))
+        return is_better and not self.violations(baseline, candidate)
 
 
 def reduction(before: int, after: int) -> float:

@@ -96,10 +96,12 @@ def _group(modules: Sequence[Module], test: Callable[[Module], K]) -> dict[K, li
 
 
 def _size(module: Module) -> int:
-    return os.stat(module.bitcode).st_size
+    return os.stat(module.bitcode).st_size if module.bitcode else 0
 
 
 def _sample(module: Module) -> tuple[int, int]:
+    if module.bitcode is None:
+        return 0, 0
     size = module.byte_size()
     with module.bitcode.open("rb", buffering=0) as file:
         return size, hash(os.pread(file.fileno(), 4096, size // 2))

@@ -126,6 +126,8 @@ class ProgramReport:
     """Of each memory region that its linker script declares."""
     image_size: int = 0
     """The length of the program's file."""
+    section_size: int = 0
+    """The sum of its binary's text and data sections, without the padding between them."""
     guards: Sequence[str] = ()
     """Those that held."""
     violations: Sequence[str] = ()
@@ -134,6 +136,10 @@ class ProgramReport:
     """`instructions` and `stack`, where they were asked for: without the policy, and with it."""
     parts: Sequence[Part] = ()
     """Where its bytes are, under the policy."""
+    verified_sizes: tuple[int, int] | None = None
+    """Its bytes without the policy and with it, when the policy was made."""
+    changed_sources: Sequence[str] = ()
+    """Those that have changed since then, or are new."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +181,10 @@ class Report:
     """Whether the policy was made on these very programs."""
     for_speed: bool = False
     """Whether policies are ranked by executed instructions."""
+    dead_entries: Sequence[str] = ()
+    """The sources and functions that the policy has choices for, and the corpora lack."""
+    entries: int = 0
+    """How many choices the policy has. Of two fitted ones that are as good, the shorter wins."""
 
     @property
     def costs(self) -> tuple[int, int]:
@@ -201,6 +211,8 @@ class Report:
         """Whether this policy should take the place of `other` as the best."""
         if self.failed or (self.fitted and objective.grows(self._costs)):
             return False
+        if other and self.fitted and self._costs == other._costs:
+            return self.entries < other.entries
         return objective.prefers(self._costs, other._costs if other else None)
 
     @property

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.breakdown import parts_of
 from mlcompopt.measure.changes import changed_functions, grown_frames
-from mlcompopt.measure.evaluators import evaluator_for
+from mlcompopt.measure.evaluator import Evaluator
+from mlcompopt.measure.fitting import Units, changed_units, dead_entries
 from mlcompopt.measure.guards.builds import BinaryGuards, as_in_baseline
+from mlcompopt.measure.guards.stack import STACK, StackDepth
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import (
@@ -23,10 +25,11 @@ from mlcompopt.measure.report import (
     by_name,
     extremes,
 )
-from mlcompopt.measure.store import digest
-from mlcompopt.measure.suitability import own_build
-from mlcompopt.measure.trial import Build, Evaluator, Measurement, Problem, Trial
+from mlcompopt.measure.store import DiskCache, digest
+from mlcompopt.measure.suitability import mismatch, own_build
+from mlcompopt.measure.trial import Build, Measurement, Problem, Trial
 from mlcompopt.measure.work import Executor, Plan
+from mlcompopt.toolchains.elf import program_size
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
@@ -60,7 +63,7 @@ class Scorer:
         given = {each.evaluator.corpus.path: each.evaluator for each in fitted}
         self._known = {each.evaluator: each.baseline for each in fitted}
         self._evaluators = {
-            name: given.get(corpus.path) or evaluator_for(corpus, toolchain, scratch, cache)
+            name: given.get(corpus.path) or Evaluator(corpus, toolchain, scratch, DiskCache(cache))
             for name, corpus in self._corpora.items()
         }
         self._baselines: dict[str, Build] = {}
@@ -120,18 +123,20 @@ class Scorer:
             basis=key,
             by_module=by_module,
             programs={
-                name: self._program_report(name, corpus.program_name, builds[name], results[name])
+                name: self._program_report(name, policy, builds[name], results[name])
                 for name, corpus in self._corpora.items()
                 if corpus.program_name
             },
             unmodelled=self._held_out.unmodelled,
             fitted=self._fitted,
             for_speed=self._objective.is_for_speed,
+            dead_entries=self._dead_entries(policy, builds),
+            entries=policy.tuning.count_entries(),
         )
 
     def remedies(self, policy: Policy) -> dict[str, bool]:
         """The answers that would take back the inlining by which it breaks a guard."""
-        baselines = {name: each for name, each in self._baselines.items() if each.binary}
+        baselines = {name: each for name, each in self._baselines.items() if each.program}
         evaluators = [self._evaluators[name] for name in baselines]
         workload = self._objective.workload
         plans = [e.measure(Trial(e.corpus.path, policy, workload=workload)) for e in evaluators]
@@ -186,14 +191,10 @@ class Scorer:
             trial = Trial(
                 evaluator.corpus.path, policy, threshold, fallback=baseline, workload=workload
             )
-            flags = policy.tuning.extra if policy and baseline.binary else None
-            if policy and flags and flags not in objective.starts:
-                start = yield from evaluator.measure(Trial(trial.corpus, policy.start()))
-                objective.starts.update({flags: start.build} if start.build else {})
             result = yield from evaluator.measure(trial)
             if result.build is baseline:
                 result.check_seconds = self._check_seconds[name]
-            elif policy and result.build and result.build.binary:
+            elif policy and result.build and result.build.program:
                 broken = objective.violations(baseline, result.build)
                 result.failures += (Problem(name, each.guard, each.message) for each in broken)
                 if objective.check and not broken:
@@ -210,8 +211,11 @@ class Scorer:
 
     def _by_module(self, name: str, build: Build) -> list[ModuleSizes]:
         corpus, baseline = self._corpora[name], self._baselines[name]
-        # Such modules have no machine code of their own, or none that is known.
-        if corpus.watched or (corpus.program and corpus.kind.has_lto):
+        if (
+            any(each.policy and each.policy.tuning.has_lto for each in (baseline, build))
+            and build.program
+        ):
+            # Its modules have no machine code of their own.
             return [ModuleSizes(name, corpus.program_name, baseline.object_size, build.object_size)]
         return [
             ModuleSizes(name, module, baseline.objects[module].size, each.size)
@@ -219,21 +223,26 @@ class Scorer:
         ]
 
     def _program_report(
-        self, name: str, program: str, build: Build, result: Measurement
+        self, name: str, policy: Policy, build: Build, result: Measurement
     ) -> ProgramReport:
         baseline, guards = self._baselines[name], self._objective.guards
         broken = [] if build is baseline else self._objective.violations(baseline, build)
-        names = (
-            n for each in guards if isinstance(each, BinaryGuards) for n in each.names(baseline)
-        )
+        names = [n for g in guards if isinstance(g, BinaryGuards) for n in g.names(baseline)]
+        stacks = (g for g in (*guards, *self._objective.limits) if isinstance(g, StackDepth))
+        names += [STACK] if any(each.limit(build) is not None for each in stacks) else []
+        corpus, tuning = self._corpora[name], policy.tuning
+        assert corpus.program is not None
+        then = tuning.verification.programs.get(corpus.program.name)
+        is_reached = tuning.is_fitted and not mismatch(tuning, corpus)
+        changed = changed_units(tuning, corpus, self._units(name, build)) if is_reached else []
         return ProgramReport(
             guards=[n for n in names if result.build and all(n != each.guard for each in broken)],
             others={
                 n: (m.cost(baseline), m.cost(build)) for n, m in self._objective.others.items()
             },
             violations=[each.message for each in broken[:_LISTED_VIOLATIONS]],
-            name=program,
-            kind=self._corpora[name].kind,
+            name=corpus.program.name,
+            kind=corpus.kind,
             overflow=build.overflow,
             functions=changed_functions(baseline, build),
             frames=grown_frames(baseline, build),
@@ -242,8 +251,24 @@ class Scorer:
             default_usage=baseline.usage,
             usage=build.usage,
             image_size=build.image.path.stat().st_size if build.image else 0,
+            section_size=program_size(build.program.binary.path.read_bytes())
+            if build.program
+            else 0,
             parts=parts_of(build),
+            verified_sizes=(then.default_size, then.size) if then and then.size else None,
+            changed_sources=changed,
         )
+
+    def _units(self, name: str, build: Build) -> Units:
+        return self._evaluators[name].units(build.start or (build if build.program else None))
+
+    def _dead_entries(self, policy: Policy, builds: Mapping[str, Build]) -> list[str]:
+        tuning = policy.tuning
+        if not (tuning.symbols or tuning.file_options or tuning.exempt_files):
+            return []
+        reached = (name for name, corpus in self._corpora.items() if not mismatch(tuning, corpus))
+        corpora = [(self._corpora[name], self._units(name, builds[name])) for name in reached]
+        return dead_entries(tuning, corpora) if corpora else []
 
 
 def _sizes(baseline: Build, build: Build, tuned: Build | None) -> Sizes:
@@ -266,6 +291,6 @@ def _renamed(problems: Sequence[Problem], corpus: str) -> list[Problem]:
 def _warn(problems: Sequence[Problem], consequence: str) -> None:
     if problems:
         first, *rest = by_name(problems)[:5]
-        others = [problem.subject for problem in rest] + ["..."] * (len(problems) > 5)
+        others = [problem.subject for problem in rest] + (["..."] if problems[5:] else [])
         also = f"\nLikewise {len(problems) - 1} more: {', '.join(others)}" if rest else ""
         _log.warning("%s %s: %s%s", first.subject, consequence, first.error, also)

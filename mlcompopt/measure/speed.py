@@ -5,12 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from mlcompopt.corpus import Corpus
 from mlcompopt.measure.objective import Violation
-from mlcompopt.measure.steps import SLOWEST_CHECK
-from mlcompopt.measure.trial import Build, Evaluator, Measurement, Problem, Trial
-from mlcompopt.measure.work import Plan, Work, task
-from mlcompopt.measure.worker import Compiler
+from mlcompopt.measure.trial import Build
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.counting import Counts
 from mlcompopt.toolchains.gcc.callees import source_name
@@ -51,38 +47,7 @@ class Instructions:
         return added / allowance * _ALLOWANCE_WORTH * before.size
 
 
-class Counting:
-    """An `Evaluator` that also runs a trial's workload, on what another evaluator has built."""
-
-    def __init__(self, inner: Evaluator) -> None:
-        self._inner = inner
-        self._limit: float | None = None
-
-    @property
-    def corpus(self) -> Corpus:
-        return self._inner.corpus
-
-    def fingerprint(self, baseline: Build) -> str:
-        return self._inner.fingerprint(baseline)
-
-    def measure(self, trial: Trial) -> Plan[Measurement]:
-        result = yield from self._inner.measure(trial)
-        build, workload = result.build, trial.workload
-        if not (workload and build and build.image) or workload in build.instructions:
-            return result
-        start = task(Compiler.count, workload, build.image, self.corpus.program_name, self._limit)
-        (call,) = yield [Work(start, minds_pauses=True)]
-        result.cpu_seconds += call.timing.cpu_seconds
-        if error := call.exception():
-            result.failures.append(Problem.of(self.corpus.name, WORKLOAD, error))
-            result.build = None
-        else:
-            build.instructions[workload] = _by_function(call.result(), build)
-            self._limit = self._limit or SLOWEST_CHECK * (call.timing.running_seconds + 1)
-        return result
-
-
-def _by_function(counts: Counts, build: Build) -> Counter[str]:
+def instructions_by_function(counts: Counts, build: Build) -> Counter[str]:
     """All that runs outside the build's own functions goes by the empty string."""
     # The lowest bit of an address may only say that the code is Thumb.
     starts = sorted((w.address & ~1, w.size, name) for name, w in build.weights.items())

@@ -4,6 +4,7 @@ A path's content never changes while it exists, since workers on other machines 
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -16,14 +17,15 @@ from pathlib import Path
 import numpy as np
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.base.files import write_atomically
+from mlcompopt.base.files import PRIVATE, write_atomically
 from mlcompopt.measure.trial import Object
-from mlcompopt.measure.worker import Compiled, Decisions
+from mlcompopt.measure.worker import Decisions
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.policy_file import StoredTuning
+from mlcompopt.toolchains.survey import NO_SURVEY, Survey
+from mlcompopt.toolchains.tuning import Tuning
 
 # So few rows keep numpy's products on one thread, and most changed policies differ early.
 _REPLAY_ROWS = 96
@@ -36,6 +38,13 @@ def digest(*parts: object) -> str:
         data = part if isinstance(part, bytes) else ascii(part).encode()
         state.update(len(data).to_bytes(8) + data)
     return state.hexdigest()[:32]
+
+
+@functools.lru_cache(4)
+def network_key(policy: Policy) -> str:
+    """Empty if the policy has no network."""
+    weights = [array.tobytes() for layer in policy.layers for array in layer]
+    return digest(policy.skips_c, policy.cautious, *policy.features, *weights) if weights else ""
 
 
 class ScratchFile(SharedFile):
@@ -51,36 +60,44 @@ class Scratch:
 
     def __init__(self, folder: Path) -> None:
         self._stem, self._numbers = folder / os.urandom(4).hex(), itertools.count()
-        self._policies = weakref.WeakValueDictionary[Policy, ScratchFile]()
+        self._networks = weakref.WeakValueDictionary[str, ScratchFile]()
 
     def store(self, content: bytes) -> ScratchFile:
         file = ScratchFile(Path(f"{self._stem}-{next(self._numbers)}"))
         faults.retry(lambda: file.path.write_bytes(content))
         return file
 
-    def policy(self, policy: Policy) -> ScratchFile:
-        """Calls that share a policy share its file, which a worker then parses once."""
-        if (file := self._policies.get(policy)) is None:
-            self._policies[policy] = file = self.store(policy.to_bytes())
+    def network(self, policy: Policy) -> ScratchFile | None:
+        """Calls that share a network share its file, which a worker then parses once."""
+        if not policy.layers:
+            return None
+        if (file := self._networks.get(key := network_key(policy))) is None:
+            alone = dataclasses.replace(policy, tuning=Tuning())
+            self._networks[key] = file = self.store(alone.to_bytes())
         return file
 
 
-class BaselineCache:
-    """What the heuristic and the linker gave. Whatever can't be read back is made again."""
+class DiskCache:
+    """What compiles and estimating links gave. Whatever can't be read back is made again."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, holds_choices: bool = False) -> None:
+        self.holds_choices = holds_choices
+        """Whether it also takes what a policy made, and not only the baselines."""
+        self._folder, self._used = folder, set[str]()
 
     def object(self, key: str) -> Object | None:
-        path = self._folder / f"{key}.o"
-        with contextlib.suppress(OSError, UserError):
-            return Object(SharedFile(path), object_size(path.read_bytes()))
+        self._used.add(key)
+        path, surveyed = self._folder / f"{key}.o", self._folder / f"{key}.survey"
+        with contextlib.suppress(OSError, UserError, ValueError):
+            survey = Survey.from_bytes(surveyed.read_bytes()) if surveyed.exists() else NO_SURVEY
+            return Object(SharedFile(path), size_of(path.read_bytes()), key, survey)
         return None
 
-    def keep_object(self, key: str, compiled: Compiled) -> Object:
-        path = self._folder / f"{key}.o"
-        write_atomically(path, compiled.object_file)
-        return Object(SharedFile(path), compiled.size)
+    def keep_object(self, key: str, content: bytes, survey: Survey) -> SharedFile:
+        if survey != NO_SURVEY:
+            write_atomically(self._folder / f"{key}.survey", survey.to_bytes(), PRIVATE)
+        write_atomically(path := self._folder / f"{key}.o", content, PRIVATE)
+        return SharedFile(path)
 
     def linked_size(self, key: str) -> int | None:
         with contextlib.suppress(OSError, ValueError):
@@ -90,6 +107,16 @@ class BaselineCache:
     def keep_linked_size(self, key: str, size: int) -> None:
         write_atomically(self._folder / f"{key}.linked", b"%d\n" % size)
 
+    def remove_unused(self) -> None:
+        for path in self._folder.iterdir():
+            if path.stem not in self._used:
+                path.unlink()
+
+
+def size_of(content: bytes) -> int:
+    """That of an object. Bitcode has none yet."""
+    return 0 if content.startswith(b"BC\xc0\xde") else object_size(content)
+
 
 @dataclass(frozen=True, slots=True)
 class _Recording:
@@ -98,13 +125,7 @@ class _Recording:
     features: tuple[str, ...]
     count: int
     rest: str
-    """Stands for all of the policy but its network's weights."""
-
-
-@functools.lru_cache(2)
-def _rest(policy: Policy) -> str:
-    tuning = StoredTuning.of(policy.tuning)
-    return digest(policy.skips_c, policy.cautious, bool(policy.layers), tuning)
+    """Stands for all of the compile but the network."""
 
 
 class Recordings:
@@ -115,10 +136,10 @@ class Recordings:
         self._latest: dict[Hashable, _Recording] = {}
         self._features: tuple[str, ...] = ()
 
-    def replay(self, module: Hashable, policy: Policy) -> Object | None:
+    def replay(self, module: Hashable, rest: str, policy: Policy) -> Object | None:
         """The recorded object, if `policy` would repeat every decision, and so the object too."""
         recording = self._latest.get(module)
-        if recording is None or recording.rest != _rest(policy):
+        if recording is None or recording.rest != rest:
             return None
         features = recording.features
         with recording.decisions.path.open("rb") as file:
@@ -131,11 +152,8 @@ class Recordings:
                     return None
         return recording.made
 
-    def keep(self, module: Hashable, policy: Policy, compiled: Compiled) -> Object:
-        asked = compiled.decisions
-        made = Object(self._scratch.store(compiled.object_file), compiled.size)
+    def keep(self, module: Hashable, rest: str, made: Object, asked: Decisions) -> None:
         file = self._scratch.store(asked.actions.tobytes() + asked.observations.tobytes())
         if asked.features != self._features:  # One copy of the names serves all modules.
             self._features = asked.features
-        self._latest[module] = _Recording(made, file, self._features, len(asked), _rest(policy))
-        return made
+        self._latest[module] = _Recording(made, file, self._features, len(asked), rest)

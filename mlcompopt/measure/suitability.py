@@ -4,26 +4,24 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.speed import WORKLOAD
 from mlcompopt.measure.trial import Build, Measurement
-from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.tuning import ForGcc, Tuning
 
 
 def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
-    """Says what happens if the policy was not made for the corpus's kind of build."""
-    target = corpus.triple if corpus.watched and corpus.watched.tool is Tool.GCC else None
-    own = tuning.gcc
-    if not (own.is_for(target) if own and target else not own and not target):
-        theirs = own.label if own else "clang"
-        ours = ForGcc(target).label if target else "clang"
-        return f"The policy is for {theirs}, and {corpus.path} has {ours}, so it steps aside there."
-    if not tuning.fits(corpus.kind) and not own and tuning.build:
-        return (
-            f"The policy is for a build with {tuning.build.label}, and {corpus.path} has "
-            f"{corpus.kind.label}, so it steps aside there."
-        )
-    if tuning.build is None and corpus.program_name and corpus.kind.has_lto:
-        return f"This policy of format 1 wasn't made for LTO, and may make {corpus.path} larger."
-    return None
+    """Says why the policy steps aside on this corpus, if it does."""
+    own, graph = tuning.gcc, corpus.graph
+    ours = ForGcc(corpus.triple) if graph and graph.is_gccs else None
+    if not (own.is_for(ours.target) if own and ours else own == ours):
+        theirs, has = (each.label if each else "clang" for each in (own, ours))
+    elif not tuning.fits(corpus.kind) and tuning.build and (not own or tuning.is_fitted):
+        theirs, has = f"a build with {tuning.build.label}", corpus.kind.label
+    elif graph and graph.linked and not tuning.reaches_link(f"{graph.linked[1]}"):
+        theirs, has = ", ".join(tuning.verification.programs), graph.name
+        if {*graph.links[-1:]} & {p.links[-1] for p in tuning.verification.programs.values()}:
+            return None
+    else:
+        return None
+    return f"The policy is for {theirs}, and {corpus.path} has {has}, so it steps aside there."
 
 
 def own_build(corpus: Corpus, baseline: Measurement) -> Build:
@@ -39,15 +37,12 @@ def own_build(corpus: Corpus, baseline: Measurement) -> Build:
             f"{baseline.failures[0].subject} fails without a policy: {baseline.failures[0].error}\n"
             "Use the compiler that it was extracted with, or extract it again."
         )
-    if baseline.failures and corpus.program:
-        raise UserError(
-            f"Your own build of {corpus.program_name} doesn't pass as it leaves the link: "
-            f"{baseline.failures[0].error}\nMend --check_command, which gets a copy of the binary "
-            "in another folder. If the build has steps after the link, give --build_command."
-        )
     if baseline.failures:
+        fix = "Mend --check_command. It gets a copy of the binary, in another folder."
+        if corpus.program and not corpus.program.commands.build:
+            fix += " If the build has steps after the link, give --build_command."
         raise UserError(
-            f"Your own build of {corpus.program_name} doesn't pass: {baseline.failures[0].error}\n"
-            "Mend --check_command. It gets a copy of the binary, in another folder."
+            f"Your own build of {corpus.program_name} doesn't pass: {baseline.failures[0].error}"
+            f"\n{fix}"
         )
     return baseline.build

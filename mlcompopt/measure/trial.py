@@ -3,20 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
-from mlcompopt.corpus import Corpus, Module
-from mlcompopt.measure.work import Plan
+from mlcompopt.corpus import Module
+from mlcompopt.corpus.replay import Link
 from mlcompopt.measure.worker import Decisions, Episode, Exploration
 from mlcompopt.measure.worker.checking import Check
-from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import Weight
-from mlcompopt.toolchains.link_map import Piece
 from mlcompopt.toolchains.memory import Usage
 from mlcompopt.toolchains.policy import Policy
-
-NO_SURVEY = Survey.merged([])
+from mlcompopt.toolchains.survey import NO_SURVEY, Survey
 
 
 @dataclass(frozen=True)
@@ -45,11 +42,27 @@ class Object:
     key: str = ""
     """Equal in two objects of one module only if their content is."""
     survey: Survey = NO_SURVEY
+    compiled: "Object | None" = None
+    """The same with the survey that its compile gave, if that is another. Caches know that one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """What a corpus's own link has made, and what the guards read."""
+
+    binary: SharedFile
+    """The ELF file, with its symbols."""
+    link: Link
+    code: Sequence[Object]
+    """The objects that hold the build's own machine code: its modules', or those of LTO."""
+    is_bare_metal: bool
+    has_loose_math: bool
+    """Whether its flags let the compiler round otherwise than the source says."""
 
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """A corpus, compiled and linked. Only a program has a binary, a survey and weights."""
+    """A corpus, compiled and linked. Only a program has an image, a survey and weights."""
 
     size: int
     """Of the linked result, or of the objects together if they aren't `linked`."""
@@ -57,16 +70,18 @@ class Build:
     object_size: int
     policy: Policy | None = None
     linked: bool = True
-    binary: SharedFile | None = None
-    """The ELF file, with its symbols."""
+    padding: int = 0
+    """The part of the size that only aligns what follows."""
+    program: Program | None = None
     image: SharedFile | None = None
     """The program as it ships: the binary, or what later steps have made of it."""
-    usage: Sequence[Usage] = ()
+    start: "Build | None" = None
+    """The build with the policy's rungs and none of its choices, unless this is that."""
+    parts: Sequence["Build"] = ()
+    """If it stands for several corpora together, the build of each."""
     survey: Survey = NO_SURVEY
     """Of the step that makes machine code, over all modules."""
     weights: Mapping[str, Weight] = field(default_factory=dict)
-    pieces: Sequence[Piece] = ()
-    """What the link took from libraries that aren't the build's own."""
     optimized: SharedFile | None = None
     """With clang's full LTO, the bitcode that the machine code was made from."""
     is_rough: bool = False
@@ -75,8 +90,16 @@ class Build:
     """How many each function executes, under each workload that has been run on it."""
 
     @property
+    def usage(self) -> Sequence[Usage]:
+        return self.program.link.footprint.usage if self.program else ()
+
+    @property
     def overflow(self) -> dict[str, int]:
         return {each.name: each.overflow for each in self.usage if each.overflow}
+
+    @property
+    def each(self) -> Sequence["Build"]:
+        return self.parts or [self]
 
     def bytes_of(self, symbol: str) -> float:
         weight = self.weights.get(symbol)
@@ -123,18 +146,3 @@ class Measurement:
     reused: int = 0
     """The modules whose recorded decisions showed that they needed no compile."""
     check_seconds: float | None = None
-
-
-class Evaluator(Protocol):
-    """Measures one corpus. It caches by content, and reruns only the steps that changed."""
-
-    @property
-    def corpus(self) -> Corpus: ...
-
-    def measure(self, trial: Trial) -> Plan[Measurement]:
-        """An `Executor` carries the plan out. Several threads may each have plans under way."""
-        ...
-
-    def fingerprint(self, baseline: Build) -> str:
-        """Stands for the modules, commands and tools. Sizes compare only where it is equal."""
-        ...

@@ -1,4 +1,4 @@
-"""Where the bytes of a watched build's binary are, by function and by source."""
+"""Where the bytes of a program are, by function and by source."""
 
 import dataclasses
 import functools
@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from mlcompopt.measure.worker.survey import Survey
+from mlcompopt.measure.trial import Object
 from mlcompopt.toolchains.functions import Function, Places, Weight, places_of, weigh
 from mlcompopt.toolchains.gcc.callees import Callee, source_name
+from mlcompopt.toolchains.survey import Survey
 
 _SMALL = 32
 """A function of so few bytes has likely been inlined somewhere, even if it is in the binary."""
@@ -21,21 +22,36 @@ apart never pays, and can keep alive code that doesn't link."""
 class Weighed(NamedTuple):
     survey: Survey
     weights: Mapping[str, Weight]
+    objects: Mapping[str, Object]
+    """Each with the functions that the program has of it, also where LTO made their code."""
 
 
 def weighed(
-    binary: bytes, survey: Survey, callees: Mapping[str, Mapping[str, Callee]], has_lto: bool
+    binary: bytes,
+    of_link: Survey,
+    objects: Mapping[str, Object],
+    at_start: Mapping[str, Object],
+    has_lto: bool,
 ) -> Weighed:
-    """`survey` is what the tools told. `callees` has a GCC build's functions, by source."""
-    places = places_of(binary, is_clangs=bool(survey.functions) and not callees)
-    if not survey.functions:  # The steps kept no objects, so the binary has to do.
+    """`at_start` has the objects of a build without choices, of which GCC has told more."""
+    sources = {name: each.survey.callees for name, each in at_start.items() if each.survey.callees}
+    survey = Survey.merged([of_link, *(each.survey for each in objects.values() if not has_lto)])
+    places = places_of(binary, is_clangs=not sources)
+    if not survey.functions:  # The link kept no objects, so the binary has to do.
         lengths = {name: found[0][1] for name, found in places.items()}
         functions = {name: Function(n, False, n, 0, {}) for name, n in lengths.items()}
         survey = dataclasses.replace(survey, functions=functions)
-    if callees:
-        survey, places = _by_source_name(survey, places)
-        survey = _with_calls(survey, callees.values(), has_lto)
-    return Weighed(survey, weigh([survey.functions], places))
+    if not sources:
+        return Weighed(survey, weigh([survey.functions], places), objects)
+    survey, places = _by_source_name(survey, places)
+    survey = _with_calls(survey, sources.values(), has_lto)
+    own = {}
+    for name, each in objects.items():
+        names = sources.get(name, {}).keys() | {*map(source_name, each.survey.functions)}
+        kept = {n: survey.functions[n] for n in names if n in survey.functions}
+        told = dataclasses.replace(each.survey, functions=kept, callees=sources.get(name, {}))
+        own[name] = dataclasses.replace(each, survey=told, compiled=each)
+    return Weighed(survey, weigh([survey.functions], places), own)
 
 
 def _by_source_name(survey: Survey, places: Places) -> tuple[Survey, Places]:

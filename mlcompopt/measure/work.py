@@ -13,7 +13,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from mlcompopt.measure.worker import Compiler
+from mlcompopt.base.folders import held_lock
+from mlcompopt.measure.worker import Builder
 from mlcompopt.pool import Call, Worker
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.faults import RunTasks, Task
@@ -40,15 +41,17 @@ class Work:
     """For a compile, a guess at its length."""
     key: Hashable = None
     """Work of one batch that has the same key is done once."""
-    minds_pauses: bool = False
-    """If it fails after a pause, as a test with a time limit may, it is run again unpaused."""
+    is_unpaused: bool = False
+    """Whether it is the user's own command, which may have a time limit or drive hardware."""
+    lock: str = ""
+    """No two works with the same lock run at once, whichever threads or runs they are of."""
 
 
 Plan = Generator[Sequence[Work], list[Any], T]
 
 
 def task(
-    method: Callable[Concatenate[Compiler, P], T], /, *args: P.args, **kwargs: P.kwargs
+    method: Callable[Concatenate[Builder, P], T], /, *args: P.args, **kwargs: P.kwargs
 ) -> Task[T]:
     """A call that the scheduler gives to whichever worker is free."""
     return lambda worker: worker.submit(method, *args, **kwargs)
@@ -59,7 +62,7 @@ class Executor:
 
     def __init__(self, run: RunTasks, run_unpaused: RunTasks | None = None) -> None:
         self.progress: OnProgress | None = None
-        self._run, self._run_unpaused = run, run_unpaused
+        self._run, self._run_unpaused = run, run_unpaused or run
         self.expect(0)
         self.reset_seconds()
 
@@ -92,22 +95,24 @@ class Executor:
     def _do(self, works: Sequence[Work], deadline: float) -> dict[Hashable, Any]:
         self._total = max(self._total, self._done + sum(bool(work.cost) for work in works))
         done: dict[Hashable, Any] = {}
-        again = []
-        for work, call in self._settle(self._run, works, deadline):
+        pausable = [work for work in works if not work.is_unpaused]
+        for work, call in self._settle(self._run, pausable, deadline):
             done[work.key or work] = work.keep(call)
-            if work.minds_pauses and call.exception() and call.timing.paused_seconds:
-                again.append(work)
             self._done += bool(work.cost)
             if progress := self.progress:
                 progress(self._done, self._total)
-        if self._run_unpaused:
-            calls = self._settle(self._run_unpaused, again, deadline)
-            done |= {work.key or work: work.keep(call) for work, call in calls}
+        side_by_side = [work for work in works if work.is_unpaused and not work.lock]
+        for group in [side_by_side, *([work] for work in works if work.lock)]:
+            with held_lock(group[0].lock if group else ""):
+                calls = self._settle(self._run_unpaused, group, deadline)
+                done |= {work.key or work: work.keep(call) for work, call in calls}
         return done
 
     def _settle(
         self, run: RunTasks, works: Sequence[Work], deadline: float
     ) -> Iterator[tuple[Work, Call[Any]]]:
+        if not works:
+            return
         with _cancelling_at(deadline) as watched:
             tasks = [watched(work.start) for work in works]
             with contextlib.closing(faults.settle(run, tasks)) as calls:

@@ -1,12 +1,12 @@
 """Scores one policy at once, with no loop around it."""
 
 import logging
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
+from mlcompopt.base.folders import scratch_folder
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.limits import NO_LIMITS, Limits
+from mlcompopt.measure.limits import NO_LIMITS
+from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.scoring import Scorer
@@ -29,9 +29,9 @@ def evaluate(
     threshold: int | None = None,
     training_corpora: Sequence[Corpus] = (),
     progress: OnProgress | None = None,
-    limits: Limits = NO_LIMITS,
+    objective: Objective | None = None,
 ) -> Report:
-    """Scores one policy, with all of a pool of `Compiler` workers."""
+    """Scores one policy, with all of a pool of `Builder` workers."""
     if toolchain.features:
         policy.columns(toolchain.features)
     policy, warning = toolchain.adapt(policy)
@@ -40,13 +40,13 @@ def evaluate(
     held_out = HeldOut(corpora, training_corpora)
     executor = Executor(Scheduler(pool, None).run)
     executor.progress = progress
-    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as folder:
+    with scratch_folder() as folder:
         scorer = Scorer(
             executor,
             toolchain,
             held_out,
-            limits.objective(corpora),
-            Path(folder),
-            Path(folder),
+            objective or NO_LIMITS.objective(corpora),
+            folder,
+            folder,
         )
         return scorer.score(policy, threshold)

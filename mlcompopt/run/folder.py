@@ -11,7 +11,7 @@ from typing import Self
 
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
-from mlcompopt.base.files import write_atomically
+from mlcompopt.base.files import read_json, write_atomically
 from mlcompopt.optimizers.evolution import optimizer as evolution
 from mlcompopt.optimizers.gradient import checkpoint
 from mlcompopt.optimizers.search import state
@@ -54,6 +54,8 @@ class RunFolder:
         self.front = root / "front"
         self.corpus = root / "corpus"
         self.scratch = root / ".scratch"
+        self.failed_checks = root / ".failed_checks"
+        self._is_claimed = False
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.root)!r})"
@@ -61,6 +63,9 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(self) -> Iterator[Self]:
         """Holds the folder, with an empty `scratch`. The kernel unlocks it however the run ends."""
+        if self._is_claimed:
+            yield self
+            return
         root = self.root
         if root.exists() and not root.is_dir():
             raise UserError(f"{root} is a file. Give --root_dir a folder, or a new name.")
@@ -75,11 +80,24 @@ class RunFolder:
             for leftover in root.glob(".*.*.*.partial"):
                 leftover.unlink()
             shutil.rmtree(self.scratch, ignore_errors=True)
-            self.scratch.mkdir()
+            self.scratch.mkdir(0o700)
             try:
+                self._is_claimed = True
                 yield self
             finally:
+                self._is_claimed = False
                 shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def command(self) -> str:
+        """`train` or `shrink`, if the folder holds a run."""
+        if self.search.exists():
+            is_described = self.description.exists()
+            return (
+                "train"
+                if is_described and read_json(self.description).get("command") == "train"
+                else "shrink"
+            )
+        return "train" if self.checkpoint.exists() or self.evolution.exists() else ""
 
     def log_round(self, line: Mapping[str, object]) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import gin
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically, write_json
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.evaluators import Evaluators
+from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.explanation import explain
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.report import Report
@@ -31,7 +32,7 @@ from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
 PoolMaker = Callable[[int | None, WorkerPool | None], WorkerPool]
-"""Starts so many `Compiler` workers, or the usual number, on the CPUs of another pool if given."""
+"""Starts so many `Builder` workers, or the usual number, on the CPUs of another pool if given."""
 
 _STATS_SECONDS = 20
 
@@ -79,12 +80,14 @@ class RunFrame:
         objective: Objective,
         trained_on: Sequence[Corpus] = (),
         fitted: bool = False,
-        baseline: Measurement | None = None,
+        baselines: Sequence[Measurement] = (),
     ) -> None:
         """Starts validation. `fitted` says that the policies are made on these very programs.
 
-        `baseline` is that of the only corpus, if the caller has had it measured and checked.
+        If the caller has had their `baselines` measured and checked, it also brings its own starts,
+        and no stored policy competes.
         """
+        known = itertools.zip_longest(corpora, baselines)
         runner = ValidationRunner(
             self._scheduler,
             lambda count: self.make_pool(count, self.pool),
@@ -92,7 +95,7 @@ class RunFrame:
             corpora,
             trained_on,
             self.folder.root,
-            fitted=[Fitted(self.evaluators[each.path], baseline) for each in corpora if fitted],
+            fitted=[Fitted(self.evaluators[each.path], own) for each, own in known if fitted],
             objective=objective,
         )
         self._validation, self._scored = self._stack.enter_context(runner), corpora
@@ -206,7 +209,9 @@ class RunFrame:
                     ) from error
         return self.poll()
 
-    def finish(self, test_corpora: Sequence[Corpus] = ()) -> None:
+    def finish(
+        self, test_corpora: Sequence[Corpus] = (), objective: Objective | None = None
+    ) -> None:
         """Tests and explains the best policy, and writes the report."""
         best = Policy.load(self.folder.best_policy)
         if test_corpora:
@@ -219,6 +224,7 @@ class RunFrame:
                     threshold=self._facts.get("threshold"),
                     training_corpora=self.corpora,
                     progress=tick,
+                    objective=objective,
                 )
             write_json(self.folder.test, report.to_json())
         if learnt := explain(best, self._scored or self.corpora, self.measure):

@@ -24,8 +24,8 @@ class Offer(NamedTuple):
 
 def keep_front(frame: RunFrame, objective: Objective, offers: Sequence[Offer]) -> None:
     """Stores those that pass the check, in place of an earlier run's."""
-    (corpus,), folder = frame.corpora, frame.folder.front
-    trials = [Trial(corpus.path, each.policy, check=objective.check) for each in offers]
+    folder, count = frame.folder.front, len(frame.corpora)
+    trials = [Trial(c.path, o.policy, check=objective.check) for o in offers for c in frame.corpora]
     try:
         deadline = max(frame.budget.cutoff, time.monotonic() + _LEAST_SECONDS)
         results = frame.evaluators.measure(trials, deadline)
@@ -33,8 +33,8 @@ def keep_front(frame: RunFrame, objective: Objective, offers: Sequence[Offer]) -
         return
     points = []
     folder.mkdir(exist_ok=True)
-    for offer, result in zip(offers, results, strict=True):
-        if not result.failures:
+    for number, offer in enumerate(offers):
+        if not any(each.failures for each in results[number * count : (number + 1) * count]):
             points.append(Point(f"{offer.size}-bytes", offer.size, offer.instructions))
             offer.policy.save(folder / points[-1].name)
     frame.describe(front=points)

@@ -56,7 +56,7 @@ class _Submission:
 class ValidationRunner:
     """Keeps validation.jsonl and best_policy/ in `root_dir`. Use it in a `with` block.
 
-    `make_pool(None)` must give as many `Compiler` workers as training has, on the same machines.
+    `make_pool(None)` must give as many `Builder` workers as training has, on the same machines.
     Trouble with a snapshot is logged, and training goes on. Only `finish` raises it.
     `fitted` has an entry for each of `corpora`, if policies are made on those very programs.
     """
@@ -104,7 +104,7 @@ class ValidationRunner:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             cache = RunFolder(self._root_dir).validation_cache
-            cache.mkdir(parents=True, exist_ok=True)
+            cache.mkdir(0o700, parents=True, exist_ok=True)
             for leftover in cache.glob("scratch-*"):
                 shutil.rmtree(leftover)
             for partial in cache.glob(".*.partial"):
@@ -218,6 +218,8 @@ class ValidationRunner:
             return
         if self._stored is None:
             self._stored = self._history.resume(baseline_key)
+            if any(each.baseline for each in self._fitted):  # The search starts from these anyway.
+                self._stored = []
             self._is_resuming = True
         if self._is_resuming:
             self._score_best_again(scorer)
@@ -247,7 +249,8 @@ class ValidationRunner:
                 self._unread.append(self._history.add(report, policy))
 
     def _validate(self, scorer: Scorer, policy: Policy, submitted: float, skipped: int) -> None:
-        for _ in range(_MAX_MENDS if policy.layers and policy.tuning.build else 0):
+        may_repair = self._fitted and policy.layers and not policy.tuning.is_fitted
+        for _ in range(_MAX_MENDS if may_repair and policy.tuning.build else 0):
             # A network is all or nothing, so answers overrule it where it breaks a guard.
             answers = {("answer", name): each for name, each in scorer.remedies(policy).items()}
             if not difference(choices := choices_of(policy), choices | answers):

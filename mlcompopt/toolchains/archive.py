@@ -1,13 +1,15 @@
 """Static libraries in the System V format, thin ones too. Lld needs no index of their symbols."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from mlcompopt.toolchains.process import ToolError
 
 _REGULAR, _THIN = b"!<arch>\n", b"!<thin>\n"
+EMPTY = _REGULAR
+"""A library without members, which any linker takes in place of an object."""
 _HEADER = 60
 _NAMES, _INDEXES = b"//", (b"/", b"/SYM64/")
 
@@ -54,6 +56,14 @@ def archive_of(members: Iterable[Member]) -> bytes:
         entries.append(_entry(b"/%d" % len(names), member.content))
         names += os.fsencode(member.name) + b"/\n"
     return b"".join([_REGULAR, _entry(_NAMES, bytes(names)), *entries])
+
+
+def rearchive(library: Path, replacements: Mapping[int, Path]) -> None:
+    """Puts these files in place of the members with those numbers."""
+    members = read_archive(library)
+    for number, path in replacements.items():
+        members[number] = Member(members[number].name, path.read_bytes())
+    library.write_bytes(archive_of(each for each in members if each.content != EMPTY))
 
 
 def _entry(name: bytes, content: bytes) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import split_words
+from mlcompopt.toolchains.invocation import program_of
 
 _LINKER = re.compile(r"(.+-)?(ld|ld\.\w+|lld|mold|collect2)(-[\d.]+)?")
 
@@ -23,7 +24,7 @@ def planned_jobs(
     argv: Sequence[str], directory: str = ".", environment: Mapping[str, str] | None = None
 ) -> list[list[str]]:
     """The commands that `argv` stands for. A linker's own command stands for itself."""
-    if is_linker(argv[0]):
+    if is_linker(program_of(argv)[-1]):
         return [list(argv)]
     try:
         done = subprocess.run(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _FOR_EXECUTABLES = ("-fno-pie", "-no-pie")
 _FOR_LIBRARIES = frozenset({"-fPIC", "-fpic", "-shared"})
 _FOR_BITCODE = ("-ffunction-sections", "-fdata-sections")
+_HARMLESS = ("-Wl,-O2", "-Wl,--icf=safe")
 _FOR_THE_KIND = ("-flto", "-fno-lto", "-fuse-ld=lld")
 
 
@@ -33,6 +34,15 @@ class ExtraFlags(NamedTuple):
         return ExtraFlags(*((*dict.fromkeys([*a, *b]),) for a, b in zip(kept, more, strict=True)))
 
     @property
+    def chosen(self) -> "ExtraFlags":
+        """Less those that give up nothing. They are taken unasked, so the guards judge them too."""
+        return self._replace(link=tuple(flag for flag in self.link if flag not in _HARMLESS))
+
+    @property
+    def for_compiles(self) -> "ExtraFlags":
+        return self._replace(link=())
+
+    @property
     def for_lld(self) -> tuple[str, ...]:
         return tuple(linker_words([flag for flag in self.link if flag.startswith("-Wl,")]))
 
@@ -46,6 +56,11 @@ class ExtraFlags(NamedTuple):
         """Whether any acts in the front end or the driver, which a corpus of bitcode is past."""
         others = {*self.compile, *self.link} - {*_FOR_BITCODE, *_FOR_THE_KIND}
         return bool(self.cxx or self.without) or any(not f.startswith("-Wl,") for f in others)
+
+    @property
+    def is_for_front_end(self) -> bool:
+        """Whether a compile with these has to start at its source, if the corpus has that."""
+        return bool(self.cxx or self.without or {*self.compile} - {*_FOR_BITCODE})
 
     def added_to(
         self, argv: Sequence[str], sources: Sequence[str], links: bool, is_linker: bool

@@ -1,7 +1,6 @@
 """The bytes that each function accounts for, in an object and in the program that it goes into."""
 
 import bisect
-import os
 import re
 import zlib
 from collections import Counter, defaultdict
@@ -12,7 +11,7 @@ from mlcompopt.toolchains.elf import ARM, EXECUTE, REL, RELA, Elf, Symbol
 
 _FUNCTION, _SECTION, _WEAK = 2, 3, 2
 _INDEX_HEADER, _INDEX_ENTRY = 12, 8
-_OUTLINED = re.compile(r"OUTLINED_FUNCTION_\d+|outlined_ir_func_\d+")
+_OUTLINED = re.compile(r"OUTLINED_FUNCTION_|outlined_ir_func_\d+")
 
 Places = Mapping[str, list[tuple[int, int]]]
 """For each function of a name in a linked program: its address, and its length once indexed."""
@@ -45,7 +44,7 @@ def functions_of(data: bytes) -> dict[str, Function]:
     """An object's functions, by symbol. Some tables and calls show only with function sections."""
     elf = Elf(data)
     symbols = elf.symbols()
-    titles = [os.fsdecode(elf.string(elf.names, section.name)) for section in elf.sections]
+    titles = [*map(elf.name_of, elf.sections)]
 
     # Aliases share an address. The section is named after the one that has the body.
     bodies: dict[tuple[int, int], Symbol] = {}
@@ -70,6 +69,7 @@ def functions_of(data: bytes) -> dict[str, Function]:
         return None if symbol.section else symbol.name
 
     references: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    code = bytearray(data)
     for section, title in zip(elf.sections, titles, strict=True):
         if section.is_text and not section.flags & EXECUTE:
             while title and title not in sizes:
@@ -81,7 +81,11 @@ def functions_of(data: bytes) -> dict[str, Function]:
                 if number < len(symbols) and (name := owner(symbols[number].section, 0)):
                     sizes[name] += size
         elif section.kind in (REL, RELA) and elf.sections[section.info].flags & EXECUTE:
-            for offset, number in elf.relocations(section):
+            for offset, number, _ in elf.relocations(section):
+                if elf.machine == ARM and number < len(symbols) and not symbols[number].name:
+                    # Its addend is in the code, and says where in its section the data lies.
+                    at = elf.sections[section.info].offset + offset
+                    code[at : at + 4] = bytes(4)
                 if (name := owner(section.info, offset)) and (callee := target(number)):
                     references[name][callee] += callee != name
     _charge_outlined(sizes, references)
@@ -94,7 +98,7 @@ def functions_of(data: bytes) -> dict[str, Function]:
                 sizes[symbol.name],
                 symbol.info >> 4 == _WEAK,
                 symbol.size,
-                zlib.crc32(data[start : start + symbol.size]),
+                zlib.crc32(code[start : start + symbol.size]),
                 dict(+references[symbol.name]),
             )
     return functions

@@ -3,9 +3,10 @@
 import enum
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from mlcompopt.toolchains.extra_flags import linker_words
 from mlcompopt.toolchains.tuning import Kind, kind_of, needing_own_passes
 
 # fmt: off
@@ -14,18 +15,26 @@ _STOPS_EARLY = frozenset({
     "--analyze", "-###", "--version", "--help", "-help", "-dumpversion", "-dumpmachine", "-cc1as",
 })
 _MAKES_NO_PROGRAM = frozenset({"-c", "-S", "-cc1", "--precompile", "-r"})
-# The word after one of these is neither an input nor an option of the driver.
-_TAKES_VALUE = frozenset({
-    "-o", "-MF", "-MT", "-MQ", "-MJ", "-D", "-U", "-I", "-L", "-include", "-imacros", "-isystem",
+TAKES_VALUE = frozenset({
+    "-o", "--output", "-MF", "-MT", "-MQ", "-MJ", "-D", "-U", "-I", "-L", "-l", "-B", "-x",
+    "-include", "--include", "-imacros", "--imacros", "-isystem", "-iprefix", "-iwithprefix",
     "-mllvm", "-Xclang", "-Xlinker", "-Xassembler", "-Xpreprocessor", "-target", "--sysroot",
     "-isysroot", "-iquote", "-idirafter", "-include-pch", "-resource-dir", "--param", "--config",
     "-T", "-u", "-e", "-z", "-aux-info", "-wrapper", "-dumpbase", "-dumpbase-ext", "-dumpdir",
+    "-specs", "--specs", "-Map", "--Map", "--script", "--out-implib", "-rpath", "-soname",
+    "-target-feature", "-dwarf-debug-flags", "-record-command-line", "-main-file-name",
 })
+"""The word after one of these is its value, whatever it looks like."""
 _SOURCES = (
     ".c", ".i", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".ii", ".ccm", ".cppm", ".cxxm", ".c++m",
     ".iim", ".pcm", ".m", ".mi", ".mm", ".mii", ".cu", ".hip", ".cl", ".ll", ".bc",
 )
 # fmt: on
+FOR_TOOLS = re.compile(
+    r"PATH|LANG|LC_\w+|TZ|SOURCE_DATE_EPOCH|ZERO_AR_DATE|C?PATH|\w+_INCLUDE_PATH|(LD_)?LIBRARY_PATH"
+    r"|LD_RUN_PATH|GCC_EXEC_PREFIX|COMPILER_PATH|GNUTARGET|LDEMULATION|CCC_OVERRIDE_OPTIONS"
+)
+"""The variables that compilers and linkers read."""
 
 
 class Tool(enum.StrEnum):
@@ -56,6 +65,8 @@ class Request(NamedTuple):
     links: bool = False
     needs_own_passes: bool = False
     """Whether it asks for something that only lld's own passes provide."""
+    output: str = ""
+    """What `-o` names."""
 
     @property
     def build(self) -> Kind | None:
@@ -77,25 +88,43 @@ class Request(NamedTuple):
         )
 
 
-def read(argv: Sequence[str]) -> Request:
+def arguments_of(words: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    """Splits a driver's or a linker's words into flags, each with its value, and inputs."""
+    rest = iter(words)
+    for word in rest:
+        value = next(rest, None) if word in TAKES_VALUE else None
+        yield (word,) if value is None else (word, value)
+
+
+def value_of(argument: Sequence[str], flag: str) -> str | None:
+    """The value, if the argument is a short flag such as `-I`, in either of its spellings."""
+    if argument[0] == flag:
+        return argument[-1] if argument[1:] else None
+    return argument[0].removeprefix(flag) if argument[0].startswith(flag) else None
+
+
+def output_in(argument: Sequence[str]) -> str | None:
+    if argument[0] == "--output":
+        return argument[-1]
+    is_other = argument[0].startswith(("-opt-", "-object", "-objc", "-oformat"))
+    return None if is_other else value_of(argument, "-o")
+
+
+def read(argv: Sequence[str], directory: str = ".") -> Request:
     found: dict[str, str] = {}
     others: list[str] = []
-    language = "none"
-    arguments = expanded(argv[1:])
-    is_cxx = "++" in os.path.basename(argv[0]) or "--driver-mode=g++" in arguments
-    words = iter(arguments)
-    is_back_end = False
-    for word in words:
+    language, output, is_back_end = "none", "", False
+    words = expanded(argv[len(program_of(argv)) :], directory)
+    is_cxx = "++" in os.path.basename(argv[0]) or "--driver-mode=g++" in words
+    for argument in arguments_of(words):
+        word = argument[0]
         if word in _STOPS_EARLY:
             return Request()
-        if word in _TAKES_VALUE:
-            next(words, None)
-        elif word.startswith("-x"):
-            language = word[2:] or next(words, "none")
-        elif word.startswith("@"):
+        output = output_in(argument) or output
+        language = value_of(argument, "-x") or language
+        is_back_end |= word.startswith("-fthinlto-index=")
+        if word.startswith("@"):
             found[word] = "none"
-        elif word.startswith("-fthinlto-index="):
-            is_back_end = True
         elif word == "-" or not word.startswith("-"):
             if language == "none" and word.lower().endswith(_SOURCES):
                 found[word] = "c++" if is_cxx and word.endswith((".c", ".i")) else language
@@ -105,11 +134,38 @@ def read(argv: Sequence[str]) -> Request:
                 found[word] = language
     if is_back_end and not found:
         found = dict.fromkeys(others, "none")
-    links = bool(found or others) and _MAKES_NO_PROGRAM.isdisjoint(arguments)
-    objects = tuple(others) if links else ()
-    kind = kind_of(arguments)
-    languages, own = tuple(found.values()), links and bool(needing_own_passes(arguments))
-    return Request(tuple(found), objects, kind, is_back_end, languages, links, own)
+    links = bool(found or others) and _MAKES_NO_PROGRAM.isdisjoint(words)
+    return Request(
+        sources=tuple(found),
+        objects=tuple(others) if links else (),
+        kind=kind_of(words),
+        is_back_end=is_back_end,
+        languages=tuple(found.values()),
+        links=links,
+        needs_own_passes=links and bool(needing_own_passes(words)),
+        output=output,
+    )
+
+
+def program_of(argv: Sequence[str]) -> Sequence[str]:
+    """The words that start the tool. Those of the ziglang wheel take two, as in `zig clang`."""
+    return argv[: 2 if tuple(argv[1:2]) in (("clang",), ("ld.lld",)) else 1]
+
+
+def link_inputs(link: Sequence[str], directory: str = ".") -> Iterator[str]:
+    """The files among a linker's or a driver's words, and the static libraries that `-l` names."""
+    folders, libraries = [], []
+    for argument in arguments_of(linker_words(link[1:])):
+        if folder := value_of(argument, "-L"):
+            folders.append(os.path.join(directory, folder))
+        elif name := value_of(argument, "-l"):
+            libraries.append(name[1:] if name.startswith(":") else f"lib{name}.a")
+        elif not argument[0].startswith("-"):
+            yield os.path.join(directory, argument[0])
+    for name in libraries:
+        paths = (os.path.join(folder, name) for folder in folders)
+        if path := next(filter(os.path.isfile, paths), None):
+            yield path
 
 
 def real_name(program: str) -> str:
@@ -129,7 +185,7 @@ def tool_of(argv: Sequence[str]) -> Tool | None:
     return next((tool for tool, names in _NAMES.items() if re.fullmatch(names, name)), None)
 
 
-def expanded(arguments: Sequence[str]) -> Sequence[str]:
+def expanded(arguments: Sequence[str], directory: str = ".") -> Sequence[str]:
     """Reads response files. If one can't be read, they all stay as `@NAME`."""
     if not any(word.startswith("@") for word in arguments):
         return arguments
@@ -137,6 +193,6 @@ def expanded(arguments: Sequence[str]) -> Sequence[str]:
     from mlcompopt.base.words import expand_response_files
 
     try:
-        return expand_response_files(arguments, ".")
+        return expand_response_files(arguments, directory)
     except UserError:
         return arguments

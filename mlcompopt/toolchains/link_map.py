@@ -1,37 +1,64 @@
-"""What a link has taken from libraries, by the map that GNU ld, gold or lld has written."""
+"""Where a link has put each section, by the map that GNU ld, gold or lld has written."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mlcompopt.toolchains.elf import Elf
 from mlcompopt.toolchains.extra_flags import linker_words
 
 _LLD_LINE = re.compile(r" *([0-9a-f]+) +[0-9a-f]+ +([0-9a-f]+) +\d+ ( *)(\S.*)")
-_GNU_INPUT = re.compile(r" .*?0x([0-9a-f]+) +0x([0-9a-f]+) (\S.*)")
-_MEMBER = re.compile(r"(?:.*/)?([^/()]+)\(([^()]+)\)(:\(.*\))?")
+_LLD_INPUT = re.compile(r"(.*):\((.*?)(?:\+0x\w+)?\)")
+_GNU_INPUT = re.compile(r" (\S+|\*\* fill)? +0x([0-9a-f]+) +0x([0-9a-f]+) ?(.*)")
+_GNU_STATEMENT = re.compile(r" +0x[0-9a-f]+ +(\. \+?= .*)")
+_MEMBER = re.compile(r"(?:.*/)?([^/()]+)\(([^()]+)\)")
 
 
-class Piece(NamedTuple):
-    """A section of a library's member, as it lies in the program."""
-
-    library: str
-    member: str
+class InputSection(NamedTuple):
+    output: str
+    """The section of the program that it went into."""
+    name: str
+    file: str
     address: int
     size: int
 
+    @property
+    def member(self) -> tuple[str, str] | None:
+        """The names of the library and of its member, if it comes from one."""
+        found = _MEMBER.fullmatch(self.file)
+        return (found[1], found[2]) if found else None
 
-def pieces_in(link_map: bytes, binary: bytes) -> list[Piece]:
-    """Those that take room in the program's file."""
-    elf = Elf(binary)
-    stored = {os.fsdecode(elf.string(elf.names, s.name)) for s in elf.sections if s.is_stored}
-    return [
-        Piece(found[1], found[2], int(address, 16), int(size, 16))
-        for section, address, size, source in _inputs(os.fsdecode(link_map))
-        if section in stored and int(size, 16) and (found := _MEMBER.fullmatch(source))
-        if not found[1].endswith(":")  # That is lld's way to name an object's section.
-    ]
+
+class Gap(NamedTuple):
+    """Bytes within a section of the program that no input accounts for."""
+
+    output: str
+    end: int
+    size: int
+    statement: str = ""
+    """That of the linker script which made it. An input's own alignment has none."""
+
+    @property
+    def is_free_space(self) -> bool:
+        """Whether it fills up to a fixed address, so that code could take its place."""
+        is_relative = re.search(r"ALIGN|\+=|= \(?\. *\+", self.statement)
+        return bool(self.statement) and not is_relative
+
+
+class LinkMap(NamedTuple):
+    sections: Sequence[InputSection] = ()
+    gaps: Sequence[Gap] = ()
+
+
+def read_map(content: bytes) -> LinkMap:
+    """Sections without a size are left out."""
+    text = os.fsdecode(content)
+    is_llds = text.lstrip().startswith("VMA")
+    found = [each for each in (_of_lld if is_llds else _of_gnu)(text) if each.size]
+    return LinkMap(
+        [each for each in found if isinstance(each, InputSection)],
+        [each for each in found if isinstance(each, Gap)],
+    )
 
 
 def own_map(argv: Sequence[str]) -> str | None:
@@ -43,17 +70,35 @@ def own_map(argv: Sequence[str]) -> str | None:
     return None
 
 
-def _inputs(text: str) -> Iterator[tuple[str, str, str, str]]:
-    """Each input section's output section, address, size and file."""
-    section, is_lld = "", text.lstrip().startswith("VMA")
-    for line in text.splitlines():
-        if not is_lld:
-            if line[:1].strip():
-                section = line.split()[0]
-            elif found := _GNU_INPUT.fullmatch(line):
-                yield section, found[1], found[2], found[3]
-        elif found := _LLD_LINE.fullmatch(line):
-            if not found[3]:
-                section = found[4]
-            elif len(found[3]) == 8:
-                yield section, found[1], found[2], found[4]
+def _of_gnu(text: str) -> Iterator[InputSection | Gap]:
+    start = re.search(r"^(Linker script and m|M)emory map$", text, re.MULTILINE)
+    output = name = statement = ""
+    for line in text[start.end() if start else 0 :].splitlines():
+        if line[:1].strip():
+            output, statement = line.split()[0], ""
+        elif found := _GNU_STATEMENT.fullmatch(line):
+            statement = found[1]
+        elif found := _GNU_INPUT.fullmatch(line):
+            name, address, size = found[1] or name, int(found[2], 16), int(found[3], 16)
+            if name.endswith(("*fill*", " fill")):
+                yield Gap(output, address + size, size, statement)
+            elif name and found[4]:
+                yield InputSection(output, name, found[4], address, size)
+            name = statement = ""
+        else:  # A long name has a line to itself.
+            name = line.strip() if re.fullmatch(r" [^\s(]+", line) else ""
+
+
+def _of_lld(text: str) -> Iterator[InputSection | Gap]:
+    output, end = "", 0
+    for found in filter(None, map(_LLD_LINE.fullmatch, text.splitlines())):
+        address, size, what = int(found[1], 16), int(found[2], 16), found[4]
+        if not found[3]:
+            output, end = what, address
+        elif len(found[3]) == 8:
+            yield Gap(output, address, max(address - end, 0))
+            end = max(end, address + size)
+            if what.startswith((". =", ". +=")):
+                yield Gap(output, end, size, what)
+            elif section := _LLD_INPUT.fullmatch(what):
+                yield InputSection(output, section[2], section[1], address, size)

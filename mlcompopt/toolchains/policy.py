@@ -16,6 +16,7 @@ from mlcompopt.toolchains.policy_file import (
     FILE_NAME,
     StoredLayer,
     StoredNetwork,
+    file_in,
     format_policy,
     parse_policy,
 )
@@ -117,9 +118,7 @@ class Policy:
 
     def start(self) -> "Policy":
         """Its extra flags alone. The guards compare its build with this one's."""
-        own = self.tuning
-        gcc = own.gcc and own.gcc._replace(sources={})
-        return Policy((), (), self.compiler, tuning=Tuning(own.build, gcc=gcc, extra=own.extra))
+        return Policy((), (), self.compiler, tuning=self.tuning.without_choices())
 
     def to_bytes(self) -> bytes:
         """The content of the policy's file."""
@@ -144,11 +143,7 @@ class Policy:
         """Reads a policy from its folder or file. `builtin` is the one for `kind` and `triple`."""
         if builtin.is_named(path):
             path = builtin.file_of(*builtin.chosen(path, Kind(kind), triple))
-        file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)
-        if not os.path.exists(file):
-            raise UserError(
-                f"There is no policy at {path}. Give a run's best_policy folder, or `builtin`."
-            )
+        file = file_in(path)
         return cls.from_stored(read_json(file, MAX_RECORD_BYTES), file)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,10 +13,21 @@ from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_RECORD_BYTES, read_json
 from mlcompopt.toolchains.extra_flags import ExtraFlags
-from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning, named
+from mlcompopt.toolchains.tuning import (
+    ForGcc,
+    Kind,
+    Outlining,
+    Tuning,
+    Unit,
+    Verification,
+    VerifiedProgram,
+    named,
+    source_of,
+    stem,
+)
 
 FILE_NAME = "policy.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Version 1 has a network and nothing else. A policy has the lowest version that can hold it."""
 
 _ADVICE = "Mend that, or copy the policy again from its run."
@@ -31,24 +43,44 @@ _Priority = Annotated[tuple[_Weight, ...], msgspec.Meta(min_length=7, max_length
 _OF_VERSION_3 = ("extra_flags", "function_options", "eviction", "priority")
 
 
-class StoredGcc(msgspec.Struct):
+class _StoredGcc(msgspec.Struct, omit_defaults=True):
     target: _Name
-    sources: dict[_Name, tuple[_Identifier, ...]]
-
-    @classmethod
-    def of(cls, tuning: Tuning, gcc: ForGcc) -> Self:
-        """Only the sources with choices, and those that would else be taken for a named one."""
-        chosen = {*tuning.answers}
-        chosen.update(() if tuning.has_lto else (s.split(".")[0] for s in tuning.function_options))
-        answered = {name: (*filter(chosen.__contains__, s),) for name, s in gcc.sources.items()}
-        special = {*tuning.file_options, *tuning.exempt_files, *filter(answered.get, answered)}
-        kept = (
-            name for name in sorted(answered) if named(name, special - {name}) or answered[name]
-        )
-        return cls(gcc.target, {name: answered[name] for name in kept})
+    sources: dict[_Name, tuple[_Identifier, ...]] | None = None
+    """Version 3's form of `units`."""
 
 
-class _StoredFlags(msgspec.Struct, omit_defaults=True, frozen=True):
+class _StoredUnit(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    object: _Name = ""
+    digest: _Name = ""
+    is_quiet: bool = False
+    functions: tuple[_Name, ...] = ()
+    calls: tuple[_Identifier, ...] = ()
+
+
+class _StoredProgram(msgspec.Struct, forbid_unknown_fields=True):
+    links: Annotated[tuple[_Name, ...], msgspec.Meta(min_length=1)]
+    digest: _Name = ""
+    default_size: int = 0
+    size: int = 0
+
+
+class _StoredVerification(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    programs: dict[_Name, _StoredProgram] = {}
+    build_command: str = ""
+    exempt_functions: tuple[_Name, ...] = ()
+    max_stack_growth: int | None = None
+
+
+class _StoredOutlining(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    passes: tuple[_Identifier, ...] = ()
+    knobs: dict[_Identifier, int] = {}
+    kept: tuple[_Name, ...] = ()
+    hot: tuple[_Name, ...] = ()
+    discarded: tuple[_Name, ...] = ()
+    shared: tuple[tuple[_Name, ...], ...] = ()
+
+
+class _StoredFlags(msgspec.Struct, omit_defaults=True, frozen=True, forbid_unknown_fields=True):
     compile: tuple[_Option, ...] = ()
     cxx: tuple[_Option, ...] = ()
     link: tuple[_Option, ...] = ()
@@ -78,7 +110,7 @@ class StoredTuning(msgspec.Struct, omit_defaults=True):
         tables = ("file_options", "levels", "answers")
         values.update({key: dict(sorted(values[key].items())) for key in tables})
         values.update({key: dict(sorted(values[key].items())) or () for key in _OF_VERSION_3[1:]})
-        del values["gcc"], values["extra"]
+        values = {key: value for key, value in values.items() if key in cls.__struct_fields__}
         return cls(**values, extra_flags=_StoredFlags(*tuning.extra) if tuning.extra else None)
 
     def tuning(self) -> Tuning:
@@ -91,8 +123,48 @@ class StoredTuning(msgspec.Struct, omit_defaults=True):
         )
 
 
-class _GccPart(msgspec.Struct):
-    gcc: StoredGcc | None = None
+class _StoredScope(msgspec.Struct, omit_defaults=True):
+    """Which compiler, programs and sources a `Tuning` is for, and what only GCC takes."""
+
+    gcc: _StoredGcc | None = None
+    verified: _StoredVerification | None = None
+    units: dict[_Name, _StoredUnit] = {}
+    outlining: _StoredOutlining | None = None
+
+    @classmethod
+    def of(cls, tuning: Tuning) -> Self:
+        """A unit lists only those of its functions that have a choice."""
+        chosen = {name for symbol in tuning.symbols for name in (symbol, stem(symbol))}
+        units = {}
+        for name, unit in sorted(tuning.units.items()):
+            own = tuple(filter(chosen.__contains__, unit.functions))
+            answers = tuning.answers.values() if tuning.has_lto else map(tuning.answers.get, own)
+            unit = unit._replace(functions=own, calls=unit.calls if any(answers) else ())
+            is_special = named(source_of(name), [*tuning.file_options, *tuning.exempt_files])
+            if tuning.is_fitted or own or unit.calls or is_special:
+                units[name] = _StoredUnit(*unit)
+        programs, *rest = tuning.verification
+        stored = {name: _StoredProgram(*each) for name, each in programs.items()}
+        return cls(
+            _StoredGcc(tuning.gcc.target) if tuning.gcc else None,
+            _StoredVerification(stored, *rest) if programs else None,  # type: ignore[arg-type]
+            units,
+            _StoredOutlining(*tuning.outlining) if tuning.outlining else None,  # type: ignore[arg-type]
+        )
+
+    def added_to(self, tuning: Tuning) -> Tuning:
+        fields = msgspec.structs.astuple
+        units = {name: Unit(*fields(each)) for name, each in self.units.items()}
+        if self.gcc:
+            units |= {name: Unit(functions=own) for name, own in (self.gcc.sources or {}).items()}
+        programs, *rest = fields(self.verified or _StoredVerification())
+        programs = {name: VerifiedProgram(*fields(each)) for name, each in programs.items()}
+        return tuning._replace(
+            gcc=ForGcc(self.gcc.target) if self.gcc else None,
+            units=units,
+            verification=Verification(programs, *rest),
+            outlining=Outlining(*fields(self.outlining)) if self.outlining else None,
+        )
 
 
 class StoredLayer(msgspec.Struct):
@@ -111,6 +183,16 @@ class StoredNetwork(msgspec.Struct):
     cautious: bool = False
 
 
+def file_in(path: str | os.PathLike[str]) -> Path:
+    """The policy's file, given that or its folder."""
+    file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)
+    if not os.path.exists(file):
+        raise UserError(
+            f"There is no policy at {path}. Give a run's best_policy folder, or `builtin`."
+        )
+    return file
+
+
 def read_policy(file: Path) -> tuple[StoredNetwork, Tuning]:
     return parse_policy(read_json(file, MAX_RECORD_BYTES), file)
 
@@ -120,9 +202,11 @@ def parse_policy(stored: Mapping[str, Any], file: Path) -> tuple[StoredNetwork, 
     tuning = Tuning()
     if (version := records.version_of(stored, FORMAT_VERSION, file, _ADVICE)) > 1:
         tuning = records.parse(StoredTuning, stored, file, _ADVICE).tuning()
-    if version > 2 and (gcc := records.parse(_GccPart, stored, file, _ADVICE).gcc):
-        tuning = tuning._replace(gcc=ForGcc(gcc.target, gcc.sources))
+    if version > 2:
+        tuning = records.parse(_StoredScope, stored, file, _ADVICE).added_to(tuning)
     network = records.parse(StoredNetwork, stored, file, _ADVICE)
+    if fault := _stray_key(stored, version) or _stray_choice(tuning):
+        raise UserError(f"{file}: {fault}. {_ADVICE}")
     if (network.features or network.layers or not tuning.build) and (fault := _flaw(network)):
         raise UserError(f"{file}: {fault}. {_ADVICE}")
     network.compiler = str(network.compiler)
@@ -141,18 +225,51 @@ def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
     if not tuning.build:
         return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()
     own = msgspec.to_builtins(StoredTuning.of(tuning))
-    is_new = tuning.gcc or network.cautious or not own.keys().isdisjoint(_OF_VERSION_3)
+    scope = msgspec.to_builtins(_StoredScope.of(tuning))
+    is_third = scope or network.cautious or not own.keys().isdisjoint(_OF_VERSION_3)
+    version = 4 if scope.keys() - {"gcc"} else 3 if is_third else 2
+    if version == 3 and tuning.gcc:
+        scope["gcc"]["sources"] = {}
+    rows = {key: own.pop(key, {}) for key in _OF_VERSION_3[1:]} | {"units": scope.pop("units", {})}
     tables = "".join(
         f' "{key}": {{\n'
-        + ",\n".join(f"  {json.dumps({s: row})[1:-1]}" for s, row in rows)
+        + ",\n".join(f"  {json.dumps({name: row})[1:-1]}" for name, row in table.items())
         + "\n },\n"
-        for key in _OF_VERSION_3[1:]
-        if (rows := own.pop(key, {}).items())
+        for key, table in rows.items()
+        if table
     )
-    stored = {"version": 3 if is_new else 2, **stored, **own}
-    if tuning.gcc:
-        stored["gcc"] = msgspec.structs.asdict(StoredGcc.of(tuning, tuning.gcc))
+    stored = {"version": version, **stored, **own, **scope}
     return f"{json.dumps(stored, indent=1)[:-2]},\n{tables} {bulk[1:-1]}\n}}\n".encode()
+
+
+def _stray_key(stored: Mapping[str, Any], version: int) -> str | None:
+    """A key that would be passed over, though whoever wrote it must have meant something by it."""
+    models = (StoredNetwork, StoredTuning, _StoredScope)
+    keys = [field for model in models for field in model.__struct_fields__]
+    for key in stored.keys() - {"version", *keys[: None if version > 2 else 0]}:
+        if key not in keys:
+            import difflib
+
+            near = difflib.get_close_matches(key[:80], keys, 1)
+            return f'there is no key "{key[:80]}"' + "".join(f'; is it "{n}"?' for n in near)
+        if key not in (f for model in models[:version] for f in model.__struct_fields__):
+            return f'"{key}" has no effect in version {version}: set "version" to {FORMAT_VERSION}'
+    return None
+
+
+def _stray_choice(tuning: Tuning) -> str | None:
+    """A choice that can reach no compile."""
+    for file in (*tuning.exempt_files, *tuning.file_options):
+        if file.startswith(("/", "./", "../")) or not {*"*?"}.isdisjoint(file):
+            return f'"{file[:200]}" names no file: write the end of its path, as in drivers/uart.c'
+        if tuning.is_fitted and file not in tuning.units:
+            return f'"{file[:200]}" is none of the "units": write it as it is there'
+    listed = {function for unit in tuning.units.values() for function in unit.functions}
+    needed = tuning.symbols if tuning.is_fitted else tuning.answers if tuning.gcc else ()
+    for symbol in sorted(needed):
+        if listed.isdisjoint((symbol, stem(symbol))):
+            return f'the choice for "{symbol[:200]}" needs it among the "functions" of its unit'
+    return None
 
 
 def _flaw(network: StoredNetwork) -> str | None:

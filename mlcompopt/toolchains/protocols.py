@@ -33,7 +33,7 @@ class Catalogue:
 
 
 class Toolchain(Protocol):
-    """A policy's `Tuning` says how it changes each step's command."""
+    """`toolchains.applying` has how a policy changes its commands."""
 
     @property
     def version(self) -> str: ...

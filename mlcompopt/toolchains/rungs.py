@@ -15,7 +15,8 @@ GIVES_UP = {
     "safe-folding": "",
     "sections": "what nothing refers to, such as a vector table without KEEP in the linker script",
     "unwind-tables": "backtraces in crash reports and profilers, and exceptions through C code",
-    "lto": "build time, and symbols that only assembly refers to, unless they are marked `used`",
+    "lto": "build time, some stack, and symbols that only assembly refers to, unless they are marked `used`",
+    "save-restore": "a few cycles in each function, which calls a routine to save its registers",
     "nano": "C99 formats and floats in printf, and the C library's speed",
     "float-printf": "floats in printf and scanf",
     "packed-relocations": "loaders before glibc 2.36 or musl 1.2.4",
@@ -63,10 +64,25 @@ def rungs_for(build: OwnBuild) -> list[Rung]:
     return [Rung(name, found[name]) for name in GIVES_UP if name in found]
 
 
+def out_of_reach(build: OwnBuild) -> Iterator[tuple[str, str]]:
+    """The rungs that the build lacks and that no policy can add, each with how to get it."""
+    if not (build.kind.has_lto or _can_take_lto(build)):
+        yield "lto", "the build calls ld itself: link with the compiler, and add -flto everywhere"
+
+
+def _can_take_lto(build: OwnBuild) -> bool:
+    return build.has_driver or (_is_lld(build) and not build.is_gcc)
+
+
+def _is_lld(build: OwnBuild) -> bool:
+    named = any(re.search(r"\blld\b", word) for word in linker_words(build.link))
+    return named or b"LLD" in Elf(build.binary).content(".comment")
+
+
 def _lacking(build: OwnBuild) -> Iterator[tuple[str, ExtraFlags]]:
     elf, link = Elf(build.binary), [*linker_words(build.link)]
     words = {word for argv in build.compiles for word in argv}
-    is_lld = b"LLD" in elf.content(".comment") or any(re.search(r"\blld\b", w) for w in link)
+    is_lld = _is_lld(build)
     is_hosted, is_shared = "linux" in build.triple, "-shared" in link
 
     def not_everywhere(*flags: str) -> bool:
@@ -84,14 +100,15 @@ def _lacking(build: OwnBuild) -> Iterator[tuple[str, ExtraFlags]]:
     for name in ("exceptions", "rtti") if build.has_cxx else ():
         if f"-fno-{name}" not in words:
             yield name, ExtraFlags(cxx=(f"-fno-{name}",))
-    if not (build.has_driver or is_lld):  # No policy reaches such a link.
-        return
+    if build.triple.startswith("riscv") and "-mno-save-restore" not in words:
+        if not_everywhere("-msave-restore"):
+            yield "save-restore", ExtraFlags(("-msave-restore",))
 
     sections = _SECTIONS if not_everywhere(*_SECTIONS) and not build.kind.has_lto else ()
     if sections or "--gc-sections" not in link:
         yield "sections", ExtraFlags(sections, link=("-Wl,--gc-sections",))
-    if not build.kind.has_lto:
-        lld = ("-fuse-ld=lld",) * (not build.is_gcc and not is_lld)
+    if not build.kind.has_lto and _can_take_lto(build):
+        lld = () if build.is_gcc or is_lld else ("-fuse-ld=lld",)
         yield "lto", ExtraFlags(("-flto",), link=lld)
     if is_lld or "-fuse-ld=gold" in link:
         if not re.search(r"(-Wl,(\S+,)?|-Xlinker |^\S*ld\S* (.* )?)-O\d", " ".join(build.link)):

@@ -1,18 +1,17 @@
-"""All of a policy but its network: the kind of build that it is for, and what it tells LLVM.
+"""All of a policy but its network: its choices, and the build that they were verified on.
 
-Workers, the launcher and the exports all take their flags from here. The launcher reads this on
-every compile, so it imports next to nothing.
+The launcher reads this on every compile, so it imports next to nothing.
 """
 
 import enum
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mlcompopt.toolchains.extra_flags import ExtraFlags
-from mlcompopt.toolchains.llvm import costs
 
-ANY_FUNCTION = ""
+ANY_FUNCTION = ANY_SOURCE = ""
 PROMOTED = ".llvm."
 """ThinLTO adds this and a hash of the module to a local name. The next build has another hash."""
 
@@ -42,11 +41,15 @@ class Kind(enum.StrEnum):
 
 _FOR_OWN_PASSES = ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-fthinlto-index")
 _BY_SYMBOL = ("answers", "levels", "function_options", "eviction", "priority")
-_LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
-# The first two can turn a few stores into a call of `memset` or `memcpy`, even within those
-# routines. With the last, the outliner can lose a return address in Thumb code.
-_UNSAFE = re.compile(r"--?(max-store-mem|force-remove-attribute=minsize$|machine-outliner-reruns)")
-
+# GCC has no limit for a single callee. So a source that is to inline one gets limits that any
+# passes, and its other callees are marked `noinline`. All of GCC's refusals stay in force.
+_LIFTED_LIMITS = tuple(
+    f"--param={name}=100000"
+    for name in (
+        *("max-inline-insns-size", "large-stack-frame", "large-stack-frame-growth"),
+        *("large-function-insns", "large-unit-insns"),
+    )
+)
 RUNTIME_ROUTINE = re.compile(
     r"mem(set|cpy|move|cmp|chr|pcpy)|b(cmp|zero)|strlen|wcslen|__aeabi_\w+|__mem(set|cpy|move)"
     r"|__(u?(div|mod|divmod|mul|cmp)|ash[lr]|lshr|clz|ctz|popcount|bswap|add|sub|neg)[sdt][if]\d"
@@ -60,8 +63,6 @@ class ForGcc(NamedTuple):
 
     target: str
     """As `gcc -dumpmachine` says it, or empty for any. A build's other compilers are left alone."""
-    sources: Mapping[str, tuple[str, ...]] = {}
-    """The functions of each source that an answer, or without LTO an option, is to reach."""
 
     @property
     def label(self) -> str:
@@ -71,11 +72,55 @@ class ForGcc(NamedTuple):
         return self.target in ("", target)
 
 
-class Tuning(NamedTuple):
-    """Files go by the end of their path, and options are LLVM's, as they follow `-mllvm`.
+class Unit(NamedTuple):
+    """One compile of a source. It goes by the source's name, or as `a.c~2` if that has another."""
 
-    Its flags take effect in full only after `costs.separated`.
-    """
+    object: str = ""
+    """The end of its output's path, by which it is told from other compiles of that source."""
+    digest: str = ""
+    """Of its flags and its preprocessed text. Empty if those weren't recorded."""
+    is_quiet: bool = False
+    """Whether the compiler had nothing to say of it."""
+    functions: tuple[str, ...] = ()
+    """Those for which a choice has to be given to this compile."""
+    calls: tuple[str, ...] = ()
+    """With GCC, the functions that stay calls when the limits on inlining are lifted."""
+
+
+class VerifiedProgram(NamedTuple):
+    """A program that passed the guards and the check under the policy."""
+
+    links: tuple[str, ...]
+    """The ends of the paths that its links write. The last is the program's own."""
+    digest: str = ""
+    """Of the bytes that the last link's output loads."""
+    default_size: int = 0
+    size: int = 0
+
+
+class Verification(NamedTuple):
+    """What a policy was fitted to. A policy that names programs reaches nothing else."""
+
+    programs: Mapping[str, VerifiedProgram] = {}
+    """By their paths below the build's folder."""
+    build_command: str = ""
+    exempt_functions: tuple[str, ...] = ()
+    max_stack_growth: int | None = None
+
+
+class Outlining(NamedTuple):
+    """What the outliner is to do to GCC's assembly."""
+
+    passes: tuple[str, ...] = ()
+    knobs: Mapping[str, int] = {}
+    kept: tuple[str, ...] = ()
+    hot: tuple[str, ...] = ()
+    discarded: tuple[str, ...] = ()
+    shared: tuple[tuple[str, ...], ...] = ()
+
+
+class Tuning(NamedTuple):
+    """Files go by the end of their path. Options are GCC's, or LLVM's as they follow `-mllvm`."""
 
     build: Kind | None = None
     """None in a policy of format 1, which acts on every compile and on no link."""
@@ -101,6 +146,11 @@ class Tuning(NamedTuple):
     """The weights of the register allocator's advisors, for symbols and for `ANY_FUNCTION`."""
     extra: ExtraFlags = ExtraFlags()
     """These come first. `build` is the kind that the build has with them."""
+    units: Mapping[str, Unit] = {}
+    verification: Verification = Verification()
+    outlining: Outlining | None = None
+    is_guarded: bool = False
+    """Whether the guards see all that it does to the code at hand. It is not stored."""
 
     @property
     def allocates(self) -> bool:
@@ -125,6 +175,14 @@ class Tuning(NamedTuple):
         """The functions that have a choice of their own."""
         return {symbol for name in _BY_SYMBOL for symbol in getattr(self, name)} - {ANY_FUNCTION}
 
+    def count_entries(self) -> int:
+        """How many choices it spells out."""
+        lists = (self.options, self.prelink_options, *self.function_options.values())
+        own = ({*each} ^ {*self.options} for each in self.file_options.values())
+        tables = (self.answers, self.levels, self.eviction, self.priority)
+        passes = [*filter(None, self.pipeline.split(",")), *(self.outlining or [()])[0]]
+        return sum(map(len, (*lists, *own, *tables, passes)))
+
     def for_symbols(self, kept: Container[str]) -> "Tuning":
         """Less its choices for all other functions."""
         tables = {
@@ -136,74 +194,136 @@ class Tuning(NamedTuple):
         return self._replace(**tables)  # type: ignore[arg-type]
 
     @property
-    def named_files(self) -> set[str]:
-        return {*self.file_options, *self.exempt_files, *(self.gcc.sources if self.gcc else ())}
+    def is_fitted(self) -> bool:
+        """Whether it is for certain programs, and not for any source."""
+        return bool(self.verification.programs)
 
-    def for_source(self, source: str) -> tuple[tuple[str, ...], dict[str, bool]]:
-        """A source's options, and with GCC the answers that go with it."""
-        name = named(source, self.named_files)
-        if name in self.exempt_files:
-            return (), {}
-        symbols = self.gcc.sources.get(name, ()) if self.gcc else ()
-        answers = {symbol: self.answers[symbol] for symbol in symbols if symbol in self.answers}
-        disabled = self.disabled_passes({*symbols}) if symbols and not self.has_lto else ()
-        return (*self.file_options.get(name, self.options), *disabled), answers
+    def without_choices(self) -> "Tuning":
+        """What is left for code that must be compiled as the build's owner would compile it."""
+        return Tuning(self.build, gcc=self.gcc, extra=self.extra)
 
-    def disabled_passes(self, functions: Container[str] | None = None) -> list[str]:
-        """GCC's flags for the options of these functions and their clones, or of all."""
-        symbols: dict[str, list[str]] = {}
-        for symbol, passes in sorted(self.function_options.items()):
-            for name in passes if functions is None or symbol.split(".")[0] in functions else ():
-                symbols.setdefault(name, []).append(symbol)
-        return [f"-fdisable-{name}={','.join(own)}" for name, own in symbols.items()]
+    def surveying(self) -> "Tuning":
+        """Makes no choice, and has GCC's script note a source's fingerprint and its functions."""
+        return self.without_choices()._replace(units={ANY_SOURCE: Unit(digest="survey")})
 
-    def decides_in_compile(self, kind: Kind, source: str = "") -> bool:
-        """Whether its advisors, if it has any, are asked in a compile of this kind."""
-        return self.build is None or (
-            self.build == kind == Kind.NO_LTO and not self.exempts(source)
+    def name_of(self, source: str, output: str) -> str:
+        """What it calls the compile of this real path into that one. Empty if it names none."""
+        units = [
+            (len(source_of(name)), len(unit.object), name)
+            for name, unit in self.units.items()
+            if ends_in(source, source_of(name)) and ends_in(output, unit.object)
+        ]
+        if self.is_fitted:
+            return max(units)[2] if units else ""
+        others = [*self.file_options, *self.exempt_files, *(name for *_, name in units)]
+        return named(source, others)
+
+    def is_verified(self, name: str, digest: str) -> bool:
+        return bool(digest) and name in self.units and self.units[name].digest == digest
+
+    def reaches(self, names: Iterable[str]) -> bool:
+        """Whether a command that compiles these, as `name_of` calls them, gets any choice."""
+        return not any(name in self.exempt_files or (self.is_fitted and not name) for name in names)
+
+    def reaches_link(self, output: str) -> bool:
+        programs = self.verification.programs.values()
+        return not programs or any(ends_in(output, end) for each in programs for end in each.links)
+
+    def narrower(self) -> Callable[[Sequence[str]], "Tuning"]:
+        """Gives a quick function from some units' names to a policy that does just the same to them.
+
+        It lacks the other units, so that it changes only if their own choices do.
+        """
+        symbols: defaultdict[str, list[str]] = defaultdict(list)
+        for symbol in self.symbols:
+            for name in {symbol, stem(symbol)}:
+                symbols[name].append(symbol)
+        # With LTO, a callee that is to be inlined may be called from any unit.
+        inlined = [name for name, inline in self.answers.items() if inline and self.has_lto]
+        exempt, general = set(self.exempt_files), self.for_symbols(())
+
+        def narrowed(names: Sequence[str]) -> Tuning:
+            units = {name: self.units[name] for name in names if name in self.units}
+            functions = {f for unit in units.values() for f in unit.functions if f in symbols}
+            own = sorted({*(s for f in functions for s in symbols[f]), *inlined[:1]})
+            tables = {
+                name: getattr(general, name) | {s: table[s] for s in own if s in table}
+                for name in _BY_SYMBOL
+                if (table := getattr(self, name))
+            }
+            return self._replace(
+                **tables,
+                units=units or {ANY_SOURCE: Unit()},
+                file_options={n: self.file_options[n] for n in names if n in self.file_options},
+                exempt_files=tuple(filter(exempt.__contains__, names)),
+            )
+
+        return narrowed if self.units else lambda _: self
+
+    def for_units(self, names: Sequence[str], trusted: Collection[str]) -> "Tuning":
+        """What reaches one command that compiles these. Only those `trusted` get their own choices.
+
+        The result names no file, and so holds for whatever source it is applied to.
+        """
+        if not self.reaches(names):
+            return self.without_choices()
+        units = [self.units[name] for name in names if name in trusted and name in self.units]
+        functions = {function for unit in units for function in unit.functions}
+        options = self.options
+        if len(names) == 1 and (names[0] in trusted or not self.is_fitted):
+            options = self.file_options.get(names[0], options)
+        is_whole = bool(trusted) and not self.units  # It doesn't say which source has what.
+        own = (self if is_whole else self._for_functions(functions))._replace(options=options)
+        if self.gcc:
+            answers = {name: False for name, inline in own.answers.items() if not inline}
+            if units and any((self if self.has_lto else own).answers.values()):
+                calls = [name for unit in units for name in unit.calls if name not in own.answers]
+                answers |= dict.fromkeys(calls, False)
+                own = own._replace(options=(*options, *_LIFTED_LIMITS))
+            own = own._replace(answers=answers)
+        if self.has_lto and self.gcc:
+            own = own._replace(function_options={}, outlining=None)
+        elif self.has_lto:
+            own = self.without_choices()._replace(prelink_options=self.prelink_options)
+        return own._for_any_source(self.is_fitted and len(units) == len(names))
+
+    def for_link(self, trusted: Collection[str]) -> "Tuning":
+        """What reaches an LTO link. Only the units that are `trusted` keep their own choices.
+
+        `ANY_SOURCE` among those stands for all.
+        """
+        units = (self.units[name] for name in trusted if name in self.units)
+        functions = {function for unit in units for function in unit.functions}
+        own = self if ANY_SOURCE in trusted else self._for_functions(functions)
+        own = own._replace(answers={} if self.gcc else own.answers)
+        return own._for_any_source(self.is_fitted and ANY_SOURCE in trusted)
+
+    def _for_functions(self, functions: Collection[str]) -> "Tuning":
+        kept = {s for s in self.symbols if s in functions or stem(s) in functions}
+        return self.for_symbols(kept)
+
+    def _for_any_source(self, is_guarded: bool) -> "Tuning":
+        return self._replace(
+            file_options={},
+            exempt_files=(),
+            units={ANY_SOURCE: Unit(functions=tuple(sorted(self.symbols)))},
+            verification=Verification(),
+            is_guarded=self.is_guarded or is_guarded,
         )
 
-    def compile_flags(self, kind: Kind, source: str = "") -> list[str]:
-        """For the driver or `-cc1`."""
-        if self.gcc or self.build != kind or self.exempts(source):
-            return []
-        if kind != Kind.NO_LTO:
-            return _for_llvm(self.prelink_options)
-        options = self.file_options.get(named(source, self.file_options), self.options)
-        return _for_llvm([*options, *self._forced()])
 
-    def back_end_flags(self) -> list[str]:
-        """For a distributed ThinLTO back end, which takes no pipeline and so no answers."""
-        return _for_llvm(self.options) if self.build == Kind.THIN else []
+def stem(symbol: str) -> str:
+    """A function's name without the suffix of a clone, a part or a renamed static."""
+    return symbol[0:1] + symbol[1:].partition(".")[0]
 
-    def link_flags(self, kind: Kind, advised: bool = False) -> list[str]:
-        """For lld. `advised` says that the inliner is on the channel, which takes one at a time."""
-        if self.gcc or self.build != kind or kind == Kind.NO_LTO:
-            return []
-        flags = [f"--lto-newpm-passes={self.pipeline}"] if self.pipeline else []
-        flags += ["--thinlto-jobs=1"] * ((advised or self.allocates) and kind == Kind.THIN)
-        flags += ["--lto-partitions=1"] * (self.allocates and kind == Kind.FULL)
-        return flags + _for_llvm([*self.options, *self._forced()])
 
-    def exempts(self, source: str) -> bool:
-        return bool(named(source, self.exempt_files))
+def source_of(unit: str) -> str:
+    return re.sub(r"~\d+$", "", unit)
 
-    def _forced(self) -> list[str]:
-        """LLVM takes the first colon of these options for the end of the symbol."""
-        options = []
-        for symbol, inline in sorted(self.answers.items()):
-            # `noinline` needs no file, but a link rejects it on an `always_inline` function.
-            if costs.can_name(symbol) and (inline or self.has_lto or ":" in symbol):
-                options.append(costs.option(symbol, inline))
-            elif not inline and ":" not in symbol:
-                options.append(f"-force-attribute={symbol}:noinline")
-        for symbol, level in sorted(self.levels.items()):
-            if ":" not in symbol and not RUNTIME_ROUTINE.fullmatch(symbol):
-                options.append(f"{_LEVELS[level]}={symbol}:minsize")
-        for symbol, attributes in sorted(self.function_options.items()):
-            if costs.can_name(symbol) and not RUNTIME_ROUTINE.fullmatch(symbol):
-                options += (costs.attribute(symbol, each) for each in attributes)
-        return options
+
+def ends_in(path: str, end: str) -> bool:
+    """Any path ends in the empty one."""
+    return not end or f"/{path}".endswith(f"/{end}")
 
 
 def kind_of(flags: Iterable[str], kind: Kind = Kind.NO_LTO) -> Kind:
@@ -225,10 +345,6 @@ def needing_own_passes(flags: Iterable[str]) -> str | None:
     return None
 
 
-def _for_llvm(options: Iterable[str]) -> list[str]:
-    return costs.for_llvm(option for option in options if not _UNSAFE.match(option))
-
-
 def named(source: str, files: Iterable[str]) -> str:
     """The longest of `files` that the path `source` ends in, or the empty string."""
-    return max((file for file in files if f"/{source}".endswith(f"/{file}")), key=len, default="")
+    return max((file for file in files if ends_in(source, file)), key=len, default="")

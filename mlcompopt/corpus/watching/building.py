@@ -1,23 +1,23 @@
 """Runs the user's own commands in their own tree."""
 
-import contextlib
 import os
-import signal
 import subprocess
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from mlcompopt.base import records
+import msgspec
+
+from mlcompopt.base import records, secrets
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_TEXT_BYTES
 from mlcompopt.base.words import split_words
-from mlcompopt.corpus.watching.steps import Commands, describe
-from mlcompopt.toolchains import linker_script
-from mlcompopt.toolchains.linker_script import Relaxation
-from mlcompopt.toolchains.tracing import recorder
-from mlcompopt.toolchains.tracing.recorder import Order, Process, Trace
+from mlcompopt.corpus.steps import Commands, describe
+from mlcompopt.toolchains import relaxation
+from mlcompopt.toolchains.relaxation import Relaxation
+from mlcompopt.tracing import following, recorder
+from mlcompopt.tracing.recorder import Order, Process, Trace
 
 EPOCH = "SOURCE_DATE_EPOCH"
 _SHOWN_LINES, _SHOWN_BYTES = 12, 3000
@@ -32,89 +32,87 @@ def commands_of(build_command: str, clean_command: str | None) -> Commands:
     return Commands(_words(build_command, "--build_command"), clean, os.getcwd(), environment)
 
 
-def run(commands: Commands, argv: Sequence[str], log: Path) -> int:
-    """Returns the exit status. Nothing that the command started outlives this call."""
-    # The build may use the launcher already, and the linker's messages are read in English.
-    environment = {**commands.environment, "MLCOMPOPT_POLICY": "none", "LANGUAGE": "C"}
-    with log.open("wb") as file:
-        try:
-            process = subprocess.Popen(
-                argv,
-                cwd=commands.directory,
-                env={**os.environ, **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                process_group=0,
-            )
-        except OSError as error:
-            where = error.filename or argv[0]
-            raise UserError(
-                f"{describe([*argv])} can't be run: {where}: {error.strerror}."
-            ) from error
+def with_secrets(words: Sequence[str]) -> list[str]:
     try:
-        return process.wait()
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        return [*secrets.restored(words)]
+    except KeyError as error:
+        raise UserError(
+            f"The corpus doesn't keep the value of {error.args[0]}, which its build takes. Set it "
+            "in the environment."
+        ) from None
 
 
-def remove_products(commands: Commands) -> None:
-    for path in commands.products:
-        Path(path).unlink(missing_ok=True)
+def options_for(commands: Commands, log: Any, held: Sequence[int] = ()) -> dict[str, Any]:
+    """`Popen`'s, for a process that follows a build. It keeps the descriptors `held` open."""
+    # The linker's messages are read in English.
+    environment = {
+        **os.environ,
+        **commands.environment,
+        "LANGUAGE": "C",
+        "MLCOMPOPT_POLICY": os.environ.get("MLCOMPOPT_POLICY", "none"),
+        "CCACHE_DISABLE": "1",
+    }
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    return {"cwd": commands.directory, "env": environment, "pass_fds": held, **streams}
 
 
-def clean(commands: Commands, log: Path) -> None:
-    """Without a clean command, it deletes what the compilers and linkers made."""
-    if not commands.clean:
-        remove_products(commands)
-    elif status := run(commands, commands.clean, log):
+def watch(commands: Commands, order: Order, log: Path, held: Sequence[int] = ()) -> Trace:
+    """Runs a command under the recorder. Its output goes to `log`, which is in a scratch folder."""
+    paths = [log.with_suffix(suffix) for suffix in (".order", ".trace")]
+    records.save(order, paths[0], recorder.VERSION)
+    with log.open("wb") as file:
+        options = options_for(commands, file, held)
+        if following.follow(recorder.__name__, [*map(str, paths)], **options):
+            raise UserError(f"The build couldn't be watched.{ending_of(log)}")
+    trace = records.load(Trace, paths[1], recorder.VERSION, "", MAX_TEXT_BYTES)
+    if not trace.processes:
+        raise UserError(f"{describe(order.argv)} can't be run.{ending_of(log)}")
+    return trace
+
+
+def check_cleaned(commands: Commands, status: int, log: Path) -> None:
+    if status:
         raise UserError(
             f"The clean command, {describe([*commands.clean])}, exited with {status}. Make it "
             f"pass on a tree that is already clean too.{ending_of(log)}"
         )
 
 
-def watch(commands: Commands, store: Path, scripts: dict[str, str], clock: int, log: Path) -> Trace:
-    order, trace = log.with_name("order.json"), log.with_name("trace.json")
-    records.save(Order([*commands.build], str(store), scripts, clock), order, recorder.VERSION)
-    if run(commands, [sys.executable, "-P", "-m", recorder.__name__, str(order), str(trace)], log):
-        raise UserError(f"The build couldn't be watched.{ending_of(log)}")
-    return records.load(Trace, trace, recorder.VERSION, "", MAX_TEXT_BYTES)
-
-
-def scripts_among(inputs: Mapping[str, str], store: Path) -> dict[str, str]:
-    """The text of the linker scripts among a link's inputs, which are given with their digests."""
-    texts = (
-        (path, linker_script.script_text(path, store / digest))
-        for path, digest in inputs.items()
-        if digest
+def appended(earlier: Sequence[Process], later: Iterable[Process]) -> list[Process]:
+    """The processes of two traces as those of one."""
+    parents = (
+        (each, None if each.parent is None else each.parent + len(earlier)) for each in later
     )
+    return [*earlier, *(msgspec.structs.replace(each, parent=parent) for each, parent in parents)]
+
+
+def clock_of(processes: Iterable[Process]) -> int:
+    return max((max(each.start, each.end) for each in processes), default=0)
+
+
+def scripts_among(inputs: Mapping[str, Path]) -> dict[str, str]:
+    """The text of the linker scripts among a link's inputs, which are given with their copies."""
+    texts = ((path, relaxation.script_text(path, copy)) for path, copy in inputs.items())
     return {path: text for path, text in texts if text}
 
 
-def write_relaxed(
-    scripts: Mapping[str, str], relaxation: Relaxation, folder: Path
-) -> dict[str, str]:
+def write_relaxed(scripts: Mapping[str, str], room: Relaxation, folder: Path) -> dict[str, str]:
     """Takes the text of linker scripts by their paths, and returns the paths of relaxed copies."""
     copies = {}
-    for number, (path, text) in enumerate(scripts.items() if relaxation else ()):
-        (copy := folder / f"relaxed-{number}.ld").write_bytes(
-            linker_script.relaxed(text, relaxation)
-        )
+    for number, (path, text) in enumerate(scripts.items() if room.lengths else ()):
+        (copy := folder / f"relaxed-{number}.ld").write_bytes(relaxation.relaxed(text, room))
         copies[path] = str(copy)
     return copies
 
 
-def failed_step(processes: Sequence[Process]) -> str:
+def failed_step(processes: Sequence[Process]) -> Process:
     """Follows the failure down from the build's own command."""
     number = 0
     while failed := [
         n for n, each in enumerate(processes) if each.parent == number and each.status
     ]:
         number = max(failed, key=lambda n: processes[n].end)
-    return describe(processes[number].argv) if processes else "its start"
+    return processes[number]
 
 
 def ending_of(log: Path) -> str:

@@ -3,50 +3,39 @@
 import contextlib
 import logging
 import os
-import shutil
-import tempfile
-from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.base.files import write_json
-from mlcompopt.corpus.command import optimization_level
+from mlcompopt.base.folders import locked_tree, scratch_folder
+from mlcompopt.corpus import open_programs
 from mlcompopt.corpus.extract import RECORD, Extraction
-from mlcompopt.corpus.freshness import record_sources
 from mlcompopt.corpus.jobs import Progress
-from mlcompopt.corpus.rebuild import Rebuilt
-from mlcompopt.corpus.watching import building, steps
+from mlcompopt.corpus.steps import BuildGraph, Commands, describe
+from mlcompopt.corpus.watching import building
 from mlcompopt.corpus.watching.graph import Graph
-from mlcompopt.corpus.watching.selection import select
-from mlcompopt.corpus.watching.steps import Commands, WatchedBuild, describe
-from mlcompopt.corpus.watching.trying import FirstReplay
-from mlcompopt.corpus.writer import claim_folder, remove_corpus
-from mlcompopt.pool import usable_cpu_count
-from mlcompopt.toolchains import linker_script
-from mlcompopt.toolchains.gcc.compiler import Gcc
-from mlcompopt.toolchains.gcc.driver import names_in
-from mlcompopt.toolchains.invocation import Tool
-from mlcompopt.toolchains.linker_script import Relaxation
-from mlcompopt.toolchains.llvm.clang import find_toolchain
-from mlcompopt.toolchains.memory import footprint
-from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tracing.recorder import Process
+from mlcompopt.corpus.watching.storing import programs_in, store_programs
+from mlcompopt.corpus.writer import claim_folder
+from mlcompopt.toolchains import relaxation
+from mlcompopt.toolchains.relaxation import Relaxation
+from mlcompopt.tracing.journal import guarded
+from mlcompopt.tracing.recorder import Order, Trace
 
-_STORE = "store"
-
+_MAX_BUILDS = 10
+_BUILT = (b"\x7fELF", b"!<ar", b"!<th", b"BC\xc0\xde")
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class WatchingCapture:
-    """A `Capture`. It cleans and builds in the current folder, and leaves the tree built."""
+    """A `Capture`. It leaves the current folder as the user's own clean and build do."""
 
     build_command: str
     clean_command: str | None
-    program: Path
+    programs: Sequence[Path]
 
     def extract(
         self, output_dir: Path, workers: int | None = None, progress: Progress | None = None
@@ -54,131 +43,118 @@ class WatchingCapture:
         folder = output_dir.absolute()
         commands = _as_before(building.commands_of(self.build_command, self.clean_command), folder)
         claim_folder(folder, RECORD)
-        with tempfile.TemporaryDirectory(prefix="mlcompopt-") as name:
-            scratch = Path(name).resolve()
-            graph, build = _watch(commands, os.path.realpath(self.program), scratch)
+        with scratch_folder() as scratch, locked_tree(commands.directory, _log.info) as locks:
+            graphs = _watch(commands, [*map(os.path.realpath, self.programs)], scratch, locks)
             if not (folder / RECORD).exists():
                 raise UserError(f"The clean command deletes {folder}. Put that outside the tree.")
-            _log.info("Compiler: %s", toolchain_of(build))
-            FirstReplay(build, scratch / _STORE, scratch).run(
-                workers or usable_cpu_count(), progress
-            )
-            remove_corpus(folder)
-            (folder / steps.CONTENTS).mkdir()
-            inputs = {each.path: each.digest for step in build.steps for each in step.inputs}
-            digests = {each.digest for step in build.steps for each in step.inputs}
-            digests.update(digest for step in build.steps for digest in step.outputs.values())
-            for digest in filter(None, digests):
-                shutil.move(scratch / _STORE / digest, folder / steps.CONTENTS / digest)
-        record_sources(folder, (path for path in inputs if not graph.is_written(path)))
-        build.save(folder)
-        extraction = _summary(build, folder)
-        write_json(folder / RECORD, {"version": 1, **asdict(extraction)})
-        return extraction
+            return store_programs(graphs, scratch / "store", folder, workers, progress)
 
 
-def toolchain_of(build: WatchedBuild) -> Toolchain:
-    if build.tool is not Tool.GCC:
-        return find_toolchain("wheel" if "clang" in build.compiler[1:2] else build.compiler[0])
-    callees = {
-        name: tuple(
-            sorted(n for n, each in build.callees.get(name, {}).items() if each.takes_answer)
-        )
-        for name in map(build.name_of, (*build.other_sources, *build.sources))
-    }
-    taken = names_in(step.argv for step in build.steps if step.tool is Tool.GCC)
-    return Gcc(tuple(build.compiler), taken, callees)
-
-
-def unrepeatable_step(build: WatchedBuild) -> str | None:
+def unrepeatable_step(build: BuildGraph) -> str | None:
     """Watches the build again, and says which of its inputs are not what they were."""
     before = {(each.path, each.digest) for step in build.steps for each in step.inputs}
-    with tempfile.TemporaryDirectory(prefix="mlcompopt-") as name:
-        graph, again = _watch(build.commands, build.program, Path(name).resolve())
+    with scratch_folder() as scratch, locked_tree(build.commands.directory, _log.info) as locks:
+        (again,) = _watch(build.commands, [build.program], scratch, locks)
     for each in (each for step in again.steps for each in step.inputs if each.producer is None):
         if (each.path, each.digest) not in before:
-            unit = graph.producer(each.path, each.digest)
-            writer = describe(unit.process.argv) if unit else "it"
-            return f"The build isn't repeatable: {writer} leaves another {each.path} each time."
+            return f"The build isn't repeatable: it leaves another {each.path} each time."
     commands = {tuple(step.argv) for step in build.steps}
     odd = next((step for step in again.steps if tuple(step.argv) not in commands), None)
     return f"The build isn't repeatable: the command {odd} differs each time." if odd else None
 
 
 def _as_before(commands: Commands, folder: Path) -> Commands:
-    """A build that is watched again keeps its time and its products, so that a run can resume."""
+    """A build that is watched again keeps its time, so that a run can resume."""
     with contextlib.suppress(UserError):
-        old = (build := steps.load(folder)) and build.commands
-        if old and (old.build, old.directory) == (commands.build, commands.directory):
-            epoch = os.environ.get(building.EPOCH) or old.environment.get(building.EPOCH, "0")
-            environment = commands.environment | {building.EPOCH: epoch}
-            return msgspec.structs.replace(commands, environment=environment, products=old.products)
+        old = (graph := open_programs(folder)[0].graph) and graph.commands
+        if old and old.directory == commands.directory and building.EPOCH not in os.environ:
+            epoch = {building.EPOCH: old.environment.get(building.EPOCH, "0")}
+            return msgspec.structs.replace(commands, environment=commands.environment | epoch)
     return commands
 
 
-def _watch(commands: Commands, program: str, scratch: Path) -> tuple[Graph, WatchedBuild]:
-    (store := scratch / _STORE).mkdir()
-    building.clean(commands, scratch / "log")
-    _log.info("Watching %s.", describe([*commands.build]))
-    made: list[str] = []
-    try:
-        processes, relaxation = _build(commands, store, scratch / "log", made)
-        build = select(graph := Graph(processes), commands, program, store)
-    finally:
-        for path in made:
-            Path(path).unlink(missing_ok=True)
-    build.relaxation = relaxation
-    return graph, build
+def _watch(
+    commands: Commands, programs: Sequence[str], scratch: Path, locks: Sequence[int]
+) -> list[BuildGraph]:
+    """The user's own build comes first. If that doesn't show all steps, it is run again.
+
+    It is then made to compile what was up to date, and to link an image that is too large. Those
+    runs aren't the user's own, so all that they do to the tree is undone.
+    """
+    (store := scratch / "store").mkdir()
+    log, argv = scratch / "log", building.with_secrets(commands.build)
+    if commands.clean:
+        order = Order(building.with_secrets(commands.clean), "")
+        building.check_cleaned(commands, building.watch(commands, order, log).status, log)
+    _log.info("Watching %s.", describe(argv))
+    trace = building.watch(commands, Order(argv, str(store)), log)
+    processes, policies = trace.processes, trace.policies
+    room, scripts, tried = Relaxation(), dict[str, str](), set[str]()
+    with guarded(str(scratch.parent), locks) as (journal, guardian):
+        for _ in range(_MAX_BUILDS):
+            graph = Graph(processes)
+            links = [unit for unit in graph.units if unit.links]
+            for unit in (each for each in links if room or each.process.status):
+                inputs = {path: store / digest for path, digest in unit.inputs.items() if digest}
+                scripts |= building.scripts_among(inputs)
+            said = log.read_text(errors="surrogateescape")
+            is_failed = any(unit.process.status for unit in links)
+            wider = relaxation.widened(room, said, scripts.values()) if is_failed else None
+            stale = {*_unbuilt(graph, programs, commands.directory, store)} - tried
+            if not (wider or (stale and not _fails_early(trace, graph, programs))):
+                break
+            tried |= stale
+            relinked = (path for unit in links for path in unit.outputs) if wider and room else ()
+            for path in (*stale, *relinked):
+                journal.backdate(path)
+            room, clock = wider or room, building.clock_of(processes)
+            copies = building.write_relaxed(scripts, room, scratch)
+            order = Order(argv, str(store), clock, room.flags, copies, journal.folder)
+            trace = building.watch(commands, order, log, [guardian])
+            processes, policies = (
+                building.appended(processes, trace.processes),
+                policies + trace.policies,
+            )
+        graph = Graph(processes)
+        if _fails_early(trace, graph, programs):
+            raise UserError(
+                f"The build failed in {describe(building.failed_step(trace.processes).argv)}. Make {describe(argv)} pass "
+                f"by itself first.{building.ending_of(log)}"
+            )
+        graphs = programs_in(graph, commands, programs, store)
+    for each in graphs:
+        each.policies = [*dict.fromkeys(policies)]
+        each.late_failure = (
+            describe(building.failed_step(trace.processes).argv) if trace.status else ""
+        )
+    for path in sorted(_unbuilt(graph, programs, commands.directory, store)):
+        if os.path.isfile(f"{os.path.splitext(path)[0]}.c"):
+            _log.warning("The build didn't compile %s. Have --clean_command delete it.", path)
+    return graphs
 
 
-def _summary(build: WatchedBuild, folder: Path) -> Extraction:
-    number, path = build.linked
-    binary = (folder / steps.CONTENTS / build.steps[number].outputs[path]).read_bytes()
-    size, usage = footprint(binary, build.layout, build.relaxation)
-    overflow = {each.name: each.overflow for each in usage if each.overflow}
-    program = Rebuilt(os.path.basename(build.program), build.kind, size, size, overflow, [])
-    levels = Counter(optimization_level(s.argv) for s in build.steps for _ in s.sources)
-    count = levels.total()
-    return Extraction(
-        build.compiler_version, count, dict(levels), {}, [], {}, program, build.obstacle
+def _fails_early(trace: Trace, graph: Graph, programs: Sequence[str]) -> bool:
+    """A failure once the programs are made is let pass. Many builds check their size like that."""
+    if not trace.status:
+        return False
+    makers = [graph.last_writer(path) for path in programs]
+    is_of_a_tool = any(each.tool and each.status for each in trace.processes)
+    return is_of_a_tool or not all(
+        m and m.process.end < building.failed_step(trace.processes).end for m in makers
     )
 
 
-def _build(
-    commands: Commands, store: Path, log: Path, made: list[str]
-) -> tuple[list[Process], Relaxation]:
-    """If a link overflows, the build goes on with relaxed scripts, to show its later steps too.
-
-    Adds to `made` what only such a build can make. That must not stay where it could be flashed.
-    """
-    processes: list[Process] = []
-    relaxation, scripts = Relaxation(), dict[str, str]()
-    for _ in range(linker_script.MAX_LINKS):
-        copies = building.write_relaxed(scripts, relaxation, log.parent)
-        clock = max((max(each.start, each.end) for each in processes), default=0)
-        try:
-            trace = building.watch(commands, store, copies, clock, log)
-        except KeyboardInterrupt:
-            if relaxation:
-                building.clean(commands, log)
-            raise
-        graph = Graph(trace.processes)
-        if relaxation:
-            made += graph.made_from(scripts)
-        first = len(processes)
-        processes += (
-            msgspec.structs.replace(p, parent=None if p.parent is None else p.parent + first)
-            for p in trace.processes
-        )
-        for unit in (each for each in graph.units if each.links and each.process.status):
-            scripts |= building.scripts_among(unit.inputs, store)
-        output = log.read_text(errors="replace")
-        if (wider := linker_script.widened(relaxation, output, scripts.values())) is None:
-            break
-        relaxation = wider
-    if trace.status:
-        raise UserError(
-            f"The build failed in {building.failed_step(trace.processes)}. Make "
-            f"{describe([*commands.build])} pass by itself first.{building.ending_of(log)}"
-        )
-    return processes, relaxation
+def _unbuilt(graph: Graph, programs: Sequence[str], tree: str, store: Path) -> Iterator[str]:
+    """The programs, objects and libraries in the tree that the build took as they were."""
+    for program in programs:
+        if (last := graph.last_writer(program)) is None:
+            yield from [program] * (os.path.isfile(program) and not graph.is_written(program))
+            continue
+        within = os.path.join(tree, ""), os.path.join(os.path.dirname(program), "")
+        for unit in graph.ancestors(last):
+            run = {path for member in unit.members for path in member.executed}
+            for path, digest in unit.inputs.items():
+                is_old = digest and path.startswith(within) and not graph.is_written(path)
+                if is_old and path not in run and ".so" not in os.path.basename(path):
+                    with (store / digest).open("rb") as file:
+                        yield from [path] * (file.read(4) in _BUILT)

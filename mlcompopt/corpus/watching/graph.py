@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mlcompopt.corpus.watching.steps import Input, Product, Step, describe
+from mlcompopt.corpus.steps import Input, Product, Step, describe
 from mlcompopt.toolchains import invocation
 from mlcompopt.toolchains.invocation import Tool
-from mlcompopt.toolchains.tracing.recorder import PIPES, Process
+from mlcompopt.tracing.recorder import PIPES, SYSTEM, Process
 
 _BUILD_TOOLS = ("make", "gmake", "ninja", "samu")
 _PARTIAL = {"-r", "--relocatable", "-Wl,-r", "-i"}
@@ -32,6 +32,8 @@ _NOT_INHERITED = (
 
 @dataclass(eq=False)
 class Unit:
+    """A *unit*, with all of its processes."""
+
     process: Process
     members: list[Process] = field(default_factory=list)
     inputs: dict[str, str] = field(default_factory=dict)
@@ -39,7 +41,11 @@ class Unit:
 
     @functools.cached_property
     def request(self) -> invocation.Request:
-        return invocation.read(self.process.argv) if self.process.tool else invocation.Request()
+        return (
+            invocation.read(self.process.argv, self.process.directory)
+            if self.process.tool
+            else invocation.Request()
+        )
 
     @property
     def links(self) -> bool:
@@ -98,11 +104,8 @@ class Graph:
     def is_written(self, path: str) -> bool:
         return bool(self._writers[path]) or any(path in driver.outputs for driver in self._drivers)
 
-    def made_from(self, paths: Collection[str]) -> list[str]:
-        """The files that links made from any of these, and all that was made from those."""
-        first = [u for u in self.units if u.links and not u.inputs.keys().isdisjoint(paths)]
-        found = self._descendants(first)
-        return [path for u in found for path in u.process.outputs if path not in u.inputs]
+    def last_writer(self, path: str) -> Unit | None:
+        return next((u for u in reversed(self._writers[path]) if not u.process.status), None)
 
     def _descendants(self, first: Iterable[Unit]) -> list[Unit]:
         """These and all that is made from them. In a pipeline, a reader may start or end first."""
@@ -183,6 +186,9 @@ def steps_of(
     needed = {(numbers.get(maker), path) for u in kept for path, maker in u.producers.items()}
     needed.update(results)
     inside = tuple(os.path.join(prefix, "") for prefix in installed)
+    # The recorder has kept nothing of the system's folders but the build's own files.
+    stored = (os.path.dirname(path) for unit in kept for path in unit.inputs)
+    own = tuple({f"{folder}/" for folder in stored if f"{folder}/".startswith(SYSTEM)})
     steps = []
     for number, unit in enumerate(kept):
         process = unit.process
@@ -197,10 +203,14 @@ def steps_of(
             inputs=[
                 Input(path, digest, numbers.get(unit.producers.get(path)))
                 for path, digest in unit.inputs.items()
-                if not path.startswith(inside)
+                if not path.startswith(inside) or path.startswith(own)
             ],
             outputs={p: digest for p, digest in unit.outputs.items() if (number, p) in needed},
-            folders=sorted(each for each in folders if not f"{each}/".startswith(inside)),
+            folders=sorted(
+                each
+                for each in folders
+                if not f"{each}/".startswith(inside) or f"{each}/".startswith(own)
+            ),
             symlinks={link: real for link, real in links if not link.startswith(inside)},
             stdin=process.stdin if process.stdin in unit.inputs else "",
             stdout=process.stdout,

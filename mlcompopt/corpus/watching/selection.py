@@ -6,20 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import msgspec
-
 from mlcompopt.base.errors import UserError
+from mlcompopt.corpus.steps import BuildGraph, Commands, Places, Step, describe
 from mlcompopt.corpus.watching.graph import Graph, Unit, steps_of, varying
-from mlcompopt.corpus.watching.steps import Commands, Places, Step, WatchedBuild, describe
 from mlcompopt.toolchains.gcc import driver
-from mlcompopt.toolchains.invocation import Tool
-from mlcompopt.toolchains.tracing.recorder import PIPES, SYSTEM, store_content
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.invocation import Tool, program_of
+from mlcompopt.toolchains.tuning import Kind, needing_own_passes
+from mlcompopt.tracing.recorder import PIPES, SYSTEM, store_content
 
 _ELF = b"\x7fELF"
 
 
-def select(graph: Graph, commands: Commands, program: str, store: Path) -> WatchedBuild:
+def select(
+    graph: Graph, commands: Commands, program: str, store: Path
+) -> tuple[BuildGraph, list[Unit]]:
+    """The program's steps, and the units that count as the program's own."""
     links = [unit for unit in graph.units if unit.makes_program and not unit.process.status]
     last = _maker(graph, commands, program, store, links)
     obstacle = "" if last else f"the build's script writes {program} itself"
@@ -47,40 +48,48 @@ def select(graph: Graph, commands: Commands, program: str, store: Path) -> Watch
     compiler = [steps[kept.index(tuned[0])].argv[0], *typical]
     for step in steps:
         step.cost = 1 + sum((store / each).stat().st_size for each in step.outputs.values() if each)
-    every = {source for unit in graph.units for source in unit.sources}
-    tools = (unit for unit in graph.units if unit.sources or unit.links)
-    outputs = ((path, unit) for unit in tools for path in unit.process.outputs)
-    made = {path for path, unit in outputs if path not in unit.inputs and os.path.isfile(path)}
-    made.update(path for step in steps if step.tool for path in step.outputs)
-    return WatchedBuild(
-        commands=msgspec.structs.replace(commands, products=tuple(sorted(made))),
+    obstacle = obstacle or graph.hidden_flow(kept, kept[-1].process.end)
+    # Where a script passes a link's result on, any earlier link may be a first pass.
+    passes = [u for u in links if obstacle and u.process.end < link.process.start and u not in kept]
+    own_links = [*passes, *(unit for unit in kept if unit.links and unit is not link), link]
+    kind = next((u.request.kind for u in tuned if u.request.kind.has_lto), Kind.NO_LTO)
+    if flag := kind.has_lto and needing_own_passes(w for unit in tuned for w in unit.process.argv):
+        raise UserError(
+            f"{program} is built with {flag}, which needs passes that a link under a policy "
+            "doesn't run. Build without it, or extract its modules without the link."
+        )
+    found = BuildGraph(
+        commands=commands,
         program=program,
         steps=steps,
         image=image,
         linked=linked,
-        places=Places(roots, tuple(p for p in installed if p.startswith(roots))),
-        kind=next((u.request.kind for u in tuned if u.request.kind.has_lto), Kind.NO_LTO),
+        places=Places(roots, tuple(p for p in installed if any(_is_within(p, r) for r in roots))),
+        kind=kind,
         compiler=compiler,
         banner=(banner := driver.banner_of(*compiler)),
         compiler_version=driver.version_of(compiler[0])
         if main and main[1]
         else banner.partition(" (")[0],
         target=driver.ask(*compiler, "-dumpmachine").strip().rpartition("\n")[2],
-        other_sources=sorted(every.difference(*(unit.sources for unit in tuned))),
-        obstacle=obstacle or graph.hidden_flow(kept, kept[-1].process.end),
+        obstacle=obstacle,
+        links=[_linked_output(unit, store) for unit in own_links],
     )
+    return found, [*kept, *passes]
 
 
 def _maker(
     graph: Graph, commands: Commands, program: str, store: Path, links: Sequence[Unit]
 ) -> Unit | None:
     """The unit that wrote the program as it is now. None if a script did, after a link."""
-    build = describe([*commands.build])
+    build = describe([*commands.build]) if commands.build else "The link"
     if not any(unit.sources or unit.links for unit in graph.units):
         raise UserError(
             f"{build} built nothing: it ran no GCC, clang or linker. Give a --clean_command after "
             "which it builds everything, such as 'make clean'."
         )
+    if not (commands.build and os.path.isfile(program)) and (unit := graph.last_writer(program)):
+        return unit  # A failed check may have deleted it, or it was never written to the tree.
     if os.path.isfile(program):
         unit = graph.producer(program, store_content(Path(program).read_bytes(), store))
         if unit or (links and graph.is_written(program)):
@@ -118,12 +127,10 @@ def _compiler(unit: Unit) -> tuple[Tool | None, str]:
 
 def _settings(unit: Unit) -> tuple[str, ...]:
     argv = unit.process.argv
-    pairs = zip(["", *argv], argv, strict=False)
-    targets = [
-        word
-        for before, word in pairs
-        if "-target" in (before, word) or word.startswith("--target=") or word == "clang"
-    ]
+    targets = [*program_of(argv)[1:]]
+    for word, following in zip(argv, [*argv[1:], ""], strict=True):
+        if word in ("-target", "-triple") or word.startswith("--target="):
+            targets += ["-target", word.partition("=")[2] or following]
     return tuple(driver.settings_in(argv) if unit.process.tool is Tool.GCC else targets)
 
 

@@ -1,55 +1,125 @@
-"""The guards as the objective sees them: on two builds, with what their objects and remarks add."""
+"""The guards as the objective sees them. docs/safety.md says what each covers."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from mlcompopt.measure.guards.comparison import applicable, compare
-from mlcompopt.measure.guards.facts import Facts, stem
+from mlcompopt.measure.guards import delicate, hardening, linking, recursion
+from mlcompopt.measure.guards.code import Code
+from mlcompopt.measure.guards.effects import Effects
+from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.pairing import Finding, Pairing
 from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.binary.linkage import weak_functions
-from mlcompopt.toolchains.symbols import demangle
+from mlcompopt.toolchains.memory import shortfall
+from mlcompopt.toolchains.tuning import Tuning, stem
 
-_MEMORY = "memory"
-_THE_SOURCE = "the source"
-"""The guard against choices that only the launcher would withhold, and that an export applies."""
+DELICATE, MEMORY, READABLE = "delicate code", "memory", "readable code"
+_NAMES = (
+    *("placement", "kept entries", "wipes", "rounding", "tail calls", "interposition"),
+    *("hardening", "runtime routines", "recursion", "exports", "undefined symbols"),
+)
+_facts = weakref.WeakKeyDictionary[Build, Facts]()
+
+
+class _Start:
+    """What is worked out once of the build that others are compared with."""
+
+    def __init__(self, build: Build) -> None:
+        self.code = Code(build)
+        contents = (faults.retry(each.file.path.read_bytes) for each in build.objects.values())
+        self.weak = frozenset(name for each in contents for name in weak_functions(each))
+        self.frozen: dict[object, dict[str, delicate.Frozen]] = {}
 
 
 class BinaryGuards:
-    """A `Guard`. It reads a binary only when that could win, and only once."""
+    """A `Guard`. It reads a binary only when it is asked, and only once.
 
-    def __init__(self) -> None:
-        self._baselines = weakref.WeakKeyDictionary[Build, tuple[Facts, frozenset[str]]]()
+    Without `freezes`, delicate code may change. That suits a policy for any source: `run` and
+    `shrink` keep it from the delicate code of whichever program it is applied to.
+    """
+
+    def __init__(self, freezes: bool = True) -> None:
+        self._freezes = freezes
+        self._starts = weakref.WeakKeyDictionary[Build, _Start]()
         self._found = weakref.WeakKeyDictionary[Build, list[Violation]]()
 
     def names(self, baseline: Build) -> list[str]:
-        """Those of the guards that can be told for this program."""
-        own = applicable(self._of_baseline(baseline)[0]) if baseline.binary else []
-        return own + [_MEMORY] * bool(baseline.usage)
+        return [
+            *([DELICATE] if self._freezes else []),
+            *_NAMES,
+            *([MEMORY] if baseline.usage else []),
+        ]
+
+    def frozen(self, start: Build, tuning: Tuning) -> dict[str, delicate.Frozen]:
+        """The functions that must stay as they are under a policy with these exemptions."""
+        known, exempt = (
+            self._of_start(start),
+            (tuning.verification.exempt_functions, tuning.exempt_files),
+        )
+        if exempt not in known.frozen:
+            known.frozen[exempt] = delicate.frozen_in(start, facts_of(start), known.code, *exempt)
+        return known.frozen[exempt]
 
     def violations(self, baseline: Build, candidate: Build) -> list[Violation]:
-        if candidate is baseline or not (baseline.binary and candidate.binary):
+        if candidate is baseline or not (baseline.program and candidate.program):
             return []
         if candidate not in self._found:
-            facts, weak = self._of_baseline(baseline)
-            inlined = _inlined(candidate) - _inlined(baseline)
-            findings = compare(facts, facts_of(candidate), weak, inlined)
-            found = [Violation(guard, *finding) for guard, finding in findings]
-            self._found[candidate] = [
-                *found,
-                *_overflows(baseline, candidate),
-                *_withheld(candidate),
-            ]
+            findings = dict.fromkeys(self._findings(baseline, candidate))
+            self._found[candidate] = [Violation(guard, *finding) for guard, finding in findings]
         return self._found[candidate]
 
-    def _of_baseline(self, build: Build) -> tuple[Facts, frozenset[str]]:
-        if build not in self._baselines:
-            paths = {each.file.path for each in build.objects.values()}
-            contents = (faults.retry(path.read_bytes) for path in paths)
-            weak = frozenset(name for each in contents for name in weak_functions(each))
-            self._baselines[build] = facts_of(build), weak
-        return self._baselines[build]
+    def compare(self, baseline: Build, candidate: Build) -> list[Violation]:
+        """The same for any two builds, such as those with and without a rung."""
+        return [
+            Violation(guard, *finding) for guard, finding in self._findings(baseline, candidate)
+        ]
+
+    def _findings(self, baseline: Build, candidate: Build) -> Iterator[tuple[str, Finding]]:
+        assert baseline.program is not None and candidate.policy is not None
+        if reason := unreadable(baseline) or unreadable(candidate):
+            yield READABLE, Finding(f"no guard can tell what it does, since {reason}")
+            return
+        start, code = self._of_start(baseline), Code(candidate)
+        pair = Pairing(facts_of(baseline), facts_of(candidate))
+        effects = Effects(pair, start.code, code)
+        frozen = self.frozen(baseline, candidate.policy.tuning) if self._freezes else {}
+        inlined = _inlined(candidate) - _inlined(baseline)
+        findings: Sequence[Iterable[Finding]] = (
+            linking.placement(pair, inlined),
+            delicate.lost_entries(baseline, pair.old, candidate, pair.new),
+            effects.wipes(),
+            effects.roundings(baseline.program.has_loose_math),
+            effects.tail_calls(),
+            linking.interposition(pair, start.weak),
+            hardening.hardening(pair),
+            recursion.self_calls(pair),
+            recursion.recursion(pair),
+            linking.exports(pair),
+            linking.definitions(pair),
+        )
+        for guard, found in zip(_NAMES, findings, strict=True):
+            yield from ((guard, each) for each in found)
+        yield from ((DELICATE, each) for each in delicate.changes(frozen, start.code, code))
+        for region, excess in candidate.overflow.items():  # Fewer bytes in all may be more in one.
+            if excess > baseline.overflow.get(region, 0):
+                yield MEMORY, Finding(f"it {shortfall(region, excess)}")
+
+    def _of_start(self, build: Build) -> _Start:
+        if build not in self._starts:
+            self._starts[build] = _Start(build)
+        return self._starts[build]
+
+
+def unreadable(build: Build) -> str | None:
+    """Why the guards can't read this program, if they can't."""
+    assert build.program is not None
+    if not build.program.code:
+        return "its linker doesn't show the code that LTO makes. Link with lld"
+    if not any(node.section for node in facts_of(build).nodes):
+        return "its link discards the symbols of its functions. Have a later step strip them"
+    return None
 
 
 def as_in_baseline(
@@ -70,28 +140,13 @@ def as_in_baseline(
 
 
 def facts_of(build: Build) -> Facts:
-    assert build.binary is not None
-    return Facts.of(faults.retry(build.binary.path.read_bytes))
+    assert build.program is not None
+    if build not in _facts:
+        binary = faults.retry(build.program.binary.path.read_bytes)
+        _facts[build] = Facts.of(binary, build.survey.frames)
+    return _facts[build]
 
 
 def _inlined(build: Build) -> set[tuple[str, str]]:
     surveys = [build.survey, *(each.survey for each in build.objects.values())]
     return {call for survey in surveys for call in survey.inlined}
-
-
-def _overflows(baseline: Build, candidate: Build) -> Iterator[Violation]:
-    """Fewer bytes in all may still be more in one region."""
-    for region, excess in candidate.overflow.items():
-        if excess > baseline.overflow.get(region, 0):
-            yield Violation(_MEMORY, f"it is {excess:,} bytes too large for {region}")
-
-
-def _withheld(build: Build) -> Iterator[Violation]:
-    surveys = [build.survey, *(each.survey for each in build.objects.values())]
-    withheld = {option: name for survey in surveys for option, name in survey.withheld.items()}
-    for option, name in sorted(withheld.items()):
-        if name:
-            message = f"its answer for {demangle(name)} could override a section or interposition"
-        else:
-            message = f"its option {option} would lose FORTIFY's checks"
-        yield Violation(_THE_SOURCE, message, frozenset(filter(None, [name])))

@@ -11,6 +11,8 @@ from typing import Self
 from mlcompopt.toolchains.binary import linkage
 from mlcompopt.toolchains.binary.graph import Node, call_graph, isa_of
 from mlcompopt.toolchains.elf import Elf
+from mlcompopt.toolchains.gcc.callees import frame_name
+from mlcompopt.toolchains.tuning import stem
 
 _ORDINARY_CODE = re.compile(r"\.(text(\..*)?|init|fini|i?plt(\..*)?)")
 _NEARBY = 1 << 16
@@ -21,7 +23,7 @@ class Facts:
     """It can be pickled."""
 
     isa: str
-    """Empty if the machine's instructions aren't known, and so neither are the calls."""
+    """Empty if the machine's instructions aren't known. Its calls then come from relocations."""
     word: int
     nodes: Sequence[Node]
     ordinary_sections: frozenset[str]
@@ -31,9 +33,17 @@ class Facts:
     undefined: frozenset[str]
     """The symbols that nothing is known to provide."""
     hardening: frozenset[str]
+    machine: int = 0
+    entry: int | None = None
+    """The node at which the program starts."""
+    loaded_sections: frozenset[str] = frozenset()
+    stored_sections: frozenset[str] = frozenset()
+    memory_bounds: frozenset[str] = frozenset()
+    """The linker's symbols for where the variables start, and where their first values lie."""
 
     @classmethod
-    def of(cls, binary: bytes) -> Self:
+    def of(cls, binary: bytes, frames: Mapping[str, int] | None = None) -> Self:
+        """`frames` has what the compiler said of its functions' stack frames."""
         elf = Elf(binary)
         symbols, dynamic = elf.symbols(), linkage.dynamic_symbols(elf)
         nodes = call_graph(elf, symbols, dynamic)
@@ -53,6 +63,19 @@ class Facts:
             if not s.section and s.info >> 4 == linkage.GLOBAL
         }
         needed -= {each.name for each in dynamic if each.versioned or is_executable}
+        for node in nodes if frames else ():
+            told = (frames.get(name, frames.get(frame_name(name))) for name in node.names)  # type: ignore[union-attr]
+            node.told_frame = max((each for each in told if each is not None), default=None)
+        loaded = list(elf.loaded_sections())
+        variables = (
+            each
+            for each in loaded
+            if re.search("data|bss", each.name) and "rodata" not in each.name
+        )
+        bounds = {place for each in variables for place in (each.address, each.load_address)}
+        starts = (
+            n for n, node in enumerate(nodes) if node.section and node.start == elf.entry & ~1
+        )
         return cls(
             isa_of(elf),
             8 if elf.wide else 4,
@@ -61,6 +84,11 @@ class Facts:
             frozenset(exported),
             frozenset(needed),
             linkage.declared_hardening(elf),
+            elf.machine,
+            next(starts, None),
+            frozenset(each.name for each in loaded),
+            frozenset(each.name for each in loaded if each.content),
+            frozenset(s.name for s in symbols if s.value in bounds and s.name and not s.info & 15),
         )
 
     @functools.cached_property
@@ -95,10 +123,6 @@ class Facts:
         """The section that a function was placed in, or the empty string."""
         section = self.nodes[number].section
         return "" if section in self.ordinary_sections else section
-
-
-def stem(symbol: str) -> str:
-    return symbol[0:1] + symbol[1:].partition(".")[0]
 
 
 def _ordinary_sections(elf: Elf, nodes: Sequence[Node]) -> frozenset[str]:

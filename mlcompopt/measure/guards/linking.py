@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-from mlcompopt.measure.guards.facts import stem
 from mlcompopt.measure.guards.pairing import Finding, Pairing, symbols, title
 from mlcompopt.toolchains.symbols import demangle
-from mlcompopt.toolchains.tuning import RUNTIME_ROUTINE
+from mlcompopt.toolchains.tuning import RUNTIME_ROUTINE, stem
 
 
 def placement(pair: Pairing, inlined: Collection[tuple[str, str]] = ()) -> Iterator[Finding]:

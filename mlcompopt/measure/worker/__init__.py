@@ -1,15 +1,7 @@
-"""The worker that compiles one module under a policy, and what goes to and from it."""
+"""The worker that runs a corpus's steps under a policy, and what goes to and from it."""
 
+from mlcompopt.measure.worker.building import BuildWorker
 from mlcompopt.measure.worker.exploration import Exploration
-from mlcompopt.measure.worker.inlining import InliningCompiler
-from mlcompopt.measure.worker.interface import Compiled, Compiler, Decisions, Episode, Job
+from mlcompopt.measure.worker.interface import Builder, Decisions, Episode
 
-__all__ = [
-    "Compiled",
-    "Compiler",
-    "Decisions",
-    "Episode",
-    "Exploration",
-    "InliningCompiler",
-    "Job",
-]
+__all__ = ["BuildWorker", "Builder", "Decisions", "Episode", "Exploration"]

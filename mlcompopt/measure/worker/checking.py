@@ -36,6 +36,8 @@ class Check:
 
     role: str = "check"
     """What messages call it."""
+    record: str = ""
+    """A folder that remembers the images which have failed it, for a run that is resumed."""
 
     @classmethod
     def parse(cls, command: str, role: str = "check") -> Self:
@@ -77,7 +79,7 @@ def run_check(check: Check, binary: Path, copy: Path, limit: float | None) -> fl
         raise CheckFailedError(f"{argv[0]} can't be run: {error.strerror}") from None
     if status:
         how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-        raise CheckFailedError(f"the {check.role} {how}" + f": {said}" * bool(said))
+        raise CheckFailedError(f"the {check.role} {how}: {said}".removesuffix(": "))
     return time.monotonic() - started
 
 

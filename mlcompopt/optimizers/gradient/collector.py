@@ -82,6 +82,7 @@ class Collector:
         self._settings, self._failures, self._seed = settings, failures, seed
         self._modules, self._sizes = training_set.modules, training_set.sizes
         self._epochs = Epochs(training_set, seed)
+        self._corpora = {corpus.path: corpus for corpus in training_set.corpora}
         names = "\0".join(module.name for module in self._modules)
         self.fingerprint = hashlib.sha256(names.encode(errors="surrogateescape")).hexdigest()
         self._default_sizes = np.full(len(self._modules), _UNSEEN, np.int32)
@@ -132,7 +133,7 @@ class Collector:
         sizes = state["default_sizes"]
         seen = np.flatnonzero(sizes != _UNSEEN).tolist()
         readable = [index for index in seen if self._modules[index] in self._sizes]
-        now, _ = faults.read_each(readable, lambda index: _key(self._modules[index]))
+        now, _ = faults.read_each(readable, self._key)
         keys = state.get("keys", self._keys).copy()
         for index, key in now.items():
             if keys[index] not in (0, key):  # The first checkpoints had no keys.
@@ -216,18 +217,19 @@ class Collector:
         index, greedy = visit.index, visit.greedy
         assert greedy is not None
         if self._default_sizes[index] == _UNSEEN:
-            self._keys[index] = faults.retry(lambda: _key(self._modules[index]))
+            self._keys[index] = faults.retry(lambda: self._key(index))
         self._default_sizes[index] = visit.default_size if greedy.decisions else _SILENT
         result.default_size += visit.default_size
         result.greedy_size += greedy.size
         result.comparisons += visit.comparisons
 
+    def _key(self, index: int) -> int:
+        """Stands for a module's content, its command and its program's link."""
+        module = self._modules[index]
+        corpus = self._corpora[module.storage.path]
+        link = [corpus.link_digest] if corpus.program else []
+        return int(digest(module.digest(), module.command(), *link)[:15], 16)
+
 
 def _rank(visit: _Visit) -> tuple[int, int]:
     return -visit.byte_size, -visit.index
-
-
-def _key(module: Module) -> int:
-    """Stands for a module's content, its command and its program's link."""
-    link = [module.layout.program.digest] if module.layout.program else []
-    return int(digest(module.digest(), module.command(), *link)[:15], 16)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus import Command, Corpus, Module
+from mlcompopt.corpus import Corpus, Module
+from mlcompopt.corpus.command import Command
 from mlcompopt.measure.trial import Trial
 from mlcompopt.toolchains.tuning import Kind
 
@@ -14,12 +15,11 @@ from mlcompopt.toolchains.tuning import Kind
 class WholeProgram(Module):
     """An LTO link, as training's one module for its corpus."""
 
-    members: Sequence[Module] = dataclasses.field(compare=False, repr=False)
+    members: Sequence[Module] = dataclasses.field(default=(), compare=False, repr=False)
 
     @classmethod
     def of(cls, corpus: Corpus) -> Self:
-        assert corpus.program is not None
-        return cls(f"the link of {corpus.program.name}", corpus.layout, corpus.modules)
+        return cls(f"the link of {corpus.program_name}", corpus.storage, members=corpus.modules)
 
     def command(self) -> Command:
         return Command((), is_cc1=False)
@@ -34,7 +34,7 @@ class WholeProgram(Module):
 def trial_of(modules: Sequence[Module], **settings: Any) -> Trial:
     """A trial of these modules of one corpus, or of the LTO link that stands for its modules."""
     is_link = isinstance(modules[0], WholeProgram)
-    return Trial(modules[0].layout.path, modules=None if is_link else modules, **settings)
+    return Trial(modules[0].storage.path, modules=None if is_link else modules, **settings)
 
 
 def in_link(corpora: Sequence[Corpus]) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import difflib
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -50,6 +51,12 @@ class PolicyGradient(InRounds):
     ) -> None:
         self._corpora, self._toolchain, self._budget, self._seed = corpora, toolchain, budget, seed
         self._warm_start, self._collection, self._learning = settings
+        if unknown := {*self._learning.ignored_features} - {*toolchain.features}:
+            near = difflib.get_close_matches(min(unknown), toolchain.features, 1)
+            raise UserError(
+                f"Learning.ignored_features has {min(unknown)!r}, which is no feature of this "
+                f"compiler. {f'Did you mean {near[0]!r}?' if near else 'Take it out.'}"
+            )
         self._learner = Learner(self._learning, toolchain, seed)
         self._data = select_modules(corpora, self._learning.skip_c)
         self._failures = Failures()

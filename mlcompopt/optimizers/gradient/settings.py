@@ -37,8 +37,6 @@ class Collection:
     explored_share: float
     flip_floor: float
     temperature: float
-    c_temperature: float = 0
-    """Has no effect. Bindings of it still parse."""
 
     def __post_init__(self) -> None:
         if self.rounds is not None:
@@ -71,8 +69,6 @@ class Learning:
     epochs: float
     max_steps: int
     averaging: float = 0.1
-    caution: float = 0
-    """Has no effect. Bindings of it still parse."""
 
     def __post_init__(self) -> None:
         _check_list(self, "hidden_layers", int)

@@ -32,8 +32,8 @@ class Sharing:
             chosen = np.random.default_rng(0).permutation(len(modules))[:_MAX_READ].tolist()
             seen = Counter[str]()
             for index in chosen:
-                read = functools.partial(mergeable_functions, modules[index].bitcode)
-                seen.update(faults.retry(read))
+                if path := modules[index].bitcode:
+                    seen.update(faults.retry(functools.partial(mergeable_functions, path)))
             # One module has it for sure. The others stand for their part of the corpus.
             scale = (len(modules) - 1) / max(len(chosen) - 1, 1)
             found |= {key_of(s) ^ number: 1 + (n - 1) * scale for s, n in seen.items() if n > 1}

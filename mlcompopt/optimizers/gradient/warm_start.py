@@ -120,7 +120,7 @@ class Demonstrator:
         while True:
             by_corpus: dict[object, list[Module]] = {}
             for module in (each for each in sample if each not in self.failures.modules):
-                by_corpus.setdefault(module.layout, []).append(module)
+                by_corpus.setdefault(module.storage, []).append(module)
             groups, known = list(by_corpus.values()), len(self.failures.modules)
             results = yield Batch(list(map(trial_of, groups)), _PHASE, label="Compiling a sample")
             for group, result in zip(groups, results, strict=True):

@@ -29,6 +29,7 @@ Change = Mapping[Key, Any]
 
 PIPELINE, NETWORK = ("pipeline",), ("network",)
 ADVISORS = ("eviction", "priority")
+FOR_FUNCTIONS = ("answer", "level", "function", *ADVISORS)
 _WITH_PASSES = re.compile(r"(\w+<O.>(?:,\w+<O.>)*+),(.+)")
 _REPEATABLE = ("-opt-disable",)
 _FORCE = "forceattrs,"
@@ -54,7 +55,7 @@ def difference(before: Choices, after: Choices) -> dict[Key, Any]:
 
 
 def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
-    """`empty` gives the compiler, the kind of build and the exempt files."""
+    """`empty` gives the compiler, the kind of build, and the programs and sources that it is for."""
     kind = empty.tuning.build or Kind.NO_LTO
     options = _of_sort(choices, "option")
     files: dict[str, dict[str, str]] = {}
@@ -131,7 +132,9 @@ def describe(key: Key, value: Any) -> str:
             return "the network" if value else "having no network"
         case ("pipeline",):
             return f"the passes {value or 'of lld'}"
-    where = " in compiles" * (key[0] == "prelink") + f" for {key[1]}" * (len(key) > 2)
+        case ("function", symbol, name) if value and name.startswith(("rtl-", "tree-")):
+            return f"going without the pass {name} in {symbol}"
+    where = " in compiles" if key[0] == "prelink" else f" for {key[1]}" if key[2:] else ""
     return (value or f"going without {key[-1]}") + where
 
 

@@ -15,9 +15,8 @@ import msgspec
 
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change
-from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject
+from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, SearchProblem, Solution
 from mlcompopt.optimizers.search.reach import CallGraph
-from mlcompopt.toolchains.tuning import PROMOTED
 
 _PRIOR_GAIN = 0.01
 """The share of the program that the first proposal is expected to save."""
@@ -42,15 +41,15 @@ class Flip:
 
 
 class _State(msgspec.Struct):
-    rate: float
+    rate: float | None
     tried: dict[str, tuple[float, int, int]]
 
 
 class FlipLever(Lever):
     state_model = _State
 
-    def __init__(self, subject: Subject) -> None:
-        baseline, self._frozen, self._objective = subject.start, subject.frozen, subject.objective
+    def __init__(self, problem: SearchProblem) -> None:
+        baseline, self._problem, self._objective = problem.start, problem, problem.objective
         cost = self._objective.metric.cost(baseline)
         self._least_gain = max(_LEAST_GAIN, _LEAST_SHARE * cost * self._objective.is_for_speed)
         # Forcing these could break the build, or overrule what their source asks for.
@@ -59,7 +58,8 @@ class FlipLever(Lever):
             self._bound |= each.survey.bound
         self._tried: dict[str, tuple[float, int, int]] = {}
         """For each flip: its last gain, its stamp then, and how often it was tried."""
-        self._rate = _PRIOR_GAIN * cost / subject.build_seconds
+        self._prior_gain = _PRIOR_GAIN * cost
+        self._measured_rate: float | None = None
         self._suspects: deque[Sequence[Flip]] = deque()
         self._busy: set[str] = set()
         self._best: Solution | None = None
@@ -96,15 +96,21 @@ class FlipLever(Lever):
                 if back := self._undoing(flip):  # That has just been measured too.
                     self._tried[back] = -gain, _stamp(flip.reach, after), tries + 1
                 candidates.append(Candidate(flip.change, gain, flip.reach))
-        rate = sum(candidate.gain for candidate in candidates) / max(seconds, 0.01)
-        self._rate = _MEMORY * self._rate + (1 - _MEMORY) * rate
+        rate = sum(candidate.gain for candidate in candidates) / seconds
+        self._measured_rate = _MEMORY * self._rate + (1 - _MEMORY) * rate
         return candidates
 
+    @property
+    def _rate(self) -> float:
+        if self._measured_rate is None:
+            return self._prior_gain / self._problem.pace.build_seconds
+        return self._measured_rate
+
     def state(self) -> _State:
-        return _State(self._rate, self._tried)
+        return _State(self._measured_rate, self._tried)
 
     def restore(self, state: _State) -> None:
-        self._rate, self._tried = state.rate, state.tried
+        self._measured_rate, self._tried = state.rate, state.tried
 
     def _open(self, best: Solution) -> Iterator[tuple[float, Flip]]:
         """The flips that may do something that hasn't been seen, and what to expect of each."""
@@ -129,9 +135,9 @@ class FlipLever(Lever):
 
     def _list(self, best: Solution) -> Iterator[Flip]:
         for name, change, guess in self._changes(best):
-            if any(PROMOTED in key[1] for key in change):
-                continue
-            if (reach := self._reach(change)).isdisjoint(self._frozen):
+            symbols = (key[1] for key in change if key[0] != "option")
+            is_open = all(map(self._problem.is_open, symbols))
+            if is_open and (reach := self._reach(change)).isdisjoint(self._problem.frozen):
                 yield Flip(name, change, reach, guess, _stamp(reach, best.build))
 
     def _pack(self, best: Solution) -> list[Flip]:

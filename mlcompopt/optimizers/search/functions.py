@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change, name_of
 from mlcompopt.optimizers.search.flips import Flip, FlipLever
-from mlcompopt.optimizers.search.lever import Solution, Subject
+from mlcompopt.optimizers.search.lever import SearchProblem, Solution
 
 _AS_AT_OZ = ("-inline-threshold=3", "-inlinehint-threshold=3")
 """With these, a function at `-Os` inlines what it does at `-Oz`: calls whose cost is under 5."""
@@ -48,9 +48,9 @@ class AnswerLever(FlipLever):
 class LevelLever(FlipLever):
     """Some functions are smaller at `-Os` than at `-Oz`, whose tricks can cost unwind tables."""
 
-    def __init__(self, subject: Subject, level: str) -> None:
+    def __init__(self, problem: SearchProblem, level: str) -> None:
         """`level` is the flag that most of the build has."""
-        super().__init__(subject)
+        super().__init__(problem)
         self._bound.clear()
         self._other = {"-Oz": "Os", "-Os": "Oz"}.get(level)
 

@@ -1,38 +1,56 @@
 """What the search and its levers pass to each other."""
 
 import abc
+import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Build
-from mlcompopt.optimizers.protocol import Steps
 from mlcompopt.optimizers.search.choices import Change, Choices
+from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.tuning import PROMOTED, Kind, stem
 
 
 @dataclass(frozen=True)
-class Subject:
-    """The program that is searched."""
+class SearchProblem:
+    """The programs that are searched. If there are several, each build stands for them all."""
 
-    corpus: Path
-    kind: Kind
+    corpora: Sequence[Path]
     objective: Objective
     baseline: Build
     start: Build
     """That of `empty`. It is the baseline, unless the search starts from rungs of the ladder."""
     empty: Policy
     """The policy that makes no choice."""
-    costs: Mapping[str, int]
-    """For each module, a guess at what its compile costs."""
-    build_seconds: float
-    """The CPU time of a whole build."""
+    pace: Pace
     frozen: frozenset[str] = frozenset()
     """The functions that must stay as they are."""
+    focus: frozenset[str] = frozenset()
+    """If any, the only modules to make new choices for, since the others are tuned already."""
+
+    @property
+    def kind(self) -> Kind:
+        return self.empty.tuning.build or Kind.NO_LTO
+
+    @functools.cached_property
+    def open_functions(self) -> frozenset[str]:
+        """Those for which a new choice may be made."""
+        units = self.empty.tuning.units
+        names = self.focus or units.keys()
+        return frozenset(f for name in names for f in units[name].functions) - self.frozen
+
+    def is_open(self, symbol: str) -> bool:
+        return PROMOTED not in symbol and not self.open_functions.isdisjoint((symbol, stem(symbol)))
+
+    def spoiled(self, build: Build) -> frozenset[str]:
+        """The functions by which a build breaks a guard."""
+        violations = self.objective.violations(self.baseline, build)
+        return frozenset(n for each in violations for s in each.functions for n in (s, stem(s)))
 
 
 @dataclass(frozen=True)
@@ -76,10 +94,6 @@ class Lever(abc.ABC):
     def expected_gain_per_second(self, best: Solution) -> float:
         """For each CPU second of its next proposals; 0 if it has none."""
 
-    def prepare(self, best: Solution) -> Steps[None]:
-        """Measures whatever it needs to know before it can propose."""
-        yield from ()
-
     @abc.abstractmethod
     def propose(self, best: Solution) -> list[Proposal]: ...
 
@@ -87,7 +101,7 @@ class Lever(abc.ABC):
     def judge(
         self, proposal: Proposal, before: Solution, after: Build | None, seconds: float
     ) -> list[Candidate]:
-        """Learns from a proposal's build, which is None if it failed."""
+        """Learns from a proposal's build, which is None if it failed or would tell nothing new."""
 
     @abc.abstractmethod
     def state(self) -> Any:

@@ -9,27 +9,34 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlcompopt.base import records
+from mlcompopt.measure.fitting import with_results
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.work import OutOfTimeError
 from mlcompopt.optimizers.protocol import InRounds, Round, Steps, Stop
+from mlcompopt.optimizers.search.accounts import (
+    AUDIT,
+    BUILTIN,
+    EARLIER,
+    PADDING,
+    RUNGS,
+    choice_table,
+    lever_table,
+)
+from mlcompopt.optimizers.search.audit import Audit
 from mlcompopt.optimizers.search.choices import (
-    ADVISORS,
     NETWORK,
-    PIPELINE,
     Choices,
     Key,
     changed,
     describe,
     difference,
 )
-from mlcompopt.optimizers.search.lever import Lever, Solution, Subject
-from mlcompopt.optimizers.search.pace import Pace
+from mlcompopt.optimizers.search.lever import Lever, SearchProblem, Solution
 from mlcompopt.optimizers.search.searcher import Searcher
 from mlcompopt.optimizers.search.state import ADVICE, FILE_NAME, SearchState
 from mlcompopt.toolchains.policy import Policy
 
-EARLIER, BUILTIN, RUNGS = "earlier", "builtin", "rungs"
 _CLOSING_ROUNDS = 2.2
 """With time for fewer rounds than this, the search only confirms what it has found."""
 _LISTED_REFUSALS = 20
@@ -40,21 +47,32 @@ _log = logging.getLogger(__name__)
 
 
 class LocalSearch(InRounds):
-    """An `Optimizer`. It starts from the best of `starts`, and failing those from `builtin`."""
+    """An `Optimizer`. It starts from the best of `starts`, and failing those from `builtin`.
+
+    If its policies are fitted to the programs, it takes validation's objections to heart. Those of
+    held-out programs must teach it nothing.
+    """
 
     def __init__(
         self,
-        subject: Subject,
+        problem: SearchProblem,
         levers: Mapping[str, Lever],
-        pace: Pace,
         width: int,
         starts: Sequence[Choices] = (),
         builtin: Choices | None = None,
     ) -> None:
-        self._levers, self._pace, self._starts, self._builtin = levers, pace, starts, builtin
-        self._subject, self._searcher = subject, Searcher(subject, levers, pace, width)
+        self._levers, self._pace, self._starts, self._builtin = (
+            levers,
+            problem.pace,
+            starts,
+            builtin,
+        )
+        self._problem, self._searcher = problem, Searcher(problem, levers, width)
+        self._trials = self._searcher.trials
+        self._audit, self._audited = Audit(problem, self._trials, width), self._searcher.best
         self._restored = SearchState()
-        self._has_started = self._has_closed = False
+        self._has_started = self._has_news = False
+        self._stop: Stop | None = None
         self._sound = self._searcher.best
         """The latest solution that validation has passed."""
         self._suspect: Solution | None = None
@@ -66,8 +84,9 @@ class LocalSearch(InRounds):
             return None
         best = self._searcher.best
         if self._offered is None or self._offered[0] is not best:
-            self._offered = best, self._searcher.policy(best.choices)
-            self._waiting[digest(self._offered[1].to_bytes())] = best
+            self._offered = best, self._policy(best)
+            if self._problem.empty.tuning.is_fitted:
+                self._waiting[digest(self._offered[1].to_bytes())] = best
         return self._offered[1]
 
     def review(self, report: Report) -> bool:
@@ -85,30 +104,35 @@ class LocalSearch(InRounds):
         return bool(self._suspect)
 
     def facts(self) -> Mapping[str, Any]:
-        searcher = self._searcher
-        subject = self._subject
-        gains = Counter(
-            searcher.gains, **{RUNGS: subject.objective.gain(subject.baseline, subject.start)}
-        )
+        searcher, problem = self._searcher, self._problem
+        best, objective = searcher.best, problem.objective
+        gains = Counter(searcher.gains, **{RUNGS: objective.gain(problem.baseline, problem.start)})
+        total = objective.metric.cost(problem.baseline) - objective.metric.cost(best.build)
+        gains[PADDING] = total - gains.total()
+        programs = (each.program for each in best.build.each if each.program)
         return {
-            "levers": _lever_table(gains, searcher.best.choices, str(subject.empty.tuning.extra)),
-            "candidates": searcher.front.tried,
+            "levers": lever_table(gains, best.choices, str(problem.empty.tuning.extra)),
+            "choices": choice_table(best, self._audit.savings, searcher.found)
+            if self._stop
+            else [],
+            "candidates": self._trials.front.tried,
             "dropped": [describe(*each) for each in searcher.barred],
             "refusals": list(searcher.refusals)[:_LISTED_REFUSALS],
-            "trials": searcher.builds,
+            "trials": self._trials.count,
+            "next_step": max((each.link.footprint.next_step for each in programs), default=0),
         }
 
     def front(self) -> list[tuple[Policy, int, int]]:
         """The policies that none beats in both, with their bytes and executed instructions."""
-        front, policy = self._searcher.front, self._searcher.policy
-        return [(policy(each.choices), *front.point(each.build)) for each in front.solutions]
+        front = self._trials.front
+        return [(self._policy(each), *front.point(each.build)) for each in front.solutions]
 
     def state(self) -> SearchState:
         searcher = self._searcher
         return dataclasses.replace(
             self._restored,
-            round=searcher.round,
-            builds=searcher.builds,
+            round=self._trials.round,
+            builds=self._trials.count,
             elapsed_seconds=self._pace.budget.elapsed_seconds,
             gains=dict(searcher.gains),
             barred=[each for each in searcher.barred if each[0] != NETWORK],
@@ -117,12 +141,18 @@ class LocalSearch(InRounds):
 
     def restore(self, state: SearchState) -> None:
         self._restored, searcher = state, self._searcher
-        searcher.round, searcher.builds = state.round, state.builds
+        self._trials.round, self._trials.count = state.round, state.builds
         searcher.gains, searcher.barred = Counter(state.gains), list(state.barred)
         for name, lever in self._levers.items():
             if name in state.levers:
                 origin = f'{FILE_NAME}, under "levers.{name}"'
                 lever.restore(records.parse(lever.state_model, state.levers[name], origin, ADVICE))
+
+    def _policy(self, solution: Solution) -> Policy:
+        policy = self._trials.policy(solution.choices)
+        if not policy.tuning.is_fitted:
+            return policy
+        return with_results(policy, self._problem.baseline.each, solution.build.each)
 
     def _round(self) -> Steps[Round | Stop]:
         searcher, pace = self._searcher, self._pace
@@ -139,24 +169,37 @@ class LocalSearch(InRounds):
                 _log.warning("The check keeps failing on your own build, so the search stops.")
                 return Stop("check")
             yield from self._repair(self._suspect)
-        elif not pace.has_rounds_left:
-            return Stop("rounds")
-        elif self._has_closed:
-            return Stop("time budget")
+        elif self._stop is None:
+            yield from self._search()
+        if self._stop and self._audited is not searcher.best and not self._suspect:
+            self._audited = searcher.best
+            self._audited = searcher.best = yield from self._audit.run(searcher.best)
+            searcher.balance(AUDIT)
+        elif self._stop and not self._has_news:
+            return self._stop
+        self._has_news = False
+        self._trials.round += 1
+        return Round(self._trials.round, self._trials.count, {"size": searcher.best.build.size})
+
+    def _search(self) -> Steps[None]:
+        """One step, or else the reason to stop."""
+        pace, started = self._pace, time.monotonic()
+        audits = self._audit.rounds_for(self._searcher.best)
+        closing = not pace.has_time_for(_CLOSING_ROUNDS, audits)
+        if not pace.has_rounds_left:
+            self._stop = Stop("rounds")
+        elif not (yield from self._searcher.step(closing)):
+            self._stop = Stop("time budget" if closing else "nothing left to try")
         else:
-            started, closing = time.monotonic(), not pace.has_time_for(_CLOSING_ROUNDS)
-            if not (yield from searcher.step(closing)):
-                return Stop("time budget" if closing else "nothing left to try")
-            # What has been found is confirmed even past the deadline, or it would be lost.
-            self._has_closed = closing and not pace.has_time_for(1)
             pace.count_round(started)
-        searcher.round += 1
-        return Round(searcher.round, searcher.builds, {"size": searcher.best.build.size})
+            # What has been found is confirmed even past the deadline, or it would be lost.
+            if closing and not pace.has_time_for(1, audits):
+                self._stop, self._has_news = Stop("time budget"), True
 
     def _await_baseline(self) -> Steps[bool]:
         """While the check fails on the user's own build, its failures say nothing of a choice."""
         limit = min(time.monotonic() + _OUTAGE_SECONDS, self._pace.budget.cutoff - _RETRY_SECONDS)
-        while not (yield from self._searcher.passes({})):
+        while not (yield from self._trials.passes({})):
             if time.monotonic() >= limit:
                 return False
             time.sleep(_RETRY_SECONDS)
@@ -164,16 +207,17 @@ class LocalSearch(InRounds):
 
     def _repair(self, suspect: Solution) -> Steps[None]:
         """Finds by bisection the choice that fails the check, and drops it."""
-        if found := (
-            yield from culprit(self._sound.choices, suspect.choices, self._searcher.passes)
-        ):
+        found = yield from culprit(self._sound.choices, suspect.choices, self._trials.passes)
+        self._waiting.clear()
+        self._suspect = self._offered = None
+        self._has_news = True
+        if found:
             _log.warning("The check fails with %s, so that is dropped.", describe(*found))
-            self._waiting.clear()
-            self._suspect = self._offered = None
             yield from self._searcher.bar(*found, self._sound)
         else:
-            _log.warning("The check failed, and then passed on the same binary. Is it flaky?")
-        self._suspect = self._offered = None
+            _log.warning("The check failed, and no choice is to blame. That binary isn't used.")
+            self._searcher.best = self._sound
+            self._searcher.balance(AUDIT)
 
 
 def culprit(
@@ -194,42 +238,3 @@ def culprit(
     if not (yield from passes({})) or (yield from passes(changed(sound, dict(changes[:bad])))):
         return None
     return changes[good]
-
-
-def _lever_table(
-    gains: Mapping[str, int], choices: Choices, flags: str
-) -> list[tuple[str, int, str]]:
-    """For each lever: its name, what it gave, and what of it is in the policy."""
-    counts = Counter(key[0] for key in choices)
-    inlined = sum(value is True for value in choices.values())
-    files = len({key[1] for key in choices if key[0] == "file"})
-    options = counts["option"] + counts["prelink"]
-    functions = len({key[1] for key in choices if key[0] == "function"})
-    passes = [value for key, value in choices.items() if key[0] == "pass"]
-    allocated = len({key[1] for key in choices if key[0] in ADVISORS and key[1]})
-    rows = [
-        ("the ladder", gains[RUNGS], flags),
-        ("an earlier policy", gains[EARLIER], ""),
-        ("the builtin policy", gains[BUILTIN], ""),
-        (
-            "passes",
-            gains["pipeline"] + gains["pass"],
-            ",".join(filter(None, [choices.get(PIPELINE), *passes])),
-        ),
-        ("options", gains["option"] + gains["prelink"], f"{options} set"),
-        ("options for single files", gains["file"], f"{files} with their own"),
-        ("options for single functions", gains["function"], f"{functions} with their own"),
-        (
-            "register allocation",
-            sum(gains[n] for n in ADVISORS),
-            f"{allocated} functions with their own weights",
-        ),
-        ("size levels", gains["level"], f"{counts['level']} functions at the other one"),
-        ("network", gains["network"], "in use" if NETWORK in choices else "not in use"),
-        (
-            "answers",
-            gains["answer"],
-            f"{inlined} inlined, {counts['answer'] - inlined} left as calls",
-        ),
-    ]
-    return [row for row in rows if row[1]]

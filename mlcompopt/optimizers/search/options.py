@@ -4,17 +4,17 @@ Each move has an expected gain. That starts from the catalogue's figure, and fol
 what the move and its relatives have done to this program.
 """
 
+import math
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change, changed
-from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, Solution, Subject
+from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, SearchProblem, Solution
 from mlcompopt.optimizers.search.moves import Move, neighbours, relatives
-from mlcompopt.optimizers.search.pace import Pace
 
 _SAMPLE = 0.2
 """Without LTO, a move is first tried on this share of the code."""
@@ -42,13 +42,16 @@ class OptionLever(Lever):
     state_model = dict[str, tuple[float, int, bool]]
 
     def __init__(
-        self, subject: Subject, pace: Pace, moves: Sequence[Move], per_file: bool, seed: int
+        self, problem: SearchProblem, moves: Sequence[Move], per_file: bool, seed: int
     ) -> None:
+        if problem.focus:  # Only what can be said of single files is open.
+            moves = [m for m in moves if per_file and all(key[0] == "option" for key in m.change)]
         self._moves = {move.name: move for move in moves}
         self._records = {move.name: _Record(move.prior_gain) for move in moves}
-        self._subject, self._pace, self._rng = subject, pace, random.Random(seed)
+        self._problem, self._pace, self._rng = problem, problem.pace, random.Random(seed)
         self._per_file = per_file
-        self._sampling = not subject.kind.has_lto and len(subject.costs) >= 8
+        self._sampling = not problem.kind.has_lto and len(problem.pace.costs) >= 8
+        self._sampling &= not problem.focus
         self._seconds = 0.0
         self._busy: set[str] = set()
 
@@ -57,8 +60,8 @@ class OptionLever(Lever):
             return 0.0
         return (
             self._rate(ranked[0], best)
-            * self._subject.objective.metric.cost(best.build)
-            / (self._seconds or self._subject.build_seconds)
+            * self._problem.objective.metric.cost(best.build)
+            / (self._seconds or self._pace.build_seconds)
         )
 
     def propose(self, best: Solution) -> list[Proposal]:
@@ -69,13 +72,18 @@ class OptionLever(Lever):
                 self._busy.add(name)
                 proposals.append(Proposal(change, False, (name, None), is_rough=True))
                 continue
+            if self._problem.focus:
+                own = _in_files(self._moves[name].change, sorted(self._problem.focus))
+                is_made = (
+                    changed(best.choices, own) == best.choices
+                    or change is not self._moves[name].change
+                )
+                self._busy.add(name)
+                return [Proposal(dict.fromkeys(own, "") if is_made else own, False, (name, None))]
             if not self._is_sampled(name):
                 return proposals or [self._proposal(name, change, None)]
             sample = self._sample()
-            own: Change = {
-                ("file", m, key[1]): value or "" for m in sample for key, value in change.items()
-            }
-            proposals.append(self._proposal(name, own, sample))
+            proposals.append(self._proposal(name, _in_files(change, sample), sample))
         return proposals
 
     def judge(
@@ -83,19 +91,19 @@ class OptionLever(Lever):
     ) -> list[Candidate]:
         name, sample = proposal.notes
         self._busy.discard(name)
-        objective = self._subject.objective
+        objective = self._problem.objective
         record, size = self._records[name], objective.metric.cost(before.build)
         if after is None:  # This compiler lacks the option, or crashes on it.
             record.expected_gain = 0.0
             return []
         saved = objective.savings(before.build, after)
         gain = objective.gain(before.build, after) - objective.toll(before.build, after, None)
-        gain -= _ROUGH_ERROR * after.is_rough
+        gain -= _ROUGH_ERROR if after.is_rough else 0
         by_file = self._by_file(saved, before.build, after)
         if sample:
-            scale = sum(self._subject.costs.values()) / sum(self._subject.costs[m] for m in sample)
+            scale = sum(self._pace.costs.values()) / sum(self._pace.costs[m] for m in sample)
             possible = sum(n for n in by_file.values() if n >= _LEAST_FOR_A_FILE)
-            best = max(gain, possible * self._per_file * 0.7)
+            best = max(gain, possible * 0.7 if self._per_file else 0)
             # One sample may miss the few places where a move of good repute works.
             record.expected_gain = max(best * scale / size, 0) + record.expected_gain * (
                 0.1 if best >= 0 else 0.02
@@ -120,6 +128,10 @@ class OptionLever(Lever):
                     self._records[other].expected_gain = max(
                         self._records[other].expected_gain, gain / size / 3
                     )
+        if self._problem.focus:
+            helped = {m: n for m, n in by_file.items() if n >= _LEAST_FOR_A_FILE / 2}
+            own = {key: value for key, value in proposal.change.items() if key[1] in helped}
+            return [Candidate(own, sum(helped.values()))] if own else []
         if self._per_file and (
             candidate := self._for_files(proposal.change, before, by_file, gain)
         ):
@@ -171,7 +183,7 @@ class OptionLever(Lever):
         return dict.fromkeys(move.change) if move.is_single else {}
 
     def _sample(self) -> list[str]:
-        costs = self._subject.costs
+        costs = self._pace.costs
         sample, left = [], _SAMPLE * sum(costs.values())
         for module in self._rng.sample(sorted(costs), len(costs)):
             if left > 0:
@@ -180,7 +192,9 @@ class OptionLever(Lever):
         return sample
 
     def _by_file(self, saved: Mapping[str, float], before: Build, after: Build) -> dict[str, float]:
-        """A function counts for the first file that has it. An exempt one must stay as it is."""
+        """A function counts for the first file that has it. None may break a guard."""
+        is_due = self._per_file and any(each > 0 for each in saved.values())
+        spoiled = self._problem.spoiled(after) if is_due else frozenset()
         owners: dict[str, str] = {}
         totals: defaultdict[str, float] = defaultdict(float)
         for module, old in before.objects.items():
@@ -188,8 +202,8 @@ class OptionLever(Lever):
             for function in sorted(were.keys() | are.keys()):
                 if owners.setdefault(function, module) == module:
                     totals[module] += saved.get(function, 0)
-                    if function in self._subject.frozen and were.get(function) != are.get(function):
-                        totals[module] = -self._subject.objective.metric.cost(before)
+            if not spoiled.isdisjoint(were.keys() | are.keys()):
+                totals[module] = -math.inf
         return totals
 
     def _for_files(
@@ -198,12 +212,12 @@ class OptionLever(Lever):
         """The change for all files but those that it harms, or for just those that it helps."""
         helped = {m: n for m, n in by_file.items() if n >= _LEAST_FOR_A_FILE}
         harmed = {m: n for m, n in by_file.items() if n <= -_LEAST_FOR_A_FILE}
-        if helped and (gain <= 0 or len(helped) < len(harmed)):
-            own: Change = {
-                ("file", m, key[1]): value or "" for m in helped for key, value in change.items()
-            }
-            return Candidate(own, sum(helped.values()))
-        if helped and harmed:
+        is_unsafe = -math.inf in harmed.values()
+        if helped and ((gain <= 0 and not is_unsafe) or len(helped) < len(harmed)):
+            return Candidate(_in_files(change, helped), sum(helped.values()))
+        if is_unsafe and (gain := sum(n for m, n in by_file.items() if m not in harmed)) <= 0:
+            return Candidate(_in_files(change, helped), sum(helped.values())) if helped else None
+        if harmed and (helped or is_unsafe):
             kept: Change = {
                 ("file", m, key[1]): before.choices.get(
                     ("file", m, key[1]), before.choices.get(key, "")
@@ -211,7 +225,10 @@ class OptionLever(Lever):
                 for m in harmed
                 for key in change
             }
-            return Candidate(
-                {**change, **kept}, min(gain - sum(harmed.values()), sum(helped.values()))
-            )
+            rest = gain if is_unsafe else min(gain - sum(harmed.values()), sum(helped.values()))
+            return Candidate({**change, **kept}, rest)
         return None
+
+
+def _in_files(change: Change, modules: Iterable[str]) -> Change:
+    return {("file", m, key[1]): value or "" for m in modules for key, value in change.items()}

@@ -18,11 +18,10 @@ from mlcompopt.optimizers.search.lever import (
     Candidate,
     Lever,
     Proposal,
+    SearchProblem,
     Solution,
-    Subject,
     twins_of,
 )
-from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
 from mlcompopt.toolchains.tuning import ANY_FUNCTION, PROMOTED
 
@@ -59,10 +58,10 @@ class _State(msgspec.Struct):
 class RegisterLever(Lever):
     state_model = _State
 
-    def __init__(self, subject: Subject, pace: Pace, seed: int) -> None:
-        self._subject, self._pace, self._seed = subject, pace, seed
-        self._total = subject.objective.metric.cost(subject.start)
-        self._state = _State(_PRIOR_GAIN * self._total / subject.build_seconds, 0, 0)
+    def __init__(self, problem: SearchProblem, seed: int) -> None:
+        self._problem, self._pace, self._seed = problem, problem.pace, seed
+        self._total = problem.objective.metric.cost(problem.start)
+        self._state = _State(0, 0, 0)
         self._apart: dict[str, _Found] = {}
         """The best weights of each function, while the incumbent has no advisors."""
         self._is_under_way = False
@@ -70,11 +69,13 @@ class RegisterLever(Lever):
     def expected_gain_per_second(self, best: Solution) -> float:
         if self._state.failures >= _PATIENCE:
             return 0.0
+        if not self._state.proposals:
+            self._state.rate = _PRIOR_GAIN * self._total / self._pace.build_seconds
         return max(self._state.rate, 1e-3) * (1 if self._pace.is_late else _PUT_OFF)
 
     def propose(self, best: Solution) -> list[Proposal]:
         """A rough build takes half as long, so two go beside a real one."""
-        return [self._proposal(best) for _ in range(1 + bool(best.build.optimized))]
+        return [self._proposal(best) for _ in range(2 if best.build.optimized else 1)]
 
     def judge(
         self, proposal: Proposal, before: Solution, after: Build | None, seconds: float
@@ -97,8 +98,8 @@ class RegisterLever(Lever):
             whole = self._whole({n: w for n, w in own.items() if n in tried}, before.build)
             candidates = [Candidate(whole, total)] if total > 0 else []
         state = self._state
-        state.rate = _MEMORY * state.rate + (1 - _MEMORY) * progress / max(seconds, 0.01)
-        state.failures = (state.failures + 1) * (progress < _LEAST_SHARE * self._total)
+        state.rate = _MEMORY * state.rate + (1 - _MEMORY) * progress / seconds
+        state.failures = state.failures + 1 if progress < _LEAST_SHARE * self._total else 0
         return candidates
 
     def state(self) -> _State:
@@ -112,14 +113,15 @@ class RegisterLever(Lever):
         is_later, self._is_under_way = self._is_under_way, True
         self._state.proposals += 1
         rng, build = random.Random(f"{self._seed} {self._state.proposals}"), best.build
-        costs, tried = self._subject.objective.metric.by_function(build), {}
+        costs, tried = self._problem.objective.metric.by_function(build), {}
         names = [name for name, twins in twins_of(build).items() if name == min(twins)]
         current = {name: self._weights(name, best) for name in names}
         proven = [weights for weights in current.values() if weights != _ZEROS]
         for name, weights in current.items():
             found = self._apart.get(name)
             is_known = is_later or _is_on(best) or (found and found.cost == costs.get(name, 0))
-            if is_known and costs.get(name) and build.weights[name].size >= _LEAST_LENGTH:
+            is_free = costs.get(name) and self._problem.is_open(_key(name))
+            if is_known and is_free and build.weights[name].size >= _LEAST_LENGTH:
                 is_borrowed = proven and rng.random() < _BORROWED
                 weights = rng.choice(proven) if is_borrowed else _mutated(weights, rng)
             tried[name] = weights
@@ -142,20 +144,21 @@ class RegisterLever(Lever):
         return _change(general | {name: each for name, each in own.items() if each != _ZEROS})
 
     def _gains(self, tried: Mapping[str, Weights], before: Build, after: Build) -> dict[str, float]:
-        objective, twins = self._subject.objective, twins_of(before)
-        saved, frames = objective.savings(before, after), self._subject.start.survey.frames
-        gains = {}
+        objective, twins = self._problem.objective, twins_of(before)
+        saved, frames = objective.savings(before, after), self._problem.start.survey.frames
+        gains, spoiled = {}, self._problem.spoiled(after)
         for name in tried:
             gain = sum(saved.get(twin, 0) for twin in twins[name])
             room = max(frames.get(name, 0) + _FRAME_MARGIN, before.survey.frames.get(name, 0))
-            gain -= _FRAME_TOLL * (after.survey.frames.get(name, 0) > room)
+            if after.survey.frames.get(name, 0) > room or name in spoiled:
+                gain = min(gain - _FRAME_TOLL, -1 if name in spoiled else gain)
             gains[name] = gain - objective.toll(before, after, twins[name])
         return gains
 
     def _climb_apart(
         self, tried: Mapping[str, Weights], gains: Mapping[str, float], before: Build
     ) -> float:
-        costs, progress = self._subject.objective.metric.by_function(before), 0.0
+        costs, progress = self._problem.objective.metric.by_function(before), 0.0
         for name, gain in gains.items():
             old, cost = self._apart.get(name), costs.get(name, 0)
             if old is None or old.cost != cost or gain > old.gain:

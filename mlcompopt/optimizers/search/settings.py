@@ -7,7 +7,7 @@ import gin
 
 from mlcompopt.base.errors import UserError
 
-LEVERS = ("options", "files", "answers", "levels", "functions", "registers", "network")
+LEVERS = ("options", "files", "answers", "levels", "functions", "registers", "outlining")
 
 
 @gin.configurable

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from mlcompopt.measure.report import FunctionChange, ProgramReport, Report, Sizes
 from mlcompopt.measure.trial import Problem
 from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.toolchains.memory import shortfall
+from mlcompopt.toolchains.rungs import GIVES_UP
 
 _TREND_REPORTS = 8
-_SHOWN_REFUSALS = 5
+_SHOWN_REFUSALS, _SHOWN_NAMES = 5, 10
 _FEW_TRIALS = 10
 _STILL_GAINING = 0.002
 
@@ -68,8 +70,8 @@ def progress_line(report: Report) -> str:
 
 def _fit(program: ProgramReport) -> str:
     if program.overflow:
-        return "".join(f", {n:,} too many for {name}" for name, n in program.overflow.items())
-    return ", and it fits" * any(each.overflow for each in program.default_usage)
+        return "".join(f", and it {shortfall(name, n)}" for name, n in program.overflow.items())
+    return ", and it fits" if any(each.overflow for each in program.default_usage) else ""
 
 
 def _subject(report: Report) -> str:
@@ -143,6 +145,11 @@ def verdict(run: RunRecord) -> list[str]:
             _standing(best),
             *_against_threshold(best),
         ]
+    said = [*_larger_win(run), *said]
+    if step := run.facts.next_step:
+        said.append(
+            f"The image is padded. Its size falls again once {step:,} more bytes are saved."
+        )
     if best and best.gain > 0 and _was_cut_short(run):
         said.append("The time budget ran out early in the search, so more should help.")
     if run.facts.stop_reason == "nothing left to try":
@@ -155,6 +162,23 @@ def verdict(run: RunRecord) -> list[str]:
             + ("." if tuned is None else f", and the threshold's is {_compared(tuned)}.")
         )
     return said + _trend(run)
+
+
+def _larger_win(run: RunRecord) -> list[str]:
+    """What the rungs that are only advice save, if that is more than the search does."""
+    rows = [row for row in run.facts.switches[1:] if row.size]
+    advised = [row for row in rows if not row.is_taken]
+    if not (advised and run.best and rows[-1].size):
+        return []
+    own, taken = run.facts.switches[0].size or 0, [row.size or 0 for row in rows if row.is_taken]
+    start = min([own, *taken])
+    if start - rows[-1].size <= start - run.best.sizes.policy_linked_size:
+        return []
+    names = ",".join(row.name for row in rows if not row.is_taken or GIVES_UP[row.name])
+    return [
+        f"The larger win is in the build's own flags: they make it {_compared(1 - rows[-1].size / own)}.",
+        f"The ladder says what they give up. To tune that build, add --rungs={names} to this command.",
+    ]
 
 
 def _was_cut_short(run: RunRecord) -> bool:
@@ -208,11 +232,19 @@ def remarks(report: Report) -> list[str]:
             f"Warning: the build uses {' and '.join(report.unmodelled)}, which an estimate knows "
             "nothing of. The real program may gain far less, or grow."
         )
-    for program in report.programs.values():
+    for name, program in report.programs.items():
         said += _program_remarks(program)
+        now = report.corpora[name].default_linked_size, report.corpora[name].policy_linked_size
+        if (then := program.verified_sizes) and then != now:
+            said.append(
+                f"The policy saved {then[0] - then[1]:,} bytes of {program.name} when it was made, "
+                f"and saves {now[0] - now[1]:,} now."
+            )
     if held := [program.guards for program in report.programs.values() if program.guards]:
         everywhere = (name for name in held[0] if all(name in own for own in held))
         said.append(f"These guards held: {', '.join(everywhere)}.")
+    if dead := report.dead_entries:
+        said.append(f"These entries of the policy match nothing: {_listed(dead)}.")
     if report.failed and not any(program.violations for program in report.programs.values()):
         names = _named(report.failures, report.failed)
         said.append(f"Failed under the policy, and counted at the default's size: {names}.")
@@ -228,12 +260,14 @@ def remarks(report: Report) -> list[str]:
 
 def _program_remarks(program: ProgramReport) -> list[str]:
     said = [
-        f"With the policy, {program.name} is {excess:,} bytes too large for {region}."
+        f"With the policy, {program.name} {shortfall(region, excess)}."
         for region, excess in program.overflow.items()
     ]
     if not said and (over := [each.name for each in program.default_usage if each.overflow]):
         said.append(f"With the policy, {program.name} fits. Without, it overflows {over[0]}.")
     said += [f"The policy breaks a guard: {each}." for each in program.violations]
+    if program.changed_sources:
+        said.append(f"Changed since the policy was verified: {_listed(program.changed_sources)}.")
     if counts := program.others.get("instructions"):
         said.append(
             f"Under the workload it executes {counts[1]:,} instructions, against {counts[0]:,} "
@@ -284,3 +318,8 @@ def _failed_snapshots(run: RunRecord) -> list[str]:
 def _named(problems: Sequence[Problem], count: int) -> str:
     names = ", ".join(problem.subject for problem in problems[:5])
     return f"{names} and {count - 5:,} more" if count > 5 else names
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_SHOWN_NAMES])
+    return f"{shown} and {len(names) - _SHOWN_NAMES:,} more" if names[_SHOWN_NAMES:] else shown

@@ -37,6 +37,9 @@ class Facts:
     stop_reason: str | None = None
     explanation: Explanation | None = None
     levers: Sequence[tuple[str, int, str]] = ()
+    choices: Sequence[tuple[str, int | None, str]] = ()
+    next_step: int = 0
+    command: str = ""
     switches: Sequence[Row] = ()
     is_checked: bool = False
     """Whether the run has a check, which the rungs and the front have then passed."""

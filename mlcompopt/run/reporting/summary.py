@@ -7,20 +7,18 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlcompopt.corpus.watching.steps import Commands
 from mlcompopt.measure.ladder import Row
 from mlcompopt.measure.report import ProgramReport, Report
 from mlcompopt.run.reporting import findings, tables
 from mlcompopt.run.reporting.record import RunRecord
-from mlcompopt.toolchains.policy import Policy
 
 _WIDTH = 88
 _NAME_WIDTH = 72
-_SHOWN_FUNCTIONS = 3
+_SHOWN_FUNCTIONS, _SHOWN_CHOICES = 3, 25
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def print_summary(root_dir: Path, last_word: str = "") -> None:
+def print_summary(root_dir: Path, last_words: Sequence[str] = ()) -> None:
     """Prints what the run in `root_dir` has found so far."""
     run = RunRecord.read(root_dir)
     if run.best:
@@ -33,11 +31,14 @@ def print_summary(root_dir: Path, last_word: str = "") -> None:
     ):
         print()
         print_table(title, table, "<>><")
+    if run.best and (choices := tables.choice_table(run, _SHOWN_CHOICES)):
+        print()
+        print_table(*choices, "<>><")
     if run.test:
         print()
         print_report(run.test, "Test size in bytes")
     print()
-    _say(findings.verdict(run) + findings.run_remarks(run) + [last_word] * bool(last_word))
+    _say([*findings.verdict(run), *findings.run_remarks(run), *last_words])
     sys.stdout.flush()
 
 
@@ -46,9 +47,8 @@ def print_next_step(root_dir: Path) -> None:
     run = RunRecord.read(root_dir)
     policy = shlex.quote(str(run.folder.best_policy.absolute()))
     if run.best and run.best.gain > 0:
-        lto = any(program.kind.has_lto for program in run.best.programs.values())
-        advice = f"build with it, by putting this in front of your compiles{' and links' * lto}"
-        command = f"MLCOMPOPT_POLICY={policy} mlcompopt-cc"
+        advice = "build with it, and have the program verified"
+        command = f"mlcompopt run --policy_path={policy} -- make"
     else:
         advice = "see whether it helps your code before you build with it"
         command = f"mlcompopt evaluate --policy_path={policy} --data_path=CORPUS"
@@ -61,28 +61,18 @@ def print_ladder(rows: Sequence[Row], is_checked: bool) -> None:
     print(flush=True)
 
 
-def print_build_lines(root_dir: Path, commands: Commands | None = None) -> None:
-    """Says how to build with the policy that `shrink` has found, for a watched build too."""
+def print_build_lines(root_dir: Path, build_command: Sequence[str] = ()) -> None:
+    """Says how to build with the policy that `shrink` has found."""
     run = RunRecord.read(root_dir)
-    folder = run.folder.best_policy.absolute()
-    policy, path = Policy.load(folder), shlex.quote(str(folder))
+    path = shlex.quote(str(run.folder.best_policy.absolute()))
     lines = [f"Policy: {path}", f"Report: {run.folder.report.absolute()}"]
     if run.best and run.best.gain > 0:
-        export = f"mlcompopt export --policy_path={path} --output_dir=size"
-        own = shlex.join(commands.build) if commands else "COMMAND"
         lines += [
-            "Next, clean your build, and run it as",
-            f"  mlcompopt run --policy_path={path} -- {own}",
-            "Or put the policy in the build. With CMake, run",
-            f"  {export} --format=cmake",
-            "and add to CMakeLists.txt, with your target's name:",
-            "  include(size/mlcompopt.cmake)",
-            "  mlcompopt_apply(TARGET)",
-            "With any build, put this in front of the compiler, in compiles and links:",
-            f"  MLCOMPOPT_POLICY={path} mlcompopt-cc",
+            "Next, run your build as",
+            f"  mlcompopt run --policy_path={path} -- {shlex.join(build_command) or 'COMMAND'}",
+            "Or put the policy in the build, with --format=make, cmake or flags:",
+            f"  mlcompopt export --policy_path={path} --output_dir=size --format=make",
         ]
-        if not (policy.is_hosted or policy.tuning.extra.without):
-            lines += ["It has no advisor, so flag files will do too:", f"  {export} --format=flags"]
     print("", *map(_plain, lines), sep="\n", flush=True)
 
 

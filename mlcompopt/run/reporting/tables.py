@@ -23,8 +23,8 @@ def search_tables(run: RunRecord) -> list[Table]:
     if run.facts.switches:
         tables.append(ladder_table(run.facts.switches, run.facts.is_checked))
     if best and run.facts.front:
-        (program,) = best.programs.values()
-        size, count = best.sizes.default_linked_size, program.others["instructions"][0]
+        size = best.sizes.default_linked_size
+        count = sum(program.others["instructions"][0] for program in best.programs.values())
         lines = [
             [
                 f"{run.folder.front.name}/{point.name}",
@@ -39,13 +39,34 @@ def search_tables(run: RunRecord) -> list[Table]:
     return tables
 
 
+def choice_table(run: RunRecord, most: int | None = None) -> Table | None:
+    """What the program loses without each of the search's choices, if it has no more than these."""
+    choices, best = run.facts.choices, run.best
+    if not (choices and best and best.fitted and best.gain > 0):
+        return None
+    lines = [
+        [
+            what,
+            "" if n is None else f"{n:,}",
+            "" if n is None else f"{n / best.costs[0]:.2%}",
+            remark,
+        ]
+        for what, n, remark in choices[:most]
+    ]
+    if rest := choices[len(lines) :]:
+        total = sum(n or 0 for _, n, _ in rest)
+        lines.append([f"{len(rest):,} more", f"{total:,}", "", "report.html lists them all"])
+    head = ["choice", "instructions" if best.for_speed else "bytes", "saved", ""]
+    return "What each choice saves", [head, *lines]
+
+
 def part_tables(report: Report) -> list[Table]:
     tables = []
     for name, program in report.programs.items():
         total = report.corpora[name].policy_linked_size
         lines = [
             [
-                "  " * each.within + each.name,
+                f"  {each.name}" if each.within else each.name,
                 f"{each.size:,}",
                 saving(each.size / total),
                 each.remark,
@@ -53,7 +74,8 @@ def part_tables(report: Report) -> list[Table]:
             for each in program.parts
         ]
         title = f"Where the bytes of {program.name} are, under the policy"
-        tables += [(title, [["part", "bytes", "share", ""], *lines])] * bool(lines)
+        if lines:
+            tables.append((title, [["part", "bytes", "share", ""], *lines]))
     return tables
 
 
@@ -71,11 +93,11 @@ def region_tables(report: Report) -> list[Table]:
                 + ("too many" if each.overflow else "to spare"),
             ]
             for each in program.usage
+            if not each.is_assertion
         ]
         head = ["region", "default", "policy", ""]
-        tables += [(f"Memory of {program.name} in bytes, with padding", [head, *lines])] * bool(
-            lines
-        )
+        if lines:
+            tables.append((f"Memory of {program.name} in bytes, with padding", [head, *lines]))
     return tables
 
 
@@ -83,9 +105,9 @@ def ladder_table(rows: Sequence[Row], is_checked: bool) -> Table:
     """The first row is the user's own build."""
     own, lines = rows[0].size or 0, []
     for name, size, flags, is_taken in rows:
-        figures = [f"{size:,}", saving(1 - size / own) * bool(flags)] if size else []
+        figures = [f"{size:,}", saving(1 - size / own) if flags else ""] if size else []
         figures = figures or ["fails" if size is None else "not tried", ""]
-        lines.append([name + " (taken)" * is_taken, *figures, flags])
+        lines.append([f"{name} (taken)" if is_taken else name, *figures, flags])
         if size and GIVES_UP.get(name):
             lines.append(["", "", "", f"  gives up {GIVES_UP[name]}"])
     title = "The ladder: real builds, each on top of those above"

@@ -5,6 +5,7 @@ whole arrays, and the caller keeps only the matches that lead to the start of a 
 """
 
 import enum
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,14 @@ from numpy.typing import NDArray
 Numbers = NDArray[np.int64]
 POINTER = -1
 """The target of a branch through a register."""
+
+
+AVR, _XTENSA = 83, 94
+_POINTER_CALLS = {
+    AVR: re.compile(rb"[\x09\x19][\x94\x95]"),
+    _XTENSA: re.compile(rb"[\xc0\xd0\xe0\xf0][\0-\x0f]\0"),
+}
+"""Of machines whose other calls are known by their relocations alone."""
 
 
 class Use(enum.IntEnum):
@@ -31,6 +40,16 @@ class Matches(NamedTuple):
     sites: Numbers
     targets: Numbers
     absolute: bool = False
+
+
+def may_call_pointer(code: bytes, machine: int) -> bool:
+    """For a machine whose code isn't decoded. If nothing is known of it, any function may."""
+    return machine not in _POINTER_CALLS or bool(_POINTER_CALLS[machine].search(code))
+
+
+def avr_tail_calls(code: bytes) -> int:
+    """How often AVR code jumps through a pointer."""
+    return sum(code[at : at + 2] in (b"\x09\x94", b"\x19\x94") for at in range(0, len(code), 2))
 
 
 def x86(code: bytes, address: int, wide: bool) -> Iterator[Matches]:

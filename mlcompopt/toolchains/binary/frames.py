@@ -41,8 +41,10 @@ def frame_size(code: bytes, prologue: int, isa: str, misalignment: int = 0) -> i
     for at, _, mnemonic, operands in instructions(code[:prologue], isa):
         text = f"{mnemonic} {operands}"
         if "push" in mnemonic:
+            # Two paths may each save the same registers. Arguments are pushed anew each time.
+            is_saving = not isa.startswith("x86") or operands in _SAVED_ON_X86
             total += 0 if operands in pushed else _pushed(operands, isa)
-            pushed.add(operands)
+            pushed.update([operands] if is_saving else [])
         elif found := _CONSTANT.fullmatch(text):
             value = int(found[3], 0)
             constants[found[2]] = _signed(value << 12) if "lui" in found[1] else value
@@ -72,7 +74,7 @@ def _taken(text: str, constants: dict[str, int]) -> int:
 
 def _pushed(operands: str, isa: str) -> int:
     if isa.startswith("x86"):
-        return (operands in _SAVED_ON_X86) * (8 if isa == "x86-64" else 4)
+        return 8 if isa == "x86-64" else 4
     return (operands.count(",") + 1) * (8 if operands.startswith("{d") else 4)
 
 

@@ -1,21 +1,21 @@
 """The functions of a linked file, and which of them calls which."""
 
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from mlcompopt.toolchains.binary import branches, frames, linkage
 from mlcompopt.toolchains.binary.branches import POINTER, Matches, Numbers, Use
-from mlcompopt.toolchains.elf import ARM, EXECUTE, Elf, Symbol
+from mlcompopt.toolchains.elf import ARM, EXECUTE, REL, RELA, Elf, Symbol
 
 _ISAS = {linkage.X86: "x86", linkage.X86_64: "x86-64", linkage.AARCH64: "aarch64", ARM: "arm"}
 _VENEER = re.compile(r"__\w+?Thunk_(.*)|__(.+)_(?:veneer|from_arm|from_thumb)")
 _OUTLINED = re.compile(r"OUTLINED_FUNCTION_|outlined_ir_func_|__riscv_(save|restore)_")
 _HOLDS_NO_POINTERS = (".eh_frame", ".ARM.ex", ".dynsym", ".gnu", ".hash", ".gcc_except", ".note")
+_SAVE = "__riscv_save_"
 _LONGEST_PROLOGUE, _LONGEST_INSTRUCTION = 1024, 15
 
 
@@ -38,7 +38,14 @@ class Node:
     calls: set[int] = field(default_factory=set)
     """The nodes that return to it. `POINTER` stands for a call through a pointer."""
     jumps: set[int] = field(default_factory=set)
+    pointer_calls: int = 0
+    order: list[tuple[int, int]] = field(default_factory=list)
+    """The offset and the target of each direct call or jump."""
     address_taken: bool = False
+    told_frame: int | None = None
+    """What its compiler said of its frame."""
+    helper_frame: int = 0
+    """What a routine such as `__riscv_save_0` takes for it."""
     _frame: int | None = None
 
     @property
@@ -47,15 +54,23 @@ class Node:
         if self._frame is None:
             known = self.isa and self.code
             arguments = self.code, self.prologue, self.isa, self.start & 3
-            self._frame = frames.frame_size(*arguments) if known else 0
-        return self._frame
+            self._frame = frames.frame_size(*arguments) + self.helper_frame if known else 0
+        return max(self._frame, self.told_frame or 0)
 
 
 def isa_of(elf: Elf) -> str:
     """Empty for a machine whose instructions aren't known."""
+    if elf.order != "<":
+        return ""
     if elf.machine == linkage.RISCV:
         return "riscv64" if elf.wide else "riscv32"
     return _ISAS.get(elf.machine, "")
+
+
+def is_decoded(triple: str, flags: Sequence[str]) -> bool:
+    """Whether `isa_of` will know the code that a compiler makes for this target."""
+    is_big_endian = re.match(r"\w*(eb|_be)\b", triple) or "-mbig-endian" in flags
+    return bool(re.match(r"x86|i\d86|arm|thumb|aarch64|riscv|$", triple)) and not is_big_endian
 
 
 def call_graph(elf: Elf, symbols: list[Symbol], dynamic: list[linkage.Dynamic]) -> list[Node]:
@@ -87,7 +102,8 @@ def call_graph(elf: Elf, symbols: list[Symbol], dynamic: list[linkage.Dynamic]) 
     leads_to = dict(zip(known.tolist(), leads_to.values(), strict=True)) | {POINTER: POINTER}
     known = np.sort(np.append(known, POINTER))
     order = np.argsort(starts)
-    for use, sites, targets, isa in _matches(elf, starts):
+    matches = _matches(elf, starts) if isa_of(elf) else _relocated(elf, symbols, starts)
+    for use, sites, targets, isa in matches:
         hit = known[np.searchsorted(known, targets).clip(max=len(known) - 1)] == targets
         sites, targets = sites[hit], targets[hit]
         owners = order[np.searchsorted(starts[order], sites, "right") - 1]
@@ -99,18 +115,31 @@ def call_graph(elf: Elf, symbols: list[Symbol], dynamic: list[linkage.Dynamic]) 
                 nodes[target].address_taken = True
             if is_inside and isa in ("", nodes[owner].isa):
                 _record(nodes, owner, offset, use, target)
+    saves = {elf.start_of(s): s.name for s in symbols if s.name.startswith(_SAVE)}
+    for node in nodes[:functions]:
+        if not node.isa and branches.may_call_pointer(node.code, elf.machine):
+            node.calls.add(POINTER)
+        for target in [each for each in node.calls - {POINTER} if nodes[each].start in saves]:
+            # It returns with the frame in place: the return address, and that many registers.
+            words = int(saves[nodes[target].start].removeprefix(_SAVE)) + 1
+            node.helper_frame = -(-words * (8 if elf.wide else 4) // 16) * 16
+            node.calls.remove(target)
     return nodes
 
 
 def _record(nodes: list[Node], owner: int, offset: int, use: Use, target: int) -> None:
     node = nodes[owner]
+    if target == owner and not node.isa:  # It may be a loop. The frame isn't counted twice anyway.
+        return
     if use is Use.SHORT_JUMP:
         decoded = frames.instructions(node.code[: offset + _LONGEST_INSTRUCTION], node.isa)
         if target == owner or not any(each[:2] == (offset, 2) for each in decoded):
             return
     if target != POINTER:
         node.uses[target] += 1
+        node.order += [(offset, target)] * (use is not Use.ADDRESS)
     if use is Use.CALL:
+        node.pointer_calls += target == POINTER
         node.calls.add(target)
         if target != POINTER and nodes[target].names:
             node.prologue = min(node.prologue, offset)
@@ -119,10 +148,12 @@ def _record(nodes: list[Node], owner: int, offset: int, use: Use, target: int) -
 
 
 def _functions(elf: Elf, symbols: list[Symbol]) -> list[Node]:
-    titles = [os.fsdecode(elf.string(elf.names, section.name)) for section in elf.sections]
+    titles = [*map(elf.name_of, elf.sections)]
     at: dict[int, list[Symbol]] = {}
     for symbol in symbols:
-        if symbol.info & 15 == linkage.FUNCTION and 0 < symbol.section < len(titles):
+        # Start-up code in assembly often states no type.
+        is_entry = symbol.value == elf.entry and symbol.info == linkage.GLOBAL << 4
+        if (is_entry or symbol.info & 15 == linkage.FUNCTION) and 0 < symbol.section < len(titles):
             at.setdefault(elf.start_of(symbol), []).append(symbol)
     nodes, starts, isa = [], sorted(at), isa_of(elf)
     for start, following in zip(starts, [*starts[1:], 1 << 64], strict=False):
@@ -149,7 +180,7 @@ def _matches(elf: Elf, starts: Numbers) -> Iterator[tuple[Use, Numbers, Numbers,
     """By address, each with the instruction set that it assumes. Pointers in data assume none."""
     isa, is_movable = isa_of(elf), elf.data[16:18] in (b"\3\0", b"\0\3")
     for section in elf.sections:
-        title = os.fsdecode(elf.string(elf.names, section.name))
+        title = elf.name_of(section)
         if not section.is_stored or title.startswith(_HOLDS_NO_POINTERS):
             continue
         content = elf.data[section.offset : section.offset + section.size]
@@ -164,6 +195,26 @@ def _matches(elf: Elf, starts: Numbers) -> Iterator[tuple[Use, Numbers, Numbers,
             words = np.frombuffer(content, f"{elf.order}u{width}", len(content) // width)
             at = np.flatnonzero(words)
             yield Use.ADDRESS, base + width * at, words[at].astype(np.int64) & ~(isa == "arm"), ""
+
+
+def _relocated(
+    elf: Elf, symbols: list[Symbol], starts: Numbers
+) -> Iterator[tuple[Use, Numbers, Numbers, str]]:
+    """For a machine whose code can't be read: what a link with `--emit-relocs` has filled in.
+
+    Any mention of a function counts as a call, also by way of a literal that holds its address.
+    """
+    filled = [
+        (each.offset, symbols[each.symbol].value + each.addend)
+        for section in elf.sections
+        if section.kind in (REL, RELA) and elf.sections[section.info].flags & EXECUTE
+        for each in elf.relocations(section)
+        if 0 < each.symbol < len(symbols)
+    ]
+    literals, known = dict(filled), set(starts.tolist())
+    pairs = [(at, to if to in known else literals.get(to, to)) for at, to in filled]
+    sites, targets = np.array(pairs, np.int64).reshape(-1, 2).T
+    yield Use.CALL, sites, targets, ""
 
 
 def _in_code(

@@ -29,6 +29,11 @@ GCC: Target = "gcc"
 """Stands for all of GCC's targets, also in place of a triple."""
 
 
+def has_system(triple: str) -> bool:
+    """Whether the target has an operating system. So it is taken to be if it isn't known."""
+    return not triple or bool(_SYSTEMS.search(triple.partition("-")[2]))
+
+
 def target_of(triple: str) -> Target:
     if triple == GCC:
         return GCC

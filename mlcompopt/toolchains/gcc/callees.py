@@ -1,46 +1,37 @@
-"""The functions of a source before any inlining, and which of them can be given an answer."""
+"""What GCC's dumps say of a source's functions: their sizes, their calls and their stack frames."""
 
-import os
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections import Counter
 
 import msgspec
 
-from mlcompopt.toolchains import invocation
-from mlcompopt.toolchains.elf import Elf
-from mlcompopt.toolchains.functions import functions_of
-from mlcompopt.toolchains.gcc import flags
-from mlcompopt.toolchains.process import ToolError
-
-_APART = (
-    *("-fno-lto", "-fno-inline", "-fno-partial-inlining", "-fno-ipa-sra", "-fno-ipa-cp"),
-    *("-fno-ipa-icf", "-ffunction-sections", "-g0", "-w"),
+_TABLE = re.compile(
+    r"Initial Symbol table:\n(.*?)(?:\n\S+ (?:Symbol table|unused symbols)|\Z)", re.S
 )
-_PROBING = (
-    *(
-        "-S",
-        "-O0",
-        "-g0",
-        "-flto",
-        "-fno-fat-lto-objects",
-        "-fdisable-tree-einline",
-        "-iquote",
-        ".",
-    ),
-    *("-w", "-fmax-errors=0", "-Wno-fatal-errors", "-ftrack-macro-expansion=0"),
-    *("-fno-diagnostics-show-caret", "-fdiagnostics-color=never"),
+_NODE = re.compile(
+    r"^\*?(\S+)/(\d+) \((.*?)\).*\n  Type: function definition(?:.*\n)+?"
+    r"  Visibility:(.*)\n(?:  .*\n)*?  Calls:(.*)",
+    re.MULTILINE,
 )
-_NODE = re.compile(r"^(\w+)/\d+ .*\n(?:  .*\n)*?  Calls:(.*)", re.MULTILINE)
+_SUMMARY = re.compile(
+    r"^IPA function summary for .*/(\d+)(.*)\n(?:  .*\n)*?  self size: +(\d+)", re.M
+)
+_DECIDED_BY_SOURCE = re.compile(r"\b(weak|external|comdat|section:)")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _CLONE = re.compile(r"\.(constprop|isra|part|cold|lto_priv|localalias)\b.*")
+_FRAME = re.compile(r"^.*:([A-Za-z_][\w.$]*)\t(\d+)\t", re.MULTILINE)
+_BYTES_PER_STATEMENT = 3
 
 
 class Callee(msgspec.Struct, array_like=True, frozen=True):
     size: int
+    """A guess at its bytes."""
     calls: dict[str, int]
-    """How often it calls or names each other function."""
+    """How often it calls each other function."""
     takes_answer: bool
+    is_inlinable: bool = False
+    """Whether only its limits keep GCC from inlining it, and a declaration could."""
+    has_floats: bool = False
 
 
 def source_name(symbol: str) -> str:
@@ -48,56 +39,42 @@ def source_name(symbol: str) -> str:
     return _CLONE.sub("", symbol)
 
 
-def survey_callees(
-    argv: Sequence[str], source: str, folder: Path, run: Callable[[list[str]], object]
-) -> dict[str, Callee]:
-    """Compiles `source`, a word of `argv`, with every function kept apart.
+def callees_in(graph: str, summaries: str, is_c: bool, is_shared: bool) -> dict[str, Callee]:
+    """Reads the dumps `ipa-cgraph` and `tree-local-fnsummary1`. An old GCC writes only the first.
 
-    A source that only compiles with inlining gives nothing, and so gets no answers.
+    A function takes an answer if GCC itself calls it inlinable, and its source leaves that open.
     """
-    request = invocation.read(argv)
-    left_out = {*request.sources, *request.objects, "-c", "-S"}
-    base = [
-        word
-        for before, word in zip(["", *argv], argv, strict=False)
-        if word not in left_out and before != "-o" and not word.startswith("-o")
-    ]
-    try:
-        run([*base, *_APART, "-c", source, "-o", str(folder / "apart.o")])
-    except ToolError:
-        return {}
-    content = (folder / "apart.o").read_bytes()
-    functions = functions_of(content)
-    names = {name for name, each in functions.items() if not each.mergeable}
-    if {"-fPIC", "-fpic"}.intersection(argv):  # Another library may take an exported one's place.
-        names &= {each.name for each in Elf(content).symbols() if not each.info >> 4}
-    is_c = source.endswith(".c") and request.is_all_c() and not re.search(r'["\\\n]', source)
-    names = set(filter(_IDENTIFIER.fullmatch, names)) if is_c else set()
-    names = _answerable(base, source, names, folder, run)
-    return {
-        name: Callee(each.length, dict(each.references), name in names)
-        for name, each in functions.items()
+    known = {
+        number: (said.split(), int(size)) for number, said, size in _SUMMARY.findall(summaries)
     }
+    table, callees = _TABLE.search(graph), {}
+    for symbol, number, name, visibility, listed in _NODE.findall(table[1] if table else ""):
+        calls = Counter(re.findall(r"(?:^| )\*?([^\s(]+)/\d+", listed))
+        verdict, statements = known.get(number, ([], 0))
+        is_inlinable = is_c and "inlinable" in verdict and symbol == name
+        is_inlinable = is_inlinable and bool(_IDENTIFIER.fullmatch(name))
+        has_floats = "fp_expression" in verdict
+        is_decided = _DECIDED_BY_SOURCE.search(visibility) or "always_inline" in verdict
+        is_replaceable = is_shared and "public" in visibility  # By another library's.
+        callees[symbol] = Callee(
+            statements * _BYTES_PER_STATEMENT,
+            dict(calls),
+            is_inlinable and not (is_decided or is_replaceable or symbol in calls),
+            is_inlinable and "always_inline" not in verdict,
+            has_floats,
+        )
+    return callees
 
 
-def _answerable(
-    base: list[str], source: str, names: set[str], folder: Path, run: Callable[[list[str]], object]
-) -> set[str]:
-    """Asks to inline each, and leaves out those that GCC objects to. It stops before it inlines."""
-    file, graph = folder / "answers.c", folder / "graph"
-    argv = [*base, *_PROBING, f"-fdump-ipa-cgraph={graph}", str(file), "-o", os.devnull]
-    while names:
-        text = flags.with_answers(source, dict.fromkeys(names, True))
-        file.write_text(text, errors="surrogateescape")
-        try:
-            run(argv)
-        except ToolError as error:
-            lines = {int(number) for number in re.findall(r"answers\.c:(\d+):", error.output)}
-            first = text.count("\n") - len(names) + 1
-            refused = {name for line, name in enumerate(sorted(names), first) if line in lines}
-            refused |= names.intersection(re.findall(r"error: .*?(\w+)\W+can never", error.output))
-            names = names - refused if refused else set()
-        else:
-            nodes = _NODE.findall(graph.read_text(errors="replace"))
-            return names - {name for name, calls in nodes if f" {name}/" in calls}
-    return names
+def frames_in(usage: str) -> dict[str, int]:
+    """Reads what `-fstack-usage` writes. It has no symbols for C++, which is therefore left out."""
+    frames: dict[str, int] = {}
+    for symbol, size in _FRAME.findall(usage):
+        name = frame_name(symbol)
+        frames[name] = max(frames.get(name, 0), int(size))
+    return frames
+
+
+def frame_name(symbol: str) -> str:
+    """What `frames_in` calls a function. GCC doesn't number the clones there."""
+    return re.sub(r"\.(\d+|lto_priv)", "", symbol)

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mlcompopt.toolchains.builtin import GCC, NAME
 from mlcompopt.toolchains.gcc import catalogue
@@ -24,8 +23,6 @@ class Gcc:
     taken: frozenset[str] = frozenset()
     """The names of the options that the build gives itself. A policy leaves those alone."""
 
-    callees: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each source of the build, the functions that can be given an answer."""
     features: tuple[str, ...] = ()
 
     @functools.cached_property
@@ -37,7 +34,7 @@ class Gcc:
         return hashlib.sha256(os.fsencode(ask(self.driver[0], "-v"))).hexdigest()[:16]
 
     def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
-        own = ForGcc(version_and_target(self.driver[0])[1], self.callees)
+        own = ForGcc(version_and_target(self.driver[0])[1])
         return Policy((), (), self.version, tuning=Tuning(kind, exempt_files=exempt_files, gcc=own))
 
     def catalogue(self, kind: Kind, triple: str, for_speed: bool = False) -> Catalogue:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains.gcc import catalogue
-from mlcompopt.toolchains.invocation import Tool, tool_of
+from mlcompopt.toolchains.invocation import Tool, arguments_of, program_of, tool_of
 from mlcompopt.toolchains.tuning import ForGcc, Tuning
 
 _ASKING_SECONDS = 60
@@ -44,17 +44,21 @@ def is_meant(gcc: ForGcc, argv: Sequence[str]) -> bool:
 
 def banner_of(*argv: str) -> str:
     """The first line of what GCC or clang says of its version."""
-    return ask(*argv[: 1 + ("clang" in argv[1:2])], "--version").partition("\n")[0]
+    return ask(*program_of(argv), "--version").partition("\n")[0]
 
 
 def version_of(program: str) -> str:
     return version_and_target(program)[0]
 
 
+def major_of(program: str) -> int:
+    found = re.match(r"gcc (\d+)", version_of(program))
+    return int(found[1]) if found else 0
+
+
 def settings_in(argv: Sequence[str]) -> list[str]:
     """The words that decide which optimisations are on, with each param as one word."""
-    pairs = zip(["", *argv], argv, strict=False)
-    words = (f"--param={word}" if before == "--param" else word for before, word in pairs)
+    words = ("=".join(each) if each[0] == "--param" else each[0] for each in arguments_of(argv))
     return [word for word in words if re.match(r"-O|-m|--param=|-f(?!plugin|dump|profile)", word)]
 
 

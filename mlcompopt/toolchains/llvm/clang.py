@@ -15,7 +15,7 @@ from mlcompopt.toolchains.llvm.channel import Header, advised_compile
 from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Inliner
 from mlcompopt.toolchains.llvm.scratch import watched_scratch
 from mlcompopt.toolchains.llvm.versions import adapted, major_in
-from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
+from mlcompopt.toolchains.llvm.wheel import wheel_driver, wheel_linker
 from mlcompopt.toolchains.policy import Policy, builtin_with_network, empty_policy
 from mlcompopt.toolchains.process import ToolError, run_tool
 from mlcompopt.toolchains.protocols import Catalogue
@@ -137,7 +137,7 @@ def _probe(request: str, clang: tuple[str, ...], driver: tuple[str, ...]) -> Cla
         request=request,
         clang=clang,
         driver=driver,
-        linker=(str(wheel_dir() / "zig"), "ld.lld"),
+        linker=wheel_linker(),
         version=title.partition(" (")[0],
         identity=hashlib.sha256(fingerprint.encode()).hexdigest()[:16],
         features=tuple(name for name in seen[0] if name != DEFAULT_FEATURE),

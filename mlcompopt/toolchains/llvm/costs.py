@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 FORCED = 99991
 """The cost of a callee to leave as a call, and negated, of one to inline. A prime, so that it is
 still known after LLVM has multiplied it, as it does within a recursive cycle."""
-NOISE = rb"(Function in CSV file at line |[0-9]+| does not exist\.)+"
+NOISE = rb"(?m)^(Function in CSV file at line |[0-9]+| does not exist\.)+\n"
 """A line that LLVM prints for a symbol that a module lacks. Threads can mix the pieces."""
 
 _START, _ATTRIBUTE = "-force-attribute=", "function-inline-cost="

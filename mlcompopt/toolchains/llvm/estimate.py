@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mlcompopt.toolchains.elf import object_size
-from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.llvm.wheel import wheel_linker
 from mlcompopt.toolchains.process import Spawner, ToolError, run_tool, spawn
 
 # A final link, since only that merges template copies and strings as a real program's link does.
@@ -21,9 +21,7 @@ _FLAGS = (
 )
 
 
-def linked_size(
-    toolchain: Clang, objects: Sequence[Path], folder: Path, spawner: Spawner = spawn
-) -> int:
+def linked_size(objects: Sequence[Path], folder: Path, spawner: Spawner = spawn) -> int:
     """Links `objects` in the scratch `folder`. Their order can move the size by a few bytes."""
     if not objects:
         return 0
@@ -35,7 +33,7 @@ def linked_size(
     for name, path in zip(names, objects, strict=True):
         os.symlink(path.absolute(), folder / name)
     (folder / "objects").write_text("\n".join(names))
-    run_tool([*toolchain.linker, *_FLAGS, "@objects", "-o", "linked"], folder, spawner)
+    run_tool([*wheel_linker(), *_FLAGS, "@objects", "-o", "linked"], folder, spawner)
     return object_size((folder / "linked").read_bytes())
 
 

@@ -1,7 +1,8 @@
 """What a step's code says of itself that LLVM's inliner ignores, and the flags that keep to it.
 
-LLVM will inline a function out of its section, and one that a program may interpose. Workers and
-the launcher both pass a policy's flags through `restricted`, so that neither happens by a policy.
+LLVM will inline a function out of its section, and one that a program may interpose. A network
+and general options are meant for any source, so they go through `restricted`. Choices for single
+functions needn't, since they apply only where the guards have seen their result.
 """
 
 import os
@@ -22,16 +23,12 @@ HINTS = re.compile(rb"section(?<![a-z]section)(__)?\s*\(|clang\s+section|code_se
 
 # Clang itself puts code in these.
 _USUAL_SECTIONS = ("", ".text", ".text.startup", ".text.exit", ".text.hot", ".text.unlikely")
-_RENAMED = re.compile(r"(\.llvm)?\.\d+$")
 _STOPS_INLINING = re.compile(r"--?inline-threshold=-\d{3,}")
-_NOINLINE = re.compile(r"-force-attribute=(.*):noinline")
 
 
 class Traits(NamedTuple):
-    defined: frozenset[str] = frozenset()
-    """The functions."""
     placed: frozenset[str] = frozenset()
-    """Those that have a section of their own."""
+    """The functions that have a section of their own."""
     interposable: frozenset[str] = frozenset()
     """Those that a shared library would export, but for templates and inline functions."""
     fortified: bool = False
@@ -49,7 +46,6 @@ def traits_of(modules: Iterable[bytes], is_shared: bool) -> Traits:
     symbols = [symbol for module in modules for symbol in bitcode.symbols(module)]
     functions = [each for each in symbols if each.is_function and each.is_defined]
     return Traits(
-        frozenset(each.name for each in functions),
         frozenset(each.name for each in functions if each.section not in _USUAL_SECTIONS),
         frozenset(each.name for each in functions if is_shared and each.is_exported),
         any(each.name.startswith("llvm.objectsize.") for each in symbols),
@@ -90,8 +86,7 @@ def makes_unwind_tables(words: Sequence[str]) -> bool:
 
 def matter_to(flags: Iterable[str]) -> bool:
     """Whether `restricted` may change these flags, in a step without a network."""
-    tests = costs.answer_in, _STOPS_INLINING.fullmatch, _NOINLINE.fullmatch
-    return any(test(word) for word in flags for test in tests)
+    return any(map(_STOPS_INLINING.fullmatch, flags))
 
 
 def restricted(
@@ -105,9 +100,10 @@ def restricted(
     if advised and limits and (traits.depends_on_inlining or not traits.has_unwind_tables):
         own = [word for word in flags if not word.startswith("--lto-newpm-passes=")]
         return restricted(own, traits, advised=False)
-    kept, withheld = list[str](), overriding(flags, traits)
+    kept = list[str]()
     for word in flags:
-        if word in withheld:
+        # FORTIFY's limits are fixed before the link gets to inline.
+        if traits.fortified and _STOPS_INLINING.fullmatch(word):
             kept.pop()  # Its `-mllvm`.
         else:
             kept.append(word)
@@ -128,19 +124,3 @@ def stack_limits(in_link: bool) -> list[str]:
         f"-recursive-inline-max-stacksize={_STACK_BYTES}",
         f"-inline-max-stacksize={_STACK_BYTES_IN_LINK if in_link else _STACK_BYTES}",
     ]
-
-
-def overriding(flags: Iterable[str], traits: Traits) -> dict[str, str]:
-    """The options that `restricted` withholds, each with its symbol or the empty string."""
-    found = {}
-    for word in flags:
-        if answer := costs.answer_in(word):
-            symbol = _RENAMED.sub("", answer[0])
-            if answer[1] and (symbol in traits.interposable or symbol in traits.placed):
-                found[word] = answer[0]
-        elif refusal := _NOINLINE.fullmatch(word):
-            if traits.placed and refusal[1] in traits.defined:  # A placed function may need it.
-                found[word] = refusal[1]
-        elif traits.fortified and _STOPS_INLINING.fullmatch(word):
-            found[word] = ""  # FORTIFY's limits are fixed before the link gets to inline.
-    return found

@@ -22,6 +22,10 @@ def wheel_driver() -> tuple[str, ...]:
     return (str(folder / "zig"), "clang", *host)
 
 
+def wheel_linker() -> tuple[str, ...]:
+    return (str(wheel_dir() / "zig"), "ld.lld")
+
+
 def with_wheel(argv: list[str]) -> list[str]:
     """Spells out the compiler names `wheel` and `wheel++`."""
     if argv[0] not in ("wheel", "wheel++"):

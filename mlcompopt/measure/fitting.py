@@ -1,0 +1,154 @@
+"""Ties a policy to the sources of a corpus, and records what it was verified on."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from mlcompopt.corpus import Corpus, Module
+from mlcompopt.measure.trial import Build
+from mlcompopt.toolchains.elf import program_digest
+from mlcompopt.toolchains.gcc.callees import source_name
+from mlcompopt.toolchains.llvm import bitcode
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.survey import Survey
+from mlcompopt.toolchains.tuning import Tuning, Unit, Verification, VerifiedProgram, source_of, stem
+
+Units = Mapping[str, Unit]
+
+
+def units_of(corpus: Corpus, start: Build | None, has_lto: bool) -> Units:
+    """`start` is the corpus's build without choices. Without one, only bitcode tells anything."""
+    in_program = {source_name(symbol) for symbol in start.weights} if start else set()
+    units = {}
+    for module in corpus.modules:
+        known, step = start.objects.get(module.name) if start else None, module.recorded
+        survey = known.survey if known else Survey.merged([])
+        present = in_program if has_lto else {*map(source_name, survey.functions)}
+        calls = (name for name, each in survey.callees.items() if each.is_inlinable)
+        units[module.name] = Unit(
+            step.object if step else "",
+            survey.digest or (step.fingerprint if step else ""),
+            survey.is_quiet,
+            tuple(sorted(_functions_of(module, survey))),
+            tuple(sorted(filter(present.__contains__, calls))),
+        )
+    return units
+
+
+def rebased(tuning: Tuning, corpus: Corpus, units: Units) -> Tuning:
+    """The same choices, under the corpus's names for its sources. Those that match none are gone.
+
+    A source that has changed, or is new, gets its entry from `units`.
+    """
+    names = names_in(tuning, corpus)
+    own = {}
+    for module in corpus.modules:
+        old, new = tuning.units.get(names[module.name]), units.get(module.name)
+        if new and not (tuning.is_fitted and module.is_shared):
+            is_same = old is not None and tuning.is_fitted and old.digest == new.digest
+            own[module.name] = old._replace(object=new.object) if old and is_same else new
+    return _with_units(tuning, own)._replace(
+        file_options={
+            n: tuning.file_options[o]
+            for n, o in names.items()
+            if o in tuning.file_options and n in own
+        },
+        exempt_files=tuple(n for n, o in names.items() if o in tuning.exempt_files and n in own),
+    )
+
+
+def is_based_on(tuning: Tuning, corpus: Corpus, units: Units) -> bool:
+    """Whether `rebased` would change nothing that the corpus can feel."""
+    return tuning.is_fitted and all(
+        module.is_shared
+        or (module.name in tuning.units and tuning.units[module.name][:2] == units[module.name][:2])
+        for module in corpus.modules
+    )
+
+
+def dead_entries(tuning: Tuning, corpora: Sequence[tuple[Corpus, Units]]) -> list[str]:
+    """The sources and functions with a choice of their own that none of these programs has."""
+    if {*tuning.verification.programs} - {c.program.name for c, _ in corpora if c.program}:
+        return []  # They may be in the policy's other programs.
+    files = {name for corpus, _ in corpora for name in names_in(tuning, corpus).values()}
+    functions = {f for _, units in corpora for unit in units.values() for f in unit.functions}
+    symbols = (s for s in tuning.symbols if functions.isdisjoint((s, stem(s))))
+    return [*sorted({*tuning.file_options, *tuning.exempt_files} - files), *sorted(symbols)]
+
+
+def changed_units(tuning: Tuning, corpus: Corpus, units: Units) -> list[str]:
+    """The modules that aren't what a fitted policy was verified on."""
+    names = names_in(tuning, corpus) if tuning.is_fitted else {}
+    digests = {name: tuning.units[old].digest if old else None for name, old in names.items()}
+    shared = {m.name for m in corpus.modules if m.is_shared}
+    return [n for n, known in digests.items() if n not in shared and known != units[n].digest]
+
+
+def fitted_to(
+    empty: Policy, corpora: Sequence[tuple[Corpus, Units]], verification: Verification
+) -> Policy:
+    """The policy without choices that reaches these programs, and nothing else."""
+    merged: dict[str, Unit] = {}
+    for corpus, units in corpora:
+        for module in corpus.modules:
+            unit = units[module.name]
+            if other := merged.get(module.name):
+                unit = unit._replace(calls=tuple(sorted({*unit.calls, *other.calls})))
+            if not module.is_shared:
+                merged[module.name] = unit
+    graphs = [corpus.program for corpus, _ in corpora if corpus.program]
+    programs = {graph.name: VerifiedProgram((*graph.links,)) for graph in graphs}
+    own = verification._replace(programs=programs)
+    return replace(empty, tuning=empty.tuning._replace(units=merged, verification=own))
+
+
+def portable(words: Iterable[str]) -> str:
+    """A command for people to read, without the folders of the machine that it ran on."""
+    return shlex.join(re.sub(r"(?<![\w.-])/[^\s=:,]*/", "", word) for word in words)
+
+
+def with_results(policy: Policy, baselines: Iterable[Build], builds: Iterable[Build]) -> Policy:
+    """Adds each program's digest and sizes. The builds come in the order of the programs."""
+    tuning, programs = policy.tuning, {}
+    rows = zip(tuning.verification.programs.items(), baselines, builds, strict=False)
+    for (name, known), baseline, build in rows:
+        assert build.program is not None
+        content = program_digest(build.program.binary.path.read_bytes())
+        programs[name] = VerifiedProgram(known.links, content, baseline.size, build.size)
+    verification = tuning.verification._replace(programs=programs)
+    return replace(
+        policy, tuning=_with_units(tuning, tuning.units)._replace(verification=verification)
+    )
+
+
+def _with_units(tuning: Tuning, units: Mapping[str, Unit]) -> Tuning:
+    functions = {function for unit in units.values() for function in unit.functions}
+    kept = {symbol for symbol in tuning.symbols if not functions.isdisjoint((symbol, stem(symbol)))}
+    return tuning.for_symbols(kept)._replace(units=units)
+
+
+def names_in(tuning: Tuning, corpus: Corpus) -> dict[str, str]:
+    """What the policy calls each module, or the empty string."""
+    by_file: dict[str, dict[str, Unit]] = {}
+    for name, unit in tuning.units.items():
+        by_file.setdefault(os.path.basename(source_of(name)), {})[name] = unit
+    names = {}
+    for module in corpus.modules:
+        near = tuning._replace(units=by_file.get(os.path.basename(module.source), {}))
+        output = module.recorded.named_output if module.recorded else ""
+        known = module.name if module.name in tuning.units and not output else ""
+        names[module.name] = near.name_of(module.source, output) or known
+    return names
+
+
+def _functions_of(module: Module, survey: Survey) -> set[str]:
+    """Those for which a choice can make a difference to this compile."""
+    names = {*survey.callees, *survey.defined, *map(stem, survey.functions)}
+    names.update(name for call in (*survey.inlined, *survey.refused) for name in call)
+    if path := module.bitcode:
+        names.update(
+            s.name for s in bitcode.symbols(path.read_bytes()) if s.is_function and s.is_defined
+        )
+    return names

@@ -1,0 +1,110 @@
+"""The worker that runs a build's own tools, and answers their advisors."""
+
+import contextlib
+import dataclasses
+import functools
+import resource
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlcompopt.base.folders import scratch_folder
+from mlcompopt.corpus.replay import Job, Replay, Replayed
+from mlcompopt.measure.worker import advising
+from mlcompopt.measure.worker.checking import Check, run_check
+from mlcompopt.measure.worker.counting import Counts, count_instructions
+from mlcompopt.measure.worker.episodes import build_episode
+from mlcompopt.measure.worker.exploration import Exploration
+from mlcompopt.measure.worker.interface import Decisions, Episode
+from mlcompopt.pool import CancellationManager, SharedFile
+from mlcompopt.toolchains.llvm.allocator import allocators
+from mlcompopt.toolchains.llvm.channel import Advisor
+from mlcompopt.toolchains.llvm.estimate import linked_size
+from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Decider, Inliner, greedy
+from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.process import Process, Spawner
+from mlcompopt.toolchains.scripts import Applied, Network
+
+
+class BuildWorker:
+    """A `Builder`. It works in a pool, or called directly. Each job names the tools it needs."""
+
+    def __init__(self) -> None:
+        self._load = functools.lru_cache(2)(Policy.load)
+
+    def replay(self, job: Job, network: SharedFile | None) -> tuple[Replayed, Decisions]:
+        if network is None:
+            return _run(job, None)
+        policy = self._load(network.path)
+        return _run(job, greedy(policy.bind), policy.cautious)
+
+    def demonstrate(self, job: Job) -> Decisions:
+        is_sound = job.tools.found_clang.labels_are_sound
+        options = INCLUDE_DEFAULT[1:]
+        labelling = {n: t._replace(options=(*t.options, *options)) for n, t in job.tunings.items()}
+        _, shown = _run(dataclasses.replace(job, tunings=labelling), advising.heuristic(is_sound))
+        if is_sound:
+            return shown
+        # The answer took a feature's place. A second run shows the true features.
+        return _run(job, advising.replaying(shown.actions.tolist()))[1]
+
+    def explore(
+        self, job: Job, network: SharedFile, exploration: Exploration, link: Job | None
+    ) -> Episode:
+        logits: list[float] = []
+        decider = advising.exploring(self._load(network.path), exploration, logits)
+        made, decisions = _run(job, decider)
+        objects, binary = [*(made.code or made.outputs.values())], None
+        if job.linked:
+            binary = made.outputs[job.linked]
+        elif link and link.linked:
+            with scratch_folder() as folder:
+                (folder / "ahead.o").write_bytes(objects[0])
+                first = dataclasses.replace(link, ahead=SharedFile(folder / "ahead.o"))
+                binary = _run(first, None)[0].outputs[link.linked]
+        return build_episode(objects, binary, bool(job.linked), made.remarks, decisions, logits)
+
+    def estimate(self, objects: Sequence[SharedFile]) -> int:
+        paths = [Path(file.path) for file in objects]
+        with scratch_folder() as folder:
+            return linked_size(paths, folder, CancellationManager.current().popen)
+
+    def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
+        with scratch_folder() as folder:
+            return run_check(check, binary.path, folder / name, limit)
+
+    def count(self, workload: Check, image: SharedFile, name: str, limit: float | None) -> Counts:
+        with scratch_folder() as folder:
+            return count_instructions(workload, image.path, name, folder, limit)
+
+
+def _run(
+    job: Job, decider: Decider | None, is_cautious: bool = False
+) -> tuple[Replayed, Decisions]:
+    recorder = advising.Recorder(decider) if decider else None
+
+    def hosts(applied: Applied) -> Sequence[Advisor]:
+        inliner = [Inliner(recorder)] if recorder and applied.inlines else []
+        return [*inliner, *(allocators(applied.allocator) if applied.allocator else ())]
+
+    network, spawner = Network(is_cautious) if decider else None, _limited_to(job.cpu_limit)
+    with scratch_folder() as folder:
+        made = Replay(job, folder, spawner, network, hosts).run()
+    if recorder is None:
+        return made, advising.NO_DECISIONS
+    return made, recorder.decisions(job.tools.found_clang.features)
+
+
+def _limited_to(cpu_seconds: int | None) -> Spawner:
+    """A `Spawner` whose programs die if they use these up, or if the call is cancelled."""
+
+    @contextlib.contextmanager
+    def spawn(argv: Sequence[str], **options: Any) -> Iterator[Process]:
+        with CancellationManager.current().popen(argv, **options) as process:
+            if cpu_seconds:
+                with contextlib.suppress(OSError, ValueError):
+                    limits = cpu_seconds, 2 * cpu_seconds
+                    resource.prlimit(process.pid, resource.RLIMIT_CPU, limits)
+            yield process
+
+    return spawn

@@ -1,0 +1,3 @@
+@@SHARED@@
+make_scratch
+attempt "$@"
