@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import DatabaseCapture
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
 from tests.support import require
@@ -139,6 +139,6 @@ def size(binary):
     return int(text) + int(data)
 
 
-def network_policy(kind, limit=60, **tuning):
-    tuning = Tuning(kind, pipeline=Kind(kind).network_pipeline, **tuning)
-    return dataclasses.replace(programs.cost_policy(limit), tuning=tuning)
+def network_policy(kind, limit=60, **config):
+    config = Configuration(kind, pipeline=Kind(kind).network_pipeline, **config)
+    return dataclasses.replace(programs.cost_policy(limit), config=config)

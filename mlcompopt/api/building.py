@@ -7,7 +7,7 @@ from pathlib import Path
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy import running
 from mlcompopt.toolchains import builtin
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 
 
 def run(command: Sequence[str], policy_path: str | os.PathLike[str]) -> int:

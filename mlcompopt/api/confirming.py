@@ -42,8 +42,8 @@ def last_word(
     try:
         return _confirm(corpora, policy, best, check)
     except _FailedCheckError:
-        empty = policy.tuning.without_choices()._replace(build=graph.kind, extra=ExtraFlags())
-        Policy((), (), policy.compiler, tuning=empty).save(folder.best_policy)
+        empty = policy.config.without_choices()._replace(build=graph.kind, extra=ExtraFlags())
+        Policy((), (), policy.compiler, config=empty).save(folder.best_policy)
         raise
 
 
@@ -80,7 +80,7 @@ def _confirm(
 def _compare(
     graph: BuildGraph, built: real_build.Built, program: ProgramReport, policy: Policy, command: str
 ) -> None:
-    verified = policy.tuning.verification.programs.get(program.name)
+    verified = policy.config.verification.programs.get(program.name)
     if built.binary and verified and program_digest(built.binary) == verified.digest:
         return
     size, promised = len(built.image), program.image_size

@@ -35,7 +35,7 @@ def export_patch(policy: Policy, corpora: Sequence[Corpus], folder: Path) -> lis
         )
     before = _sources(corpora)
     after, answered = dict[str, str](), set[str]()
-    for function, inline in sorted(policy.tuning.answers.items()):
+    for function, inline in sorted(policy.config.answers.items()):
         for path in (each for each in before if function in before[each]):
             if text := patches.with_answer(after.get(path, before[path]), function, inline):
                 after[path] = text
@@ -53,7 +53,7 @@ def export_patch(policy: Policy, corpora: Sequence[Corpus], folder: Path) -> lis
         f"Wrote {len(answered):,} answers to {folder / FILE_NAME}, for `patch -p1` in {root}.",
         *sizes,
     ]
-    if lacking := len(policy.tuning.answers) - len(answered):
+    if lacking := len(policy.config.answers) - len(answered):
         said.append(f"{lacking:,} more are for functions that have no plain definition in C.")
     return [
         *said,
@@ -86,7 +86,10 @@ def _sizes(corpora: Sequence[Corpus], texts: Mapping[str, str]) -> Iterator[str]
                 raise UserError(
                     f"With the patch, {name} doesn't build: {patched.failures[0].error}"
                 )
-            yield f"With it and no policy, {name} has {patched.build.size:,} bytes, against {baseline.size:,}."
+            yield (
+                f"With it and no policy, {name} has {patched.build.size:,} bytes, against "
+                f"{baseline.size:,}."
+            )
             compared = dataclasses.replace(patched.build, start=baseline)
             for each in NO_LIMITS.objective([corpus]).violations(baseline, compared)[:1]:
                 yield f"Don't apply it as it is: {each.message}."

@@ -27,10 +27,10 @@ from mlcompopt.run import evaluation
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import Progress, print_report, write_scores
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.memory import shortfall
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
-from mlcompopt.toolchains.tuning import Kind
 
 _log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ def evaluate(
         )
     faults = list(_excesses(report, max_size, strict))
     for corpus in corpora if strict else ():
-        faults += filter(None, [staleness(corpus), mismatch(policy.tuning, corpus)])
+        faults += filter(None, [staleness(corpus), mismatch(policy.config, corpus)])
     if faults:
         raise UserError("\n".join(faults))
     return report

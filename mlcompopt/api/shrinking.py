@@ -15,7 +15,7 @@ from mlcompopt.measure import fitting
 from mlcompopt.measure.guards.builds import BinaryGuards, unreadable
 from mlcompopt.measure.guards.exemptions import exempt_files
 from mlcompopt.measure.joining import joined
-from mlcompopt.measure.ladder import Ladder, Row, check_names
+from mlcompopt.measure.ladder import Ladder, MeasuredRung, check_names
 from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.store import digest
@@ -32,13 +32,13 @@ from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.optimizers.search.state import SearchState
 from mlcompopt.pool import CpuPlan
+from mlcompopt.run.context import PoolMaker, RunContext
 from mlcompopt.run.folder import RunFolder
-from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.front import Offer, keep_front
 from mlcompopt.run.loop import optimize
+from mlcompopt.toolchains.configuration import Verification
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tuning import Verification
 
 _LADDER_SHARE, _LADDER_SECONDS = 0.15, 30
 """The ladder's builds get this share of the budget, or these seconds if they are more."""
@@ -110,7 +110,7 @@ class Shrinking:
 def shrink(
     request: Shrinking,
     make_pool: PoolMaker,
-    advise: Callable[[Sequence[Row]], object] = lambda _: None,
+    advise: Callable[[Sequence[MeasuredRung]], object] = lambda _: None,
     folder: RunFolder | None = None,
 ) -> None:
     """Searches in `request.root_dir`, from what that holds. `advise` gets the ladder early.
@@ -128,11 +128,11 @@ def shrink(
         state, stored = SearchState.load(folder.root), _stored_policies(request, folder)
         folder.forget_rounds_after(state.round)
         budget = Budget(request.time_budget, started, state.elapsed_seconds)
-        with RunFrame(folder, make_pool, toolchain, request.cpus, corpora, budget) as frame:
+        with RunContext(folder, make_pool, toolchain, request.cpus, corpora, budget) as context:
             check = request.check and dataclasses.replace(
                 request.check, cutoff=budget.cutoff, record=str(folder.failed_checks)
             )
-            measured = _baselines(frame, check, request.limits.workload)
+            measured = _baselines(context, check, request.limits.workload)
             baseline = joined(measured).build
             assert baseline is not None
             files = exempt_files(request.exempt_functions, request.exempt_files, baseline.each)
@@ -140,15 +140,15 @@ def shrink(
             chosen = request.experimental, request.network, [*request.exempt_functions], [*files]
             settings = check and check.argv, chosen, *sorted(request.rungs)
             objective = request.limits.objective(corpora, [bounds], check, settings)
-            frame.validate(corpora, objective, fitted=True, baselines=measured)
+            context.validate(corpora, objective, fitted=True, baselines=measured)
             pairs = zip(corpora, baseline.each, strict=True)
-            fingerprints = [frame.evaluators[each.path].fingerprint(own) for each, own in pairs]
+            fingerprints = [context.evaluators[each.path].fingerprint(own) for each, own in pairs]
             state = state.valid_for(digest(*fingerprints, *objective.settings))
 
             empty = _fitted(
-                request, frame, toolchain.empty_policy(request.corpus.kind, files), baseline
+                request, context, toolchain.empty_policy(request.corpus.kind, files), baseline
             )
-            ladder = Ladder(corpora, empty, baseline, objective, frame.evaluators.measure)
+            ladder = Ladder(corpora, empty, baseline, objective, context.evaluators.measure)
             bounds.flags.update(ladder.permitted(request.rungs))
             rows = state.switches
             if request.search.switches and not request.limits.for_speed and not rows:
@@ -157,28 +157,34 @@ def shrink(
                 rows.extend(ladder.climb(request.rungs, limit, budget.spent / 2))
             if rows[1:]:
                 advise(rows)
-            frame.describe(command="shrink", switches=rows[1:] and rows, is_checked=bool(check))
+            context.describe(command="shrink", switches=rows[1:] and rows, is_checked=bool(check))
 
             empty, start = ladder.start([*request.rungs, *(r.name for r in rows if r.is_taken)])
-            empty = _fitted(request, frame, empty, start)
-            pace = Pace(budget, request.search.rounds, costs_of(corpora), empty.tuning.has_lto)
+            empty = _fitted(request, context, empty, start)
+            pace = Pace(budget, request.search.rounds, costs_of(corpora), empty.config.has_lto)
             starts, focus = _starts(request, stored, empty, pace)
             frozen = _frozen(objective, start, empty)
             paths = [each.path for each in corpora]
             problem = SearchProblem(paths, objective, baseline, start, empty, pace, frozen, focus)
             about = request.seed, request.builtin, request.experimental, request.network
             plan = SearchPlan(corpora, toolchain, request.search, *about)
-            search = plan.search(problem, len(frame.pool.workers), [*map(bounds.permitted, starts)])
+            search = plan.search(
+                problem, len(context.pool.workers), [*map(bounds.permitted, starts)]
+            )
             search.restore(state)
-            optimize(frame, search, "Searching", _SUBMIT_SECONDS)
+            optimize(context, search, "Searching", _SUBMIT_SECONDS)
             if offers := [Offer(*each) for each in search.front()]:
-                keep_front(frame, objective, offers)
-            frame.finish()
+                keep_front(context, objective, offers)
+            context.finish()
 
 
-def _baselines(frame: RunFrame, check: Check | None, workload: Check | None) -> list[Measurement]:
-    measured = frame.measure([Trial(c.path, check=check, workload=workload) for c in frame.corpora])
-    for corpus, result in zip(frame.corpora, measured, strict=True):
+def _baselines(
+    context: RunContext, check: Check | None, workload: Check | None
+) -> list[Measurement]:
+    measured = context.measure(
+        [Trial(c.path, check=check, workload=workload) for c in context.corpora]
+    )
+    for corpus, result in zip(context.corpora, measured, strict=True):
         if reason := unreadable(own_build(corpus, result)):
             raise UserError(f"No guard can read {corpus.program_name}, since {reason}.")
     return measured
@@ -191,10 +197,10 @@ def _bounds(request: Shrinking) -> Bounds:
     return Bounds(() if request.experimental else barred, request.network)
 
 
-def _fitted(request: Shrinking, frame: RunFrame, empty: Policy, start: Build) -> Policy:
+def _fitted(request: Shrinking, context: RunContext, empty: Policy, start: Build) -> Policy:
     """`start` is the build of `empty`."""
     pairs = zip(request.corpora, start.each, strict=True)
-    units = [(c, frame.evaluators[c.path].units(own.start or own)) for c, own in pairs]
+    units = [(c, context.evaluators[c.path].units(own.start or own)) for c, own in pairs]
     graph = request.corpus.program
     words = secrets.redacted(graph.commands.build) if graph else ()
     limits = (*request.exempt_functions,), request.limits.max_stack_growth
@@ -203,7 +209,7 @@ def _fitted(request: Shrinking, frame: RunFrame, empty: Policy, start: Build) ->
 
 def _frozen(objective: Objective, start: Build, empty: Policy) -> frozenset[str]:
     guards = (guard for guard in objective.guards if isinstance(guard, BinaryGuards))
-    found = (guard.frozen(own.start or own, empty.tuning) for guard in guards for own in start.each)
+    found = (guard.frozen(own.start or own, empty.config) for guard in guards for own in start.each)
     return frozenset(name for each in found for name, how in each.items() if how.length is None)
 
 
@@ -211,19 +217,19 @@ def _starts(
     request: Shrinking, stored: Sequence[Policy], empty: Policy, pace: Pace
 ) -> tuple[list[Choices], frozenset[str]]:
     """The stored policies' choices that still match something, and the modules to focus on."""
-    starts, focus, units = [], None, empty.tuning.units
+    starts, focus, units = [], None, empty.config.units
     for policy in (request.toolchain.adapt(each)[0] for each in stored):
-        tuning = policy.tuning
-        if tuning.build not in (None, empty.tuning.build) and (tuning.is_fitted or not tuning.gcc):
+        config = policy.config
+        if config.build not in (None, empty.config.build) and (config.is_fitted or not config.gcc):
             continue
         choices: Choices = {}
         for corpus in request.corpora:
-            own = fitting.rebased(tuning, corpus, units)
-            choices = {**choices, **choices_of(dataclasses.replace(policy, tuning=own))}
+            own = fitting.rebased(config, corpus, units)
+            choices = {**choices, **choices_of(dataclasses.replace(policy, config=own))}
         starts.append(choices)
-        if tuning.is_fitted and choices:
+        if config.is_fitted and choices:
             changed = {
-                name for c in request.corpora for name in fitting.changed_units(tuning, c, units)
+                name for c in request.corpora for name in fitting.changed_units(config, c, units)
             }
             focus = changed if focus is None else min(focus, changed, key=len)
     share = sum(pace.costs[name] for name in focus or ()) / sum(pace.costs.values())
@@ -244,9 +250,9 @@ def _stored_policies(request: Shrinking, folder: RunFolder) -> list[Policy]:
     paths += map(Path, request.corpus.program.policies if request.corpus.program else ())
     policies = []
     for policy in filter(None, [*(Policy.load(p) for p in paths if p.exists()), request.start]):
-        if sentence := mismatch(policy.tuning, request.corpus):
+        if sentence := mismatch(policy.config, request.corpus):
             _log.warning("%s", sentence)
-        if bool(policy.tuning.gcc) != bool(request.toolchain.features):
+        if bool(policy.config.gcc) != bool(request.toolchain.features):
             policy.columns(request.toolchain.features)
             policies.append(policy)
     return policies

@@ -21,7 +21,7 @@ from mlcompopt.optimizers.evolution.genomes import genome_of
 from mlcompopt.optimizers.evolution.optimizer import Evolution, EvolutionState, EvolutionStrategies
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
 from mlcompopt.optimizers.gradient.links import kind_of
-from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
+from mlcompopt.optimizers.gradient.optimizer import CostSensitiveTrainer
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.optimizers.imitation.optimizer import Imitation
 from mlcompopt.optimizers.protocol import Budget, Optimizer
@@ -32,13 +32,13 @@ from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.optimizers.search.state import SearchState
 from mlcompopt.pool import CpuPlan
+from mlcompopt.run.context import PoolMaker, RunContext
 from mlcompopt.run.folder import RunFolder
-from mlcompopt.run.frame import PoolMaker, RunFrame
 from mlcompopt.run.loop import optimize
+from mlcompopt.toolchains.configuration import ForGcc, Verification
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tuning import ForGcc, Verification
 
 _log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def train(run: Run, make_pool: PoolMaker) -> None:
     without_overlap(run.test_corpora, seen)
     empty = _empty_policy(run)
     for corpus in (*run.validation_corpora, *run.test_corpora):
-        if sentence := mismatch(empty.tuning, corpus):
+        if sentence := mismatch(empty.config, corpus):
             _log.warning("%s", sentence)
     # With nothing held out, a real program is still worth scoring: the user ships it.
     scored = run.validation_corpora or [corpus for corpus in run.corpora if corpus.program]
@@ -134,13 +134,13 @@ def train(run: Run, make_pool: PoolMaker) -> None:
             )
         prepare = _search if run.searches else _evolution if run.evolves else _learner
         make_trainer, budget = prepare(run, folder, started)
-        with RunFrame(folder, make_pool, run.toolchain, run.cpus, seen, budget) as frame:
+        with RunContext(folder, make_pool, run.toolchain, run.cpus, seen, budget) as context:
             if run.validation_corpora:
-                frame.validate(scored, objective, trained_on=run.corpora)
+                context.validate(scored, objective, trained_on=run.corpora)
             elif scored:
-                frame.validate(scored, objective, fitted=True)
-            frame.describe(command="train")
-            workers = len(frame.pool.workers)
+                context.validate(scored, objective, fitted=True)
+            context.describe(command="train")
+            workers = len(context.pool.workers)
             if own == folder.checkpoint and workers > 2 * run.collection.modules_per_round:
                 _log.warning(
                     "A round is too small to keep %d workers busy. Add "
@@ -148,11 +148,11 @@ def train(run: Run, make_pool: PoolMaker) -> None:
                     workers,
                     workers,
                 )
-            optimize(frame, make_trainer(frame), "Training")
-            frame.finish(run.test_corpora, of_test)
+            optimize(context, make_trainer(context), "Training")
+            context.finish(run.test_corpora, of_test)
 
 
-_Prepared = tuple[Callable[[RunFrame], Optimizer], Budget]
+_Prepared = tuple[Callable[[RunContext], Optimizer], Budget]
 
 
 def _empty_policy(run: Run) -> Policy:
@@ -160,7 +160,7 @@ def _empty_policy(run: Run) -> Policy:
     if not run.searches:
         return run.toolchain.empty_policy(kind_of(run.corpora))
     empty = run.toolchain.empty_policy(run.corpora[0].kind)
-    return replace(empty, tuning=empty.tuning._replace(gcc=ForGcc("")))
+    return replace(empty, config=empty.config._replace(gcc=ForGcc("")))
 
 
 def _search(run: Run, folder: RunFolder, started: float) -> _Prepared:
@@ -176,17 +176,17 @@ def _search(run: Run, folder: RunFolder, started: float) -> _Prepared:
     objective = run.limits.objective(run.corpora) if run.limits.for_speed else Objective()
     objective = replace(objective, guards=(), limits=(), spares_each=False)
 
-    def make(frame: RunFrame) -> Optimizer:
-        results = frame.measure([Trial(c.path, workload=objective.workload) for c in run.corpora])
+    def make(context: RunContext) -> Optimizer:
+        results = context.measure([Trial(c.path, workload=objective.workload) for c in run.corpora])
         builds = [*map(own_build, run.corpora, results)]
         baseline = joined(results).build
         assert baseline is not None
-        pace = Pace(budget, settings.rounds, costs_of(run.corpora), empty.tuning.has_lto)
+        pace = Pace(budget, settings.rounds, costs_of(run.corpora), empty.config.has_lto)
         paths = [corpus.path for corpus in run.corpora]
         problem = SearchProblem(paths, objective, baseline, baseline, empty, pace)
         plan = SearchPlan(run.corpora, run.toolchain, settings, run.seed, run.warm_start.builtin)
-        search = plan.search(problem, len(frame.pool.workers), starts)
-        known = map(Evaluator.fingerprint, map(frame.evaluators.__getitem__, paths), builds)
+        search = plan.search(problem, len(context.pool.workers), starts)
+        known = map(Evaluator.fingerprint, map(context.evaluators.__getitem__, paths), builds)
         search.restore(state.valid_for(digest(*known)))
         return search
 
@@ -201,9 +201,9 @@ def _learner(run: Run, folder: RunFolder, started: float) -> _Prepared:
     assert isinstance(run.toolchain, Clang)
     settings = run.warm_start, run.collection, run.learning
     about = run.corpora, run.toolchain, budget, run.seed, settings
-    was_gradient = checkpoint is not None and PolicyGradient.wrote(checkpoint)
+    was_gradient = checkpoint is not None and CostSensitiveTrainer.wrote(checkpoint)
     imitates = run.optimizer == "imitation" or run.start or not (run.optimizer or was_gradient)
-    trainer = Imitation(*about, _start(run)) if imitates else PolicyGradient(*about)
+    trainer = Imitation(*about, _start(run)) if imitates else CostSensitiveTrainer(*about)
     if checkpoint:
         trainer.restore(checkpoint)
     return lambda _: trainer, budget
@@ -213,14 +213,14 @@ def _start(run: Run) -> Policy | None:
     """The given policy, for this compiler and kind of build."""
     if run.start is None:
         return None
-    general = run.start.tuning._replace(units={}, verification=Verification())
+    general = run.start.config._replace(units={}, verification=Verification())
     if sentence := mismatch(general, run.corpora[0]):
         raise UserError(f"{sentence} Give --policy_path one for this build.")
     policy = run.toolchain.adapt(run.start)[0]
-    tuning = policy.tuning._replace(build=policy.tuning.build or _empty_policy(run).tuning.build)
-    if len(run.corpora) > 1 or run.validation_corpora or mismatch(tuning, run.corpora[0]):
-        tuning = tuning._replace(units={}, verification=Verification())
-    return replace(policy, compiler=run.toolchain.version, step=0, tuning=tuning)
+    config = policy.config._replace(build=policy.config.build or _empty_policy(run).config.build)
+    if len(run.corpora) > 1 or run.validation_corpora or mismatch(config, run.corpora[0]):
+        config = config._replace(units={}, verification=Verification())
+    return replace(policy, compiler=run.toolchain.version, step=0, config=config)
 
 
 def _evolution(run: Run, folder: RunFolder, started: float) -> _Prepared:

@@ -33,9 +33,9 @@ from mlcompopt.optimizers.search.lever import Solution
 from mlcompopt.optimizers.search.repairing import Repairer
 from mlcompopt.pool import LocalWorkerPool, PoolError, usable_cpu_count
 from mlcompopt.run.lending import Scheduler
+from mlcompopt.toolchains.configuration import stem
 from mlcompopt.toolchains.elf import program_digest, program_size
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import stem
 
 _MAX_REPAIRS = 12
 _SHOWN = 5
@@ -87,29 +87,29 @@ class _Repairs:
 
     def run(self, policy: Policy, may_repair: bool) -> Build | None:
         """The build of the policy, less what breaks a guard. Its policy is for this program."""
-        corpus, tuning = self.evaluator.corpus, policy.tuning
+        corpus, config = self.evaluator.corpus, policy.config
         baseline = start = own_build(corpus, self.measure(None))
-        kind = tuning.kind_in(corpus.kind)
+        kind = config.kind_in(corpus.kind)
         bare = dataclasses.replace(
-            policy.start(), tuning=tuning.without_choices()._replace(build=kind)
+            policy.start(), config=config.without_choices()._replace(build=kind)
         )
-        if tuning.extra.chosen:
+        if config.extra.chosen:
             start = own_build(corpus, self.measure(bare))
         units = self.evaluator.units(start.start or start)
-        if dead := fitting.dead_entries(tuning, [(corpus, units)]) if may_repair else []:
+        if dead := fitting.dead_entries(config, [(corpus, units)]) if may_repair else []:
             self.remarks.append(f"These entries of the policy match nothing: {_listed(dead)}.")
-        own = fitting.rebased(tuning, corpus, units)
+        own = fitting.rebased(config, corpus, units)
         strangers = (
             []
             if may_repair
-            else [n for n, old in fitting.names_in(tuning, corpus).items() if not old]
+            else [n for n, old in fitting.names_in(config, corpus).items() if not old]
         )
         bare = dataclasses.replace(
-            bare, tuning=bare.tuning._replace(exempt_files=(*own.exempt_files, *strangers))
+            bare, config=bare.config._replace(exempt_files=(*own.exempt_files, *strangers))
         )
-        empty = fitting.fitted_to(bare, [(corpus, units)], tuning.verification)
-        choices: Choices | None = choices_of(dataclasses.replace(policy, tuning=own))
-        objective, repairer = NO_LIMITS.objective([corpus]), Repairer(start, empty.tuning)
+        empty = fitting.fitted_to(bare, [(corpus, units)], config.verification)
+        choices: Choices | None = choices_of(dataclasses.replace(policy, config=own))
+        objective, repairer = NO_LIMITS.objective([corpus]), Repairer(start, empty.config)
         for _ in range(_MAX_REPAIRS if may_repair else 1):
             if choices is None:
                 break
@@ -141,9 +141,9 @@ class _Repairs:
 
 def _without_module(choices: Choices, module: str | None, empty: Policy) -> Choices | None:
     """Less all that reaches a source which doesn't compile with them."""
-    if module is None or module not in empty.tuning.units:
+    if module is None or module not in empty.config.units:
         return None
-    functions = {*map(stem, empty.tuning.units[module].functions)}
+    functions = {*map(stem, empty.config.units[module].functions)}
     kept = {
         k: v for k, v in choices.items() if k[0] not in FOR_FUNCTIONS or stem(k[1]) not in functions
     }

@@ -19,7 +19,9 @@ _COMMANDS = {
     "split": "divide a corpus into training, validation and test corpora",
     "report": "write a run's report.html, also while it trains",
     "evaluate": "score a stored policy on a corpus",
-    "export": "turn a policy into a file for Make or CMake, flag files, a patch, a plugin or a model",
+    "export": (
+        "turn a policy into a file for Make or CMake, flag files, a patch, a plugin or a model"
+    ),
 }
 
 

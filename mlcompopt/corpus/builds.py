@@ -159,7 +159,8 @@ def _warn_of_gcc(entries: Sequence[Entry]) -> None:
     if any(tool_of([found.compiler]) is Tool.GCC for _, found in _invocations(entries[:20])):
         _log.warning(
             "This build uses GCC, and its modules are compiled by clang here. GCC can't use a "
-            "policy that is trained on them. For one that it can, give --program and no --clang_path."
+            "policy that is trained on them. For one that it can, give --program and no "
+            "--clang_path."
         )
 
 
@@ -181,6 +182,6 @@ def _beside_own(rebuilt: Rebuilt, path: str, newest_source: float, causes: list[
         )
     except (OSError, ToolError):
         return dataclasses.replace(rebuilt, own_size=None)
-    differences = causes + ["a source has changed since yours was built"] * is_stale
+    differences = [*causes, "a source has changed since yours was built"] if is_stale else causes
     own += rebuilt.size - (rebuilt.own_size or 0)  # Its padding counts alike.
     return dataclasses.replace(rebuilt, own_size=own, differences=differences)

@@ -14,13 +14,13 @@ from mlcompopt.corpus.modules import Module
 from mlcompopt.corpus.reader import Corpus
 from mlcompopt.corpus.tools import Tools
 from mlcompopt.pool import Call, LocalWorkerPool, Worker
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.faults import settle
 from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tuning import Kind
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Checkup:
     """`usable` counts the modules that compile and ask at least one question."""
 
     findings: Sequence[Finding]
@@ -35,7 +35,7 @@ def check(
     workers: int,
     timeout: float,
     progress: Progress | None = None,
-) -> Verdict:
+) -> Checkup:
     """Inspects every module. The findings come in the corpus's order."""
     inspections = {}
     for module, inspection in _inspect_all(corpus, toolchain, workers, timeout):
@@ -57,7 +57,7 @@ def check(
         why = "listed again" if name in inspections else "another module's ThinLTO index"
         findings.append(Finding(Flaw.DUPLICATE, name, f"{why}, so ignored"))
     counts = [inspection.decisions for inspection in inspections.values()]
-    return Verdict(findings, sum(map(bool, counts)), sum(counts))
+    return Checkup(findings, sum(map(bool, counts)), sum(counts))
 
 
 def _stray_targets(
@@ -78,7 +78,7 @@ def _inspect_all(
     def submit(module: Module, worker: Worker) -> Call[Inspection]:
         return worker.submit(Inspector.inspect, module)
 
-    modules, own = corpus.modules, toolchain.empty_policy(Kind.NO_LTO).tuning
+    modules, own = corpus.modules, toolchain.empty_policy(Kind.NO_LTO).config
     factory = functools.partial(Inspector, Tools.of(corpus.graph, toolchain), own)
     with LocalWorkerPool(factory, count=min(workers, len(modules)), timeout=timeout) as pool:
         tasks = [functools.partial(submit, module) for module in modules]

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.invocation import TAKES_VALUE, arguments_of, program_of
-from mlcompopt.toolchains.tuning import Kind
 
 MODULE_PLACEHOLDER = "{context.module_full_path}"
 INDEX_PLACEHOLDER = "{context.thinlto_full_path}"

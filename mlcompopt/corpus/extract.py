@@ -17,9 +17,9 @@ from mlcompopt.corpus.frontend import Extracted, FrontEnd
 from mlcompopt.corpus.jobs import Progress, run_all
 from mlcompopt.corpus.modules import Storage
 from mlcompopt.corpus.writer import claim_folder, replace_corpus, staging, write_description
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import Spawner
-from mlcompopt.toolchains.tuning import Kind
 
 RECORD = "extraction.json"
 

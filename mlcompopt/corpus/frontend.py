@@ -17,10 +17,10 @@ from mlcompopt.corpus.command import FlagEdits, Option, action_for
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
 from mlcompopt.corpus.planning import Translator, words_of
 from mlcompopt.corpus.runner import Runner
+from mlcompopt.toolchains.configuration import kind_of
 from mlcompopt.toolchains.faults import retry
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import Spawner
-from mlcompopt.toolchains.tuning import kind_of
 
 _NO_EDITS = FlagEdits()
 _FRONT_END_ONLY = re.compile(
@@ -66,7 +66,7 @@ class FrontEnd:
             raise
         bitcode.chmod(PRIVATE)
         kind = kind_of(invocation_of(entry).flags)
-        words = [*extracted.command, *[f"-flto={kind}"] * kind.has_lto]
+        words = [*extracted.command, *([f"-flto={kind}"] if kind.has_lto else [])]
         text = b"".join(os.fsencode(word) + b"\0" for word in words)
         write_atomically(Path(f"{stem}.cmd"), text, PRIVATE)
         return extracted

@@ -19,13 +19,13 @@ from mlcompopt.corpus.replay import Job, Replay
 from mlcompopt.corpus.steps import Step
 from mlcompopt.corpus.tools import Tools
 from mlcompopt.pool import CancellationManager, SharedFile
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.faults import Fault, blame
 from mlcompopt.toolchains.llvm.bitcode import is_bitcode, producer_version
 from mlcompopt.toolchains.llvm.inliner import Inliner
 from mlcompopt.toolchains.process import ToolError, run_tool
-from mlcompopt.toolchains.scripts import Network
+from mlcompopt.toolchains.scripts import NetworkUse
 from mlcompopt.toolchains.survey import SURVEY_PASSES
-from mlcompopt.toolchains.tuning import Kind, Tuning
 
 _UNREADABLE = re.compile(r"Producer: |bitcode|Invalid (record|abbrev)|Malformed|can't skip to bit")
 _MACHINES = {3: "x86", 8: "MIPS", 40: "Arm", 62: "x86-64", 183: "AArch64", 243: "RISC-V"}
@@ -69,7 +69,7 @@ class Inspection:
 class Inspector:
     """A pool's worker, because a clang on the inliner's channel must never outlive its host."""
 
-    def __init__(self, tools: Tools, own: Tuning) -> None:
+    def __init__(self, tools: Tools, own: Configuration) -> None:
         """`own` makes no choice."""
         self._tools, self._own = tools, own
 
@@ -126,7 +126,9 @@ class Inspector:
         job = dataclasses.replace(job, remarks=SURVEY_PASSES if own.gcc else "")
         hosted = [Inliner(lambda _: refuse)]
         spawner = CancellationManager.current().popen
-        done = Replay(job, folder, spawner, Network(), lambda a: hosted if a.inlines else ()).run()
+        done = Replay(
+            job, folder, spawner, NetworkUse(), lambda a: hosted if a.inlines else ()
+        ).run()
         calls = sum(sum(each.calls.values()) for each in done.survey.callees.values())
         return next(asked) + calls, next(iter(done.outputs.values()))
 

@@ -14,8 +14,8 @@ from mlcompopt.base.files import MAX_TEXT_BYTES, file_digest, read_json
 from mlcompopt.corpus import naming, steps
 from mlcompopt.corpus.steps import LLD, REARCHIVE, BuildGraph, Commands, Input, Places, Step
 from mlcompopt.corpus.watching.splitting import one_source_each
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.invocation import Tool
-from mlcompopt.toolchains.tuning import Kind
 
 PROGRAM, LINK_INPUTS = "program.json", ".link"
 _OUTPUT = "/.program"
@@ -34,7 +34,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class _StoredProgram:
+class _ProgramFile:
     name: str
     clang: str
     inputs: tuple[str, ...]
@@ -73,11 +73,11 @@ def link_digest(folder: Path) -> str:
     return state.hexdigest()
 
 
-def _read(folder: Path) -> tuple[Recipe, _StoredProgram]:
+def _read(folder: Path) -> tuple[Recipe, _ProgramFile]:
     stored = read_json(path := folder / PROGRAM)
     records.version_of(stored, 1, path, _ADVICE)
     recipe = records.parse(Recipe, stored, path, _ADVICE)
-    program = records.parse(_StoredProgram, stored, path, _ADVICE)
+    program = records.parse(_ProgramFile, stored, path, _ADVICE)
     if strays := {name for name, _ in recipe.slots.values()} - {*program.inputs}:
         raise UserError(
             f'{path} is damaged: "slots" has {min(strays)!r}, and "inputs" lacks it. {_ADVICE}'

@@ -16,10 +16,10 @@ from mlcompopt.corpus.command import Command, FlagEdits, optimization_level
 from mlcompopt.corpus.description import DESCRIPTION
 from mlcompopt.corpus.steps import CLANG, CLANGS_DRIVER, CONTENTS, Input, Step
 from mlcompopt.toolchains import invocation
+from mlcompopt.toolchains.configuration import Kind, kind_of
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.llvm import bitcode
-from mlcompopt.toolchains.tuning import Kind, kind_of
 
 NO_EDITS, NO_FLAGS = FlagEdits(), ExtraFlags()
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from mlcompopt.corpus.steps import BuildGraph
-from mlcompopt.toolchains.tuning import ends_in
+from mlcompopt.toolchains.configuration import ends_in
 
 
 def source_names(sources: Collection[str], directory: str) -> dict[str, str]:

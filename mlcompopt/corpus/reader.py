@@ -15,7 +15,7 @@ from mlcompopt.corpus.command import FlagEdits
 from mlcompopt.corpus.description import DESCRIPTION, Description, read_description
 from mlcompopt.corpus.modules import NO_EDITS, Module, Storage
 from mlcompopt.corpus.steps import BuildGraph
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 
 PROGRAMS = "programs.json"
 """Lists the corpora in a folder that holds several programs of one build."""

@@ -16,6 +16,7 @@ from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains import relaxation, scripts
 from mlcompopt.toolchains.applying import apply
 from mlcompopt.toolchains.archive import EMPTY, rearchive
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.invocation import Tool, program_of
 from mlcompopt.toolchains.link_map import LinkMap, own_map, read_map
 from mlcompopt.toolchains.llvm.channel import Advisor, Channels
@@ -24,9 +25,8 @@ from mlcompopt.toolchains.memory import Footprint, footprint
 from mlcompopt.toolchains.notes import Notes
 from mlcompopt.toolchains.process import Spawner, ToolError, run_tool
 from mlcompopt.toolchains.relaxation import Relaxation
-from mlcompopt.toolchains.scripts import Applied, Network
+from mlcompopt.toolchains.scripts import Applied, NetworkUse
 from mlcompopt.toolchains.survey import SURVEY_PASSES, Survey
-from mlcompopt.toolchains.tuning import Tuning
 
 _USAGE = "--print-memory-usage"
 
@@ -37,7 +37,7 @@ class Job:
 
     tools: Tools
     steps: Mapping[int, Step]
-    tunings: Mapping[int, Tuning]
+    configs: Mapping[int, Configuration]
     """The steps that must run, each with the part of the policy that reaches it."""
     files: Mapping[str, SharedFile]
     """The contents that the steps' inputs name."""
@@ -91,7 +91,7 @@ class Replay:
         job: Job,
         folder: Path,
         spawner: Spawner,
-        network: Network | None = None,
+        network: NetworkUse | None = None,
         hosts: Hosts = lambda _: (),
     ) -> None:
         self.prefix: Sequence[str] = ()
@@ -120,7 +120,7 @@ class Replay:
         job.tools.verify()
         (empty := sandbox.folder / "empty").write_bytes(EMPTY)
         changed = {product: file.path if file else empty for product, file in job.changed.items()}
-        forced, wanted = {*job.tunings, *(job.linked or ())[:1]}, dict[Product, Path]()
+        forced, wanted = {*job.configs, *(job.linked or ())[:1]}, dict[Product, Path]()
         for number, step in job.steps.items():
             made = ((each.path, changed.get((each.producer, each.path))) for each in step.inputs)  # type: ignore[arg-type]
             fresh = {path: file for path, file in made if file}
@@ -157,12 +157,12 @@ class Replay:
         if is_last := job.linked is not None and number == job.linked[0]:
             argv = self._measured(step, argv, notes)
         applied = Applied(argv)
-        if (tuning := job.tunings.get(number)) is not None:
+        if (config := job.configs.get(number)) is not None:
             if job.remarks:
-                argv = with_flags(argv, notes.flags(argv, step.tool, tuning, job.remarks))
+                argv = with_flags(argv, notes.flags(argv, step.tool, config, job.remarks))
             about = step.tool, str(sandbox.path(step.directory)), notes.store
-            applied = apply(tuning, self._network, argv, *about)
-            self._notes += [notes] if step.sources or tuning.has_lto else []
+            applied = apply(config, self._network, argv, *about)
+            self._notes += [notes] if step.sources or config.has_lto else []
         if not step.links:
             self._execute(step, applied, notes)
             return
@@ -174,7 +174,7 @@ class Replay:
 
     def _measured(self, step: Step, argv: list[str], notes: Notes) -> list[str]:
         """The last link's command, with a map, and with relocations if its code can't be read."""
-        flags = [*self.link_flags, *["--emit-relocs"] * (not self._job.tools.is_decoded)]
+        flags = [*self.link_flags, *([] if self._job.tools.is_decoded else ["--emit-relocs"])]
         flags += [] if own_map(argv) else [f"-Map={notes.folder / 'map'}"]
         if ahead := self._job.ahead:
             self._sandbox.place("/ahead.o", ahead.path, may_link=True)
@@ -201,7 +201,7 @@ class Replay:
             return self._execute(step, applied._replace(argv=argv), notes)
 
         try:
-            return link(room.flags or [_USAGE] * is_last)
+            return link(room.flags or ([_USAGE] if is_last else []))
         except ToolError as error:
             if not re.search(f"(unrecognized|unknown).*{_USAGE}|{_USAGE}: unknown", error.output):
                 raise

@@ -99,7 +99,9 @@ class Sandbox:
         return list(_with_symbols(argv)) if step.links else argv
 
     def spawner(self, step: Step, more: Mapping[str, str]) -> Spawner:
-        """Starts a program with the step's folder, environment and streams, and `more` variables."""
+        """Starts a program with the step's folder, environment and streams, and `more`
+        variables.
+        """
         own = {name: self._moved(value) for name, value in step.environment.items()}
         own |= {
             "LANGUAGE": "C",

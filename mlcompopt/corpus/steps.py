@@ -10,8 +10,8 @@ from mlcompopt.base import records, secrets
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_TEXT_BYTES, PRIVATE
 from mlcompopt.toolchains.builtin import has_system
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.invocation import Tool
-from mlcompopt.toolchains.tuning import Kind
 
 FORMAT_VERSION = 2
 FILE_NAME = "build.json"

@@ -11,13 +11,13 @@ from mlcompopt.corpus.reader import Corpus
 from mlcompopt.corpus.steps import CLANG, CLANGS_DRIVER, LLD, BuildGraph, Places
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.binary.graph import is_decoded
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.gcc import driver
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.invocation import Tool, program_of
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.lld import program_linker
 from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tuning import Kind
 
 _FIRST_GCC_WITH_MACRO_MAPS = 8
 _banner_of = functools.cache(driver.banner_of)

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from mlcompopt.base.words import response_file_bytes
 from mlcompopt.deploy import scripts
+from mlcompopt.toolchains.configuration import Configuration, Kind, Verification, source_of
 from mlcompopt.toolchains.gcc.applying import SCRIPT
 from mlcompopt.toolchains.llvm import applying as llvm
 from mlcompopt.toolchains.llvm.command_line import for_compiler, for_linker
 from mlcompopt.toolchains.llvm.versions import majors_in
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning, Verification, source_of
 from mlcompopt.tracing.routes import APPLYING_SCRIPT
 
 CMAKE_FILE, MAKE_FILE = "mlcompopt.cmake", "mlcompopt.mk"
@@ -27,12 +27,15 @@ _DRIVER = ("clang",)
 _PIECE = 8000
 # GCC splits this at commas, so it has none. The driver's own command says where the flag file is,
 # unless a cache has read that for it.
-_FIND_SCRIPT = """\
-for here in "$(tr '\\0' '\\n' </proc/$PPID/cmdline | sed -nE 's/^@(.*)(compile|link)\\.flags$/\\1./p' | tail -n 1)" \
-{name} ../{name} ../../{name} ../../../{name} ../../../../{name}; do \
-read -r stamp 2>/dev/null <"$here/{stamp_file}" && [ "$stamp" = {stamp} ] && exec /bin/sh "$here/{script}" "$@"; done; \
-echo "mlcompopt: The folder of the policy is not found from here so it steps aside." >&2; exec "$@"\
-"""
+_FIND_SCRIPT = (
+    r"""for here in "$(tr '\0' '\n' </proc/$PPID/cmdline | """
+    r"""sed -nE 's/^@(.*)(compile|link)\.flags$/\1./p' | tail -n 1)" """
+    "{name} ../{name} ../../{name} ../../../{name} ../../../../{name}; do "
+    'read -r stamp 2>/dev/null <"$here/{stamp_file}" && [ "$stamp" = {stamp} ] && '
+    'exec /bin/sh "$here/{script}" "$@"; done; '
+    'echo "mlcompopt: The folder of the policy is not found from here. It steps aside." >&2; '
+    'exec "$@"'
+)
 
 
 def write_flags(policy: Policy, folder: Path, name: str, also: Sequence[str] = ()) -> None:
@@ -40,16 +43,16 @@ def write_flags(policy: Policy, folder: Path, name: str, also: Sequence[str] = (
 
     `name` is what the folder will be called. `also` is for clang's deciding step.
     """
-    tuning, extra, files = policy.tuning, policy.tuning.extra, scripts.files_for(policy)
+    config, extra, files = policy.config, policy.config.extra, scripts.files_for(policy)
     stamp = f"-UMLCOMPOPT_POLICY_{scripts.digest_of(files)}"
     files[STAMP] = f"{stamp}\n".encode()
-    if tuning.gcc:
+    if config.gcc:
         near = shlex.quote(name) if "," not in name else "."
         find = _FIND_SCRIPT.format(name=near, stamp=stamp, stamp_file=STAMP, script=SCRIPT)
         wrapper = response_file_bytes(["-wrapper", f"/bin/sh,-c,{find},sh"])
-        flags = {"compile.flags": wrapper, "link.flags": wrapper if tuning.has_lto else b""}
+        flags = {"compile.flags": wrapper, "link.flags": wrapper if config.has_lto else b""}
     else:
-        flags = dict(_clangs_flags(tuning, also))
+        flags = dict(_clangs_flags(config, also))
     for path, content in flags.items():
         added = [*extra.compile, *(extra.link if path == "link.flags" else ())]
         files[path] = response_file_bytes(added) + content
@@ -63,13 +66,13 @@ def write_flags(policy: Policy, folder: Path, name: str, also: Sequence[str] = (
 
 def write_cmake(policy: Policy, folder: Path) -> None:
     """Only a build's own commands show what CMake made of its settings, so a script applies it."""
-    tuning, files = policy.tuning, scripts.files_for(policy)
+    config, files = policy.config, scripts.files_for(policy)
     text = _render(
         f"{CMAKE_FILE}.jinja",
         literal=_literal,
-        kind=tuning.build or Kind.NO_LTO,
+        kind=config.build or Kind.NO_LTO,
         majors=majors_in(policy.compiler),
-        gcc=tuning.gcc and {"target": tuning.gcc.target, "version": policy.compiler},
+        gcc=config.gcc and {"target": config.gcc.target, "version": policy.compiler},
         needs_launcher=scripts.needs_launcher(policy),
         digest=scripts.digest_of(files),
         files={name: _pieces(os.fsdecode(content)) for name, content in files.items()},
@@ -87,9 +90,9 @@ def write_make(policy: Policy, folder: Path) -> None:
     )
     text = _render(
         f"{MAKE_FILE}.jinja",
-        kind=policy.tuning.build or Kind.NO_LTO,
+        kind=policy.config.build or Kind.NO_LTO,
         needs_launcher=scripts.needs_launcher(policy),
-        outlines=bool(policy.tuning.outlining),
+        outlines=bool(policy.config.outlining),
         unpacking=unpacking.rstrip("\n").split("\n"),
     )
     (folder / MAKE_FILE).write_bytes(os.fsencode(text))
@@ -106,49 +109,49 @@ def make_line(folder: Path) -> str:
     return f"  include {path}"
 
 
-def flag_lines(tuning: Tuning, folder: Path) -> str:
+def flag_lines(config: Configuration, folder: Path) -> str:
     """For a makefile."""
 
     def word(name: str) -> str:
         return shlex.quote(f"@{folder / name}").replace("$", "$$").replace("#", "\\#")
 
     lines = [f"  CFLAGS += {word('compile.flags')}", f"  CXXFLAGS += {word('compile.flags')}"]
-    if tuning.extra.cxx:
+    if config.extra.cxx:
         lines[1] += f" {word(CXX)}"
     lines.append(f"  LDFLAGS += {word('link.flags')}")
-    if not tuning.gcc and (special := _special(tuning)):
+    if not config.gcc and (special := _special(config)):
         own = f"{FILE_FLAGS}/SOURCE.flags"
         lines.append(f"  # {len(special)} of the sources take {own} in place of compile.flags.")
     return "\n".join(lines)
 
 
-def _clangs_flags(tuning: Tuning, also: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+def _clangs_flags(config: Configuration, also: Sequence[str]) -> Iterator[tuple[str, bytes]]:
     """A flag file can't tell whether a source has changed, so it has options alone."""
-    general = tuning.for_symbols(())._replace(units={}, verification=Verification())
-    link = [*llvm.link_flags(general), *(also if tuning.has_lto else ())]
+    general = config.for_symbols(())._replace(units={}, verification=Verification())
+    link = [*llvm.link_flags(general), *(also if config.has_lto else ())]
     yield "link.flags", scripts.option_lines(for_linker(_DRIVER, link))
-    for name in ["", *_special(tuning)]:
+    for name in ["", *_special(config)]:
         own = llvm.compile_flags(general.for_units([name], []))
-        own += also if general.reaches([name]) and not tuning.has_lto else ()
+        own += also if general.reaches([name]) and not config.has_lto else ()
         path = (
             f"{FILE_FLAGS}/{posixpath.normpath(f'/{name}')[1:]}.flags" if name else "compile.flags"
         )
         yield path, scripts.option_lines(for_compiler(_DRIVER, own))
 
 
-def _special(tuning: Tuning) -> list[str]:
-    return sorted({*tuning.file_options, *tuning.exempt_files})
+def _special(config: Configuration) -> list[str]:
+    return sorted({*config.file_options, *config.exempt_files})
 
 
 def _keys(policy: Policy) -> Iterator[str]:
     """For the ends of the paths that the policy changes, a digest of what it does to each."""
-    tuning, narrowed = policy.tuning, policy.tuning.narrower()
-    parts: dict[str, object] = {} if tuning.is_fitted else {".o": policy.to_bytes()}
+    config, narrowed = policy.config, policy.config.narrower()
+    parts: dict[str, object] = {} if config.is_fitted else {".o": policy.to_bytes()}
     whole = policy.to_bytes() if policy.layers else ""
-    for name, unit in tuning.units.items() if tuning.is_fitted else ():
+    for name, unit in config.units.items() if config.is_fitted else ():
         end = unit.object or f"{Path(source_of(name)).stem}.o"
         parts[f"/{end}"] = unit.digest, narrowed([name]).for_units([name], [name]), whole
-    for program in tuning.verification.programs.values():
+    for program in config.verification.programs.values():
         parts |= dict.fromkeys((f"/{end}" for end in program.links), policy.to_bytes())
     for end, part in parts.items():
         yield f"{hashlib.sha256(ascii(part).encode()).hexdigest()[:16]} {end}\n"

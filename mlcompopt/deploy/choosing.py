@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains import builtin, invocation
 from mlcompopt.toolchains.applying import apply, units_in
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.invocation import Request, Tool, program_of
-from mlcompopt.toolchains.scripts import Applied, Network, Store
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.scripts import Applied, NetworkUse, Store
 
 if TYPE_CHECKING:
     from mlcompopt.toolchains.policy_file import StoredNetwork
@@ -30,14 +30,14 @@ _CHOOSE_TARGET = (
 )
 
 
-class Command(NamedTuple):
+class BuildCommand(NamedTuple):
     argv: Sequence[str]
     directory: str
     tool: Tool | None
     request: Request
 
     @classmethod
-    def of(cls, argv: Sequence[str], directory: str) -> "Command":
+    def of(cls, argv: Sequence[str], directory: str) -> "BuildCommand":
         return cls(argv, directory, invocation.tool_of(argv), invocation.read(argv, directory))
 
 
@@ -46,25 +46,28 @@ class Chosen(NamedTuple):
 
     file: str
     network: "StoredNetwork"
-    tuning: Tuning
+    config: Configuration
 
     def apply(
-        self, command: Command, store: Store, trusted: Sequence[str] | None = None
+        self, command: BuildCommand, store: Store, trusted: Sequence[str] | None = None
     ) -> Applied:
         network, request = self.network, command.request
         skips = network.skips_c and request.sources and not request.links and request.is_all_c()
-        deciding = Network(network.cautious) if network.layers and not skips else None
+        deciding = NetworkUse(network.cautious) if network.layers and not skips else None
         about = command.tool, command.directory, store, trusted
-        return apply(self.tuning, deciding, command.argv, *about)
+        return apply(self.config, deciding, command.argv, *about)
 
 
 class Chooser:
-    """`setting` is a policy's path or a name of the builtin one. `say` hears why one steps aside."""
+    """`setting` is a policy's path or a name of the builtin one.
+
+    `say` hears why one steps aside.
+    """
 
     def __init__(self, setting: str, say: Callable[[str], None]) -> None:
         self._setting, self._say = setting, say
 
-    def file_for(self, command: Command) -> str:
+    def file_for(self, command: BuildCommand) -> str:
         if not builtin.is_named(self._setting):
             return find_policy(self._setting)
         if command.tool is Tool.GCC:
@@ -74,70 +77,70 @@ class Chooser:
         kind, triple = _kind_of(command) or Kind.NO_LTO, _triple_of(command)
         return builtin.file_of(*builtin.chosen(self._setting, kind, triple))
 
-    def choose(self, command: Command, file: str = "") -> Chosen | None:
+    def choose(self, command: BuildCommand, file: str = "") -> Chosen | None:
         """`file` is a policy that takes the place of the setting's."""
-        network, tuning = read(file := file or self.file_for(command))
-        if bool(tuning.gcc) != (command.tool is Tool.GCC) and not (
-            tuning.gcc and command.tool is Tool.LINKER
+        network, config = read(file := file or self.file_for(command))
+        if bool(config.gcc) != (command.tool is Tool.GCC) and not (
+            config.gcc and command.tool is Tool.LINKER
         ):
             return None
         request, compiler = command.request, (*program_of(command.argv),)
-        names = units_in(tuning, request, command.directory)
+        names = units_in(config, request, command.directory)
         output = os.path.realpath(os.path.join(command.directory, request.output or "a.out"))
-        if tuning.is_fitted and not (any(names) or (request.links and tuning.reaches_link(output))):
+        if config.is_fitted and not (any(names) or (request.links and config.reaches_link(output))):
             return None
         if command.tool is Tool.GCC:
             from mlcompopt.toolchains.gcc.driver import is_meant
 
-            if tuning.gcc and not is_meant(tuning.gcc, command.argv):
+            if config.gcc and not is_meant(config.gcc, command.argv):
                 self._say(
-                    f"The policy is for {tuning.gcc.label}, so it steps aside with {compiler[0]}."
+                    f"The policy is for {config.gcc.label}, so it steps aside with {compiler[0]}."
                 )
                 return None
-        is_general = bool(tuning.gcc) and not tuning.is_fitted
-        kind = request.build if tuning.gcc or tuning.extra else _kind_of(command)
-        if kind and not is_general and not self._fits(tuning, kind, request):
+        is_general = bool(config.gcc) and not config.is_fitted
+        kind = request.build if config.gcc or config.extra else _kind_of(command)
+        if kind and not is_general and not self._fits(config, kind, request):
             return None
-        if command.tool is not Tool.LINKER or not tuning.gcc:
-            tuning, warning = _adapted(file, compiler)
+        if command.tool is not Tool.LINKER or not config.gcc:
+            config, warning = _adapted(file, compiler)
             if warning:
                 self._say(f"warning: {warning}")
         if is_general and request.build:  # Such options suit either kind.
-            tuning = tuning._replace(build=tuning.kind_in(request.build))
+            config = config._replace(build=config.kind_in(request.build))
         if (
             request.links
-            and tuning.has_lto
-            and not tuning.gcc
-            and not self._takes_link(tuning, command, kind)
+            and config.has_lto
+            and not config.gcc
+            and not self._takes_link(config, command, kind)
         ):
-            tuning = (
-                tuning
+            config = (
+                config
                 if request.sources and kind
-                else tuning.without_choices()._replace(build=Kind.NO_LTO)
+                else config.without_choices()._replace(build=Kind.NO_LTO)
             )
-        return Chosen(file, network, tuning)
+        return Chosen(file, network, config)
 
-    def _fits(self, tuning: Tuning, kind: Kind, request: Request) -> bool:
-        if tuning.build is None and kind.has_lto and not request.is_back_end:
+    def _fits(self, config: Configuration, kind: Kind, request: Request) -> bool:
+        if config.build is None and kind.has_lto and not request.is_back_end:
             self._say(
                 "warning: This policy of format 1 wasn't made for LTO, and may make the program "
                 "larger. Make one for this build with `mlcompopt shrink`."
             )
-        if tuning.build and not tuning.fits(kind):
+        if config.build and not config.fits(kind):
             self._say(
-                f"The policy is for a build with {tuning.build.label}, and this command has "
+                f"The policy is for a build with {config.build.label}, and this command has "
                 f"{kind.label}, so it steps aside."
             )
-        return tuning.fits(kind)
+        return config.fits(kind)
 
-    def _takes_link(self, tuning: Tuning, command: Command, kind: Kind | None) -> bool:
+    def _takes_link(self, config: Configuration, command: BuildCommand, kind: Kind | None) -> bool:
         from mlcompopt.toolchains.llvm.applying import link_obstacle
         from mlcompopt.toolchains.llvm.scanning import Scanner
 
-        if not (kind or tuning.extra or _kind_of(command)):
+        if not (kind or config.extra or _kind_of(command)):
             return False
-        scanner = Scanner([*command.argv, *tuning.extra.link], command.directory)
-        if reason := link_obstacle(tuning, command.request, scanner, command.directory):
+        scanner = Scanner([*command.argv, *config.extra.link], command.directory)
+        if reason := link_obstacle(config, command.request, scanner, command.directory):
             self._say(reason)
         return not reason
 
@@ -159,7 +162,7 @@ def find_policy(setting: str) -> str:
 
 
 @functools.cache
-def read(file: str) -> "tuple[StoredNetwork, Tuning]":
+def read(file: str) -> "tuple[StoredNetwork, Configuration]":
     from pathlib import Path
 
     from mlcompopt.toolchains.policy_file import read_policy
@@ -168,18 +171,18 @@ def read(file: str) -> "tuple[StoredNetwork, Tuning]":
 
 
 @functools.cache
-def _adapted(file: str, compiler: tuple[str, ...]) -> tuple[Tuning, str]:
-    network, tuning = read(file)
-    if tuning.gcc:
+def _adapted(file: str, compiler: tuple[str, ...]) -> tuple[Configuration, str]:
+    network, config = read(file)
+    if config.gcc:
         from mlcompopt.toolchains.gcc import driver
 
-        return driver.adapted(tuning, network.compiler, compiler[0])
+        return driver.adapted(config, network.compiler, compiler[0])
     from mlcompopt.toolchains.llvm import versions
 
-    return versions.adapted(tuning, network.compiler, compiler)
+    return versions.adapted(config, network.compiler, compiler)
 
 
-def _kind_of(command: Command) -> Kind | None:
+def _kind_of(command: BuildCommand) -> Kind | None:
     """For clang or lld. None for a link of machine code. Lld goes by the bitcode that it gets."""
     request = command.request
     if request.sources or not request.links:
@@ -196,7 +199,7 @@ def _kind_of(command: Command) -> Kind | None:
     return kind_of_objects(paths, request.kind if request.kind.has_lto else Kind.FULL)
 
 
-def _triple_of(command: Command) -> str:
+def _triple_of(command: BuildCommand) -> str:
     """Clang is asked, since its name, its build and its configuration files all have a say."""
     flags = []
     for before, word in itertools.pairwise(

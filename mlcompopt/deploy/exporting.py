@@ -10,9 +10,9 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
 from mlcompopt.deploy.build_files import CXX, FILE_FLAGS, write_cmake, write_flags, write_make
 from mlcompopt.deploy.scripts import OUTLINER
+from mlcompopt.toolchains.configuration import ANY_FUNCTION
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import FILE_NAME
-from mlcompopt.toolchains.tuning import ANY_FUNCTION
 
 __all__ = ["FORMATS", "export"]
 
@@ -33,12 +33,13 @@ def export(policy: Policy, form: str, folder: Path) -> None:
     if reason := _obstacle(policy, form):
         raise UserError(reason)
     stored = folder / FILE_NAME
-    is_export = (folder / "compile.flags").exists()
-    if form in ("flags", "plugin") and stored.exists() and not is_export:
-        if Policy.load(stored).to_bytes() != policy.to_bytes():
-            raise UserError(
-                f"{folder} holds another policy, which this would replace. Give another --output_dir."
-            )
+    is_foreign = stored.exists() and not (folder / "compile.flags").exists()
+    if (
+        form in ("flags", "plugin")
+        and is_foreign
+        and Policy.load(stored).to_bytes() != policy.to_bytes()
+    ):
+        raise UserError(f"{folder} holds another policy. Give another --output_dir.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as scratch:
         # Made elsewhere first: a failure leaves nothing, and TensorFlow never sees an odd path.
@@ -56,21 +57,21 @@ def export(policy: Policy, form: str, folder: Path) -> None:
 
 def _obstacle(policy: Policy, form: str) -> str | None:
     """Why this form wouldn't build what was measured."""
-    tuning = policy.tuning
+    config = policy.config
     if policy.layers and form == "flags":
         return (
             "The policy has a network, which flags can't hold. Use --format=cmake or plugin, or "
             "make one without: mlcompopt shrink --nonetwork."
         )
-    has_own = {*tuning.eviction, *tuning.priority} - {ANY_FUNCTION}
-    if tuning.allocates and form not in _INCLUDED and (has_own or form in ("flags", "plugin")):
+    has_own = {*config.eviction, *config.priority} - {ANY_FUNCTION}
+    if config.allocates and form not in _INCLUDED and (has_own or form in ("flags", "plugin")):
         return (
             f"The policy advises the register allocator, which --format={form} can't hold. Use "
             "--format=cmake or `mlcompopt run`, or make one without: mlcompopt shrink --nonetwork."
         )
-    if tuning.extra.without and form in ("flags", "plugin"):
+    if config.extra.without and form in ("flags", "plugin"):
         return (
-            f"The policy leaves out {tuning.extra.without[0]}, and a file can only add flags. Take "
+            f"The policy leaves out {config.extra.without[0]}, and a file can only add flags. Take "
             "that out of your build and shrink it again, or use --format=cmake or `mlcompopt run`."
         )
     if not policy.is_hosted and form not in (*_INCLUDED, "flags"):

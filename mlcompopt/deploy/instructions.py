@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mlcompopt.deploy.build_files import cmake_lines, flag_lines, make_line
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
 from mlcompopt.tracing.routes import APPLYING_SCRIPT
 
 _ALLOCATORS = {
@@ -28,7 +28,7 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
     advice = {
         "cmake": f"Add to CMakeLists.txt, after the target:\n{cmake_lines(folder)}",
         "make": f"Add to the makefile:\n{make_line(folder)}",
-        "flags": f"Add to the build:\n{flag_lines(policy.tuning, folder)}",
+        "flags": f"Add to the build:\n{flag_lines(policy.config, folder)}",
         "plugin": "Build it for the clang that your project uses:\n"
         f"  {shlex.quote(str(folder / 'build.sh'))} CLANG",
         "saved_model": f"Configure LLVM with:\n  -DLLVM_INLINER_MODEL_PATH={path}",
@@ -36,7 +36,7 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
         f"  -mllvm -enable-ml-inliner=development -mllvm -ml-inliner-model-under-training={path}",
     }
     trained = f", made with {policy.compiler}" if policy.compiler else ""
-    tuning = policy.tuning
+    config = policy.config
     if builtin.is_named(source):
         what = "options of the builtin policy" if form == "flags" else "builtin policy"
         kind, target = builtin.chosen(source, Kind.NO_LTO, "")
@@ -51,28 +51,32 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
         yield f"Exported the policy of round {policy.step}{trained}."
     if policy.layers or form not in ("saved_model", "tflite"):
         yield advice[form]
-    if tuning.symbols and not any(unit.digest for unit in tuning.units.values()):
+    if config.symbols and not any(unit.digest for unit in config.units.values()):
         yield (
             "The policy doesn't say what it was verified on, so its choices for single functions "
             "are left out. `mlcompopt run` applies them, and `shrink` makes a policy that says."
         )
-    elif tuning.symbols and not tuning.gcc and form in ("flags", "plugin"):
+    elif config.symbols and not config.gcc and form in ("flags", "plugin"):
         script = shlex.quote(str(folder / APPLYING_SCRIPT))
         yield (
             "Clang's flag files have no choices for single functions, since they can't tell a "
-            f"source that has changed. For those too, put {script} in front of the compiler instead."
+            f"source that has changed. For those too, put {script} in front of the compiler "
+            "instead."
         )
     for name in _ALLOCATORS if form in ("saved_model", "tflite") else ():
-        if getattr(tuning, name):
+        if getattr(config, name):
             model = shlex.quote(str(folder / name))
             yield _ALLOCATORS[name][form == "tflite"].format(model)
-    if form == "plugin" and tuning.has_lto:
+    if form == "plugin" and config.has_lto:
         plugin = shlex.quote(f"-Wl,--load-pass-plugin={folder / 'plugin.so'}")
         yield f"The policy decides in the link, so that is where it goes:\n  {plugin}"
-    if form == "plugin" and tuning.build:
+    if form == "plugin" and config.build:
         yield advice["flags"]
     elif form in ("saved_model", "tflite"):
         if policy.skips_c:
             yield "The policy is not for C, and LLVM can't tell: turn it on for C++ files only."
-        if tuning._replace(eviction={}, priority={}) != Tuning(tuning.build) or tuning.has_lto:
+        if (
+            config._replace(eviction={}, priority={}) != Configuration(config.build)
+            or config.has_lto
+        ):
             yield "This holds the advisors alone. The launcher applies the rest too."

@@ -15,12 +15,12 @@ import sys
 from collections.abc import Mapping
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.deploy.choosing import Chooser, Chosen, Command
+from mlcompopt.deploy.choosing import BuildCommand, Chooser, Chosen
 from mlcompopt.toolchains import invocation
 from mlcompopt.toolchains.applying import units_in
+from mlcompopt.toolchains.configuration import ANY_SOURCE
 from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.llvm.wheel import with_wheel
-from mlcompopt.toolchains.tuning import ANY_SOURCE
 
 __all__ = ["main"]
 
@@ -59,14 +59,14 @@ def _launch(argv: list[str], is_verified: bool) -> int:
         return _become(argv)
     if os.path.basename(argv[0]) in ("rustc", "clippy-driver"):
         raise UserError("rustc isn't supported: a policy needs clang. Unset RUSTC_WRAPPER.")
-    command, chooser = Command.of(argv, "."), Chooser(setting, _say)
+    command, chooser = BuildCommand.of(argv, "."), Chooser(setting, _say)
     request, program = command.request, invocation.real_name(argv[0])
     if not (request.sources or (setting and request.links)):
         return _become(argv)
     from mlcompopt.deploy import caches
 
     is_prefix = os.path.basename(argv[0]) == "ccache"
-    file = chooser.file_for(Command.of(with_wheel(argv[1:]), ".") if is_prefix else command)
+    file = chooser.file_for(BuildCommand.of(with_wheel(argv[1:]), ".") if is_prefix else command)
     caches.refuse_unsafe(program, file)
     if program == "ccache":
         caches.put_ccache_first(argv[0], file)
@@ -85,53 +85,57 @@ def _launch(argv: list[str], is_verified: bool) -> int:
     return _become(argv)
 
 
-def _run(command: Command, chosen: Chosen, is_verified: bool) -> int:
-    tuning, request = chosen.tuning, command.request
+def _run(command: BuildCommand, chosen: Chosen, is_verified: bool) -> int:
+    config, request = chosen.config, command.request
     trusted = None if is_verified else _unchanged(command, chosen)
     applied = chosen.apply(command, _in_cache, trusted)
-    is_marked = bool(trusted and tuning.has_lto and request.sources and not request.links)
-    if tuning.gcc or (applied.argv == [*command.argv] and not (applied.is_hosted or is_marked)):
+    is_marked = bool(trusted and config.has_lto and request.sources and not request.links)
+    if config.gcc or (applied.argv == [*command.argv] and not (applied.is_hosted or is_marked)):
         return _become(applied.argv)
     from mlcompopt.deploy import hosting
 
-    plain = tuning.extra.added_to(
+    plain = config.extra.added_to(
         command.argv, request.sources, request.links, command.tool is Tool.LINKER
     )
     status, has_failed = hosting.run_under(applied, plain, chosen.network, _say)
     if is_marked and trusted and not (status or has_failed) and request.output:
         from mlcompopt.toolchains.llvm.fingerprint import add_mark
 
-        add_mark(request.output, tuning.units[trusted[0]].digest)
+        add_mark(request.output, config.units[trusted[0]].digest)
     return hosting.leave(status)
 
 
-def _unchanged(command: Command, chosen: Chosen) -> list[str]:
-    """The units that are as they were when the policy was verified. GCC's script tells by itself."""
-    tuning, request = chosen.tuning, command.request
-    if tuning.symbols and not any(unit.digest for unit in tuning.units.values()):
+def _unchanged(command: BuildCommand, chosen: Chosen) -> list[str]:
+    """The units that are as they were when the policy was verified.
+
+    GCC's script tells by itself.
+    """
+    config, request = chosen.config, command.request
+    if config.symbols and not any(unit.digest for unit in config.units.values()):
         _say_once(
             "The policy doesn't say what it was verified on, so its choices for single functions "
             "are left out. `mlcompopt run` applies them, and `shrink` makes a policy that says."
         )
-    if tuning.gcc or not tuning.is_fitted:
+    if config.gcc or not config.is_fitted:
         return []
     from mlcompopt.toolchains.llvm.fingerprint import fingerprint, marks_in
 
     found = []
-    for name, source in zip(units_in(tuning, request, "."), request.sources, strict=True):
-        if name and tuning.units[name].digest:
-            if tuning.is_verified(name, fingerprint(command.argv, source, ".")):
+    for name, source in zip(units_in(config, request, "."), request.sources, strict=True):
+        if name and config.units[name].digest:
+            if config.is_verified(name, fingerprint(command.argv, source, ".")):
                 found.append(name)
             else:
                 _say(
-                    f"{name} has changed since the policy was verified, so it goes without its own choices."
+                    f"{name} has changed since the policy was verified, so it goes without its "
+                    "own choices."
                 )
-    if request.links and tuning.has_lto:
+    if request.links and config.has_lto:
         from mlcompopt.toolchains.llvm.scanning import Scanner
 
         marks = marks_in(Scanner(command.argv).link_inputs())
-        found += (name for name, unit in tuning.units.items() if unit.digest in marks)
-        found += [ANY_SOURCE] if tuning.units.keys() <= {*found} else []
+        found += (name for name, unit in config.units.items() if unit.digest in marks)
+        found += [ANY_SOURCE] if config.units.keys() <= {*found} else []
     return found
 
 

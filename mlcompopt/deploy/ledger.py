@@ -21,7 +21,7 @@ from mlcompopt.tracing.commands import Listed
 _VERSION = 1
 
 
-class Entry(msgspec.Struct):
+class Output(msgspec.Struct):
     """A file that a compiler or a linker wrote."""
 
     command: Listed
@@ -37,7 +37,7 @@ class Entry(msgspec.Struct):
 class Ledger(msgspec.Struct):
     policy: str = ""
     """The digest of the policy that the other fields are for."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Output] = {}
     verified: dict[str, str] = {}
     """The digest of each program that has been verified here."""
     amended: dict[str, tuple[str, str]] = {}

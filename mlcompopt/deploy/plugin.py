@@ -21,13 +21,13 @@ def write_plugin(policy: Policy, folder: Path, name: str) -> None:
     )
     engine.filters.update(string=_string, numbers=_numbers)
     model = engine.from_string((templates / "InlinerSizeModel.h.jinja").read_text())
-    limits = stack_limits(policy.tuning.has_lto) if policy.cautious else []
+    limits = stack_limits(policy.config.has_lto) if policy.cautious else []
     header = model.render(policy=policy, forced=costs.FORCED, limits=limits)
     (folder / "InlinerSizeModel.h").write_text(header)
     for file in ("plugin.cpp", "build.sh"):
         (folder / file).write_bytes((templates / file).read_bytes())
     (folder / "build.sh").chmod(0o755)
-    if policy.tuning.build:  # A cache's key has the flags, but nothing of a plugin's content.
+    if policy.config.build:  # A cache's key has the flags, but nothing of a plugin's content.
         write_flags(policy, folder, name, costs.for_llvm([costs.fingerprint(header.encode())]))
 
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from mlcompopt.deploy.choosing import Command
-from mlcompopt.deploy.ledger import Entry, Ledger, digest_of
+from mlcompopt.deploy.choosing import BuildCommand
+from mlcompopt.deploy.ledger import Ledger, Output, digest_of
 from mlcompopt.toolchains import invocation
 from mlcompopt.toolchains.archive import is_archive, read_archive
 from mlcompopt.toolchains.process import ToolError
@@ -40,11 +40,11 @@ class Products:
                 os.utime(path, ns=(entry.modified, entry.modified))
 
     def starting(
-        self, command: Command, environment: dict[str, str], key: str, policy: str
-    ) -> list[Entry]:
+        self, command: BuildCommand, environment: dict[str, str], key: str, policy: str
+    ) -> list[Output]:
         """Enters what a command is about to write."""
         entries = [
-            Entry(listed, key, policy, command.request.links)
+            Output(listed, key, policy, command.request.links)
             for listed in _listed(command, environment)
         ]
         for entry in entries:
@@ -55,7 +55,7 @@ class Products:
             self._ledger.entries[entry.command.output] = entry
         return entries
 
-    def finished(self, entries: Iterable[Entry]) -> None:
+    def finished(self, entries: Iterable[Output]) -> None:
         for entry in entries:
             if digest := digest_of(entry.command.output):
                 entry.digest, entry.modified = digest, os.stat(entry.command.output).st_mtime_ns
@@ -99,7 +99,9 @@ class Products:
         return self.backdate([path for path in _files_in(os.getcwd()) if is_wanted(path)])
 
     def backdate(self, paths: Sequence[str]) -> int:
-        """A file of a policy's that this hasn't helped with before is deleted, for tools like SCons."""
+        """A file of a policy's that this hasn't helped with before is deleted, for tools like
+        SCons.
+        """
         for path in paths:
             entry = self._ledger.entries.get(path)
             with contextlib.suppress(OSError):
@@ -131,13 +133,13 @@ class Products:
     def _is_fresh(self, path: str) -> bool:
         return os.stat(path).st_mtime_ns >= self._started
 
-    def _is_made_again(self, entry: Entry) -> bool:
+    def _is_made_again(self, entry: Output) -> bool:
         """A link that takes a policy's objects is made again with them, and can keep its time."""
         has_sources = invocation.read(entry.command.argv, entry.command.directory).sources
         return bool(not entry.is_link or has_sources or not self.policy_of_inputs(entry.command))
 
 
-def _listed(command: Command, environment: dict[str, str]) -> Iterator[Listed]:
+def _listed(command: BuildCommand, environment: dict[str, str]) -> Iterator[Listed]:
     """One for each output. Response files are read now, since a build may delete them."""
     request, directory = command.request, command.directory
     argv = (*invocation.expanded(command.argv, directory),)

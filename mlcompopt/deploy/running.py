@@ -13,13 +13,13 @@ from pathlib import Path
 
 from mlcompopt.base.folders import locked_tree, temporary_root
 from mlcompopt.deploy import choosing, verdicts
-from mlcompopt.deploy.choosing import Command
-from mlcompopt.deploy.ledger import Entry, Ledger, digest_of, folder_for
+from mlcompopt.deploy.choosing import BuildCommand
+from mlcompopt.deploy.ledger import Ledger, Output, digest_of, folder_for
 from mlcompopt.deploy.products import Products
 from mlcompopt.deploy.steering import PolicySteering, Rewritten
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.configuration import Configuration, ends_in, source_of
 from mlcompopt.toolchains.elf import program_digest, program_size
-from mlcompopt.toolchains.tuning import Tuning, ends_in, source_of
 from mlcompopt.tracing import following
 from mlcompopt.tracing.commands import Listed
 from mlcompopt.tracing.journal import Journal, guarded
@@ -41,7 +41,9 @@ class _Run(PolicySteering):
         self.is_to_restart, self.commands = False, 0
         self._verifier, self._journal, self._folder = verifier, journal, folder_for(os.getcwd())
         is_builtin = builtin.is_named(setting)
-        self._tuning = Tuning() if is_builtin else choosing.read(choosing.find_policy(setting))[1]
+        self._config = (
+            Configuration() if is_builtin else choosing.read(choosing.find_policy(setting))[1]
+        )
         own = setting if is_builtin else digest_of(choosing.find_policy(setting))
         identity = f"{own} {os.stat(__file__).st_mtime_ns}"
         known = Ledger.load(self._folder)
@@ -49,7 +51,7 @@ class _Run(PolicySteering):
         self.ledger = known if is_same else Ledger(identity, known.entries, prebuilt=known.prebuilt)
         self._plain: set[str] = set()
         """The outputs that go without a policy this time, since their program can't be verified."""
-        self._running: dict[int, list[Entry]] = {}
+        self._running: dict[int, list[Output]] = {}
         self._amendments: dict[str, int] = {}
         self.products = Products(self.ledger, journal, self._key_for)
         self.products.resume(is_same)
@@ -59,11 +61,11 @@ class _Run(PolicySteering):
 
     def is_unit(self, path: str) -> bool:
         """Whether the policy may reach the compile that wrote this."""
-        if not self._tuning.is_fitted:
+        if not self._config.is_fitted:
             return path.endswith((".o", ".obj"))
         return any(ends_in(path, end) for end in self._ends.get(os.path.basename(path), ()))
 
-    def started(self, pid: int, command: Command, environment: dict[str, str]) -> Rewritten:
+    def started(self, pid: int, command: BuildCommand, environment: dict[str, str]) -> Rewritten:
         request = command.request
         output = os.path.realpath(os.path.join(command.directory, request.output or "a.out"))
         if not (request.output or request.links) and request.sources:
@@ -74,7 +76,7 @@ class _Run(PolicySteering):
         if not (request.links and entries):
             return rewritten
         (entry,) = entries
-        is_meant = entry.policy or (self._tuning.is_fitted and self._tuning.reaches_link(output))
+        is_meant = entry.policy or (self._config.is_fitted and self._config.reaches_link(output))
         if is_meant and (count := self.products.backdate_unknown(entry.command)):
             self._restart(
                 f"{count} of the objects of {Path(output).name} were built without the policy"
@@ -107,7 +109,7 @@ class _Run(PolicySteering):
         if (entries := self._running.pop(pid, None)) and not status:
             self.products.finished(entries)
 
-    def _settle(self, link: Entry, has_passed: bool) -> bool:
+    def _settle(self, link: Output, has_passed: bool) -> bool:
         """Whether the build may go on with what this link has made."""
         output = link.command.output
         binary = Path(output).read_bytes() if has_passed and os.path.isfile(output) else b""
@@ -121,15 +123,15 @@ class _Run(PolicySteering):
         return bool(is_good) or not has_passed
 
     def _is_known(self, output: str, binary: bytes) -> bool:
-        programs = self._tuning.verification.programs.values()
+        programs = self._config.verification.programs.values()
         is_first_pass = any(ends_in(output, end) for each in programs for end in each.links[:-1])
         known = {self.ledger.verified.get(output), *(each.digest for each in programs)}
         return is_first_pass or program_digest(binary) in known
 
-    def _verify(self, link: Entry, binary: bytes) -> bool:
+    def _verify(self, link: Output, binary: bytes) -> bool:
         """`binary` is empty if the link has failed, for which the policy may be to blame."""
         ledger, output, name = self.ledger, link.command.output, Path(link.command.output).name
-        is_own = self._tuning.reaches_link(output)
+        is_own = self._config.reaches_link(output)
         left_out = ledger.spared | self._plain
         entries = (
             e for path, e in ledger.entries.items() if not e.is_link and path not in left_out
@@ -180,25 +182,25 @@ class _Run(PolicySteering):
         _say(f"The build stops here and starts again, since {reason}.")
         self.is_to_restart = True
 
-    def _first_compile(self, link: Entry) -> Command:
+    def _first_compile(self, link: Output) -> BuildCommand:
         """The builtin policy goes by a compile's kind and target."""
         entries = (each for each in self.ledger.entries.values() if each.policy == link.policy)
         first = next((each.command for each in entries if each.command.compiles), link.command)
-        return Command.of(first.argv, first.directory)
+        return BuildCommand.of(first.argv, first.directory)
 
-    def _under_policy(self, command: Command, output: str) -> Rewritten:
+    def _under_policy(self, command: BuildCommand, output: str) -> Rewritten:
         if output in self._plain or output in self.ledger.spared:
             return Rewritten(shlex.join(command.argv))
         return self.rewritten(command, self.ledger.amended.get(output, ("", ""))[1])
 
     def _key_for(self, listed: Listed) -> str:
-        return self._under_policy(Command.of(listed.argv, listed.directory), listed.output).key
+        return self._under_policy(BuildCommand.of(listed.argv, listed.directory), listed.output).key
 
     @functools.cached_property
     def _ends(self) -> dict[str, list[str]]:
-        units, found = self._tuning.units.items(), dict[str, list[str]]()
+        units, found = self._config.units.items(), dict[str, list[str]]()
         ends = [unit.object or f"{Path(source_of(name)).stem}.o" for name, unit in units]
-        for end in (*ends, *(p.links[-1] for p in self._tuning.verification.programs.values())):
+        for end in (*ends, *(p.links[-1] for p in self._config.verification.programs.values())):
             found.setdefault(os.path.basename(end), []).append(end)
         return found
 

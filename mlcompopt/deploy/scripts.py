@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mlcompopt.base.words import response_file_bytes
 from mlcompopt.toolchains import scripts
+from mlcompopt.toolchains.configuration import Configuration, Kind, Unit
 from mlcompopt.toolchains.gcc import applying as gcc
 from mlcompopt.toolchains.invocation import TAKES_VALUE
 from mlcompopt.toolchains.llvm import applying as llvm
@@ -18,7 +19,6 @@ from mlcompopt.toolchains.llvm import costs
 from mlcompopt.toolchains.llvm.command_line import for_compiler
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import FILE_NAME
-from mlcompopt.toolchains.tuning import Kind, Tuning, Unit
 from mlcompopt.tracing.routes import APPLYING_SCRIPT
 
 OUTLINER = "outlining"
@@ -27,40 +27,40 @@ _TABLE = "/dev/fd/9"
 
 def needs_launcher(policy: Policy) -> bool:
     """For an advisor, or for flags that a command must lose or that go by its language."""
-    return policy.is_hosted or bool(policy.tuning.extra.without or policy.tuning.extra.cxx)
+    return policy.is_hosted or bool(policy.config.extra.without or policy.config.extra.cxx)
 
 
 def files_for(policy: Policy) -> dict[str, bytes]:
     """The script, the policy, and all else that the script reads from its folder."""
-    tuning, extra = policy.tuning, policy.tuning.extra
-    is_general_gcc = bool(tuning.gcc) and not tuning.is_fitted
-    adds_lto = tuning.kind_in(Kind.NO_LTO).has_lto
-    general = tuning.for_units([], [])
+    config, extra = policy.config, policy.config.extra
+    is_general_gcc = bool(config.gcc) and not config.is_fitted
+    adds_lto = config.kind_in(Kind.NO_LTO).has_lto
+    general = config.for_units([], [])
     script = scripts.script(
         "apply.sh",
-        IS_GCC=scripts.flag(tuning.gcc),
-        IS_FITTED=scripts.flag(tuning.is_fitted),
-        KIND="''" if is_general_gcc or tuning.build is None else tuning.build.value,
-        EXTRA_KIND=tuning.kind_in(Kind.NO_LTO).value if adds_lto else "''",
-        LABEL=(tuning.build or Kind.NO_LTO).label,
+        IS_GCC=scripts.flag(config.gcc),
+        IS_FITTED=scripts.flag(config.is_fitted),
+        KIND="''" if is_general_gcc or config.build is None else config.build.value,
+        EXTRA_KIND=config.kind_in(Kind.NO_LTO).value if adds_lto else "''",
+        LABEL=(config.build or Kind.NO_LTO).label,
         NEEDS_LAUNCHER=scripts.flag(needs_launcher(policy)),
         FINGERPRINT=os.fsdecode(scripts.script("clang_fingerprint.sh")),
         GENERAL=shlex.quote(_compile_flags(general)[0]),
-        UNITS="".join(_unit_cases(tuning)),
-        LINKS="".join(scripts.link_cases(tuning)),
-        LINKED_UNITS="".join(_linked_cases(tuning)),
+        UNITS="".join(_unit_cases(config)),
+        LINKS="".join(scripts.link_cases(config)),
+        LINKED_UNITS="".join(_linked_cases(config)),
         TAKES_VALUE=" | ".join(sorted(TAKES_VALUE - {"-o"})),
         FOR_LLD=shlex.join(extra.for_lld),
         COMPILE=shlex.join(extra.compile),
         LINK=shlex.join(extra.link),
         GCC_SCRIPT=gcc.SCRIPT,
-        LINK_FLAGS=shlex.quote("" if tuning.gcc else _lines(llvm.link_flags(tuning.for_link(())))),
+        LINK_FLAGS=shlex.quote("" if config.gcc else _lines(llvm.link_flags(config.for_link(())))),
         LINK_READING=shlex.quote(_lines(costs.reading(_TABLE, policy.to_bytes()))),
     )
     files = {APPLYING_SCRIPT: script, FILE_NAME: policy.to_bytes()}
-    if tuning.gcc:
-        files |= gcc.files_for(tuning, False, f'python3 -I -S "$here/{OUTLINER}"')
-    if tuning.outlining:
+    if config.gcc:
+        files |= gcc.files_for(config, False, f'python3 -I -S "$here/{OUTLINER}"')
+    if config.outlining:
         sources = sorted(Path(gcc.OUTLINER).rglob("*.py"))
         files |= {f"{OUTLINER}/{p.relative_to(gcc.OUTLINER)}": p.read_bytes() for p in sources}
     return files
@@ -70,26 +70,26 @@ def digest_of(files: dict[str, bytes]) -> str:
     return hashlib.sha256(b"\0".join(files.values())).hexdigest()[:16]
 
 
-def _unit_cases(tuning: Tuning) -> Iterator[str]:
-    narrowed = tuning.narrower()
-    for name, pattern in scripts.units_by_precedence(tuning):
-        unit, own = tuning.units.get(name, Unit()), narrowed([name])
+def _unit_cases(config: Configuration) -> Iterator[str]:
+    narrowed = config.narrower()
+    for name, pattern in scripts.units_by_precedence(config):
+        unit, own = config.units.get(name, Unit()), narrowed([name])
         values = {"name": name}
-        if not tuning.gcc:
+        if not config.gcc:
             flags, table = _compile_flags(own.for_units([name], [name] if unit.digest else []))
             general = _compile_flags(own.for_units([name], []))[0]
             values |= {"digest": unit.digest, "flags": flags, "general": general, "table": table}
         settings = " ".join(f"{key}={shlex.quote(value)}" for key, value in values.items())
         yield f"        {pattern}) {settings} ;;\n"
-    if tuning.is_fitted:
+    if config.is_fitted:
         yield "        *) false ;;\n"
 
 
-def _linked_cases(tuning: Tuning) -> Iterator[str]:
-    if tuning.gcc or not tuning.has_lto:
+def _linked_cases(config: Configuration) -> Iterator[str]:
+    if config.gcc or not config.has_lto:
         return
-    narrowed, general = tuning.narrower(), llvm.link_flags(tuning.for_link(()))
-    for name, unit in tuning.units.items():
+    narrowed, general = config.narrower(), llvm.link_flags(config.for_link(()))
+    for name, unit in config.units.items():
         flags, table = costs.separated(llvm.link_flags(narrowed([name]).for_link([name])))
         if unit.digest and (flags[len(general) :] or table):
             own = f"flags=$flags{shlex.quote(chr(10) + _lines(flags[len(general) :]))}"
@@ -97,7 +97,7 @@ def _linked_cases(tuning: Tuning) -> Iterator[str]:
             yield f"        {shlex.quote(scripts.MARK + unit.digest)}) {own} {rows} ;;\n"
 
 
-def _compile_flags(part: Tuning) -> tuple[str, str]:
+def _compile_flags(part: Configuration) -> tuple[str, str]:
     """The lines of a response file, and the table that they name."""
     if part.gcc:
         return "", ""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.folders import stored_by_content
 from mlcompopt.deploy import caches
-from mlcompopt.deploy.choosing import Chooser, Command
+from mlcompopt.deploy.choosing import BuildCommand, Chooser
 from mlcompopt.toolchains import scripts
 from mlcompopt.toolchains.invocation import FOR_TOOLS, Tool, expanded, real_name, tool_of
 from mlcompopt.tracing.ptrace import SystemCall
@@ -54,10 +54,10 @@ class PolicySteering(Steering):
         """Ccache and what it starts, with the policy for the compiler among those."""
         self._environment: dict[str, str] = {}
 
-    def started(self, pid: int, command: Command, environment: dict[str, str]) -> Rewritten:
+    def started(self, pid: int, command: BuildCommand, environment: dict[str, str]) -> Rewritten:
         return self.rewritten(command)
 
-    def rewritten(self, command: Command, policy: str = "") -> Rewritten:
+    def rewritten(self, command: BuildCommand, policy: str = "") -> Rewritten:
         """`policy` is a file that takes the place of the setting's."""
         plain, request = shlex.join(command.argv), command.request
         chosen = (request.sources or request.links) and self._chooser.choose(command, policy)
@@ -115,7 +115,7 @@ class PolicySteering(Steering):
             caches.refuse_unsafe(name, "")
         if name == "ccache":
             return None if pid in self._behind_cache else self._through_cache(pid, argv, directory)
-        if not (command := Command.of(argv, directory)).tool:
+        if not (command := BuildCommand.of(argv, directory)).tool:
             return None
         self._within.add(pid)
         if pid in self._behind_cache:
@@ -132,11 +132,13 @@ class PolicySteering(Steering):
         return f"exec {line}" if not self._flags else line
 
     def _through_cache(self, pid: int, argv: list[str], directory: str) -> str | None:
-        """Ccache sees the build's own command, and hashes a file that stands for the policy's part."""
+        """Ccache sees the build's own command, and hashes a file that stands for the policy's
+        part.
+        """
         compiler = caches.compiler_behind(argv, self._environment.get("PATH"))
         if not (compiler and tool_of(compiler)):
             return None
-        command = Command.of([compiler[0], *expanded(compiler[1:], directory)], directory)
+        command = BuildCommand.of([compiler[0], *expanded(compiler[1:], directory)], directory)
         if command.request.links:  # It caches no link.
             return None
         _, key, self._behind_cache[pid] = self.started(pid, command, self._environment)

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from mlcompopt.base.files import write_json
 from mlcompopt.deploy import allocator_models
+from mlcompopt.toolchains.configuration import ANY_FUNCTION
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import ANY_FUNCTION
 
 _SIGNATURE = "action"
 _Model = Callable[[Any], tuple[Any, list[Any]]]
@@ -50,9 +50,9 @@ def write_tflite(policy: Policy, folder: Path) -> None:
 def _models(policy: Policy) -> Iterator[tuple[str, _Model]]:
     if policy.layers:
         yield "", functools.partial(_inliner, policy)
-    if weights := policy.tuning.eviction.get(ANY_FUNCTION):
+    if weights := policy.config.eviction.get(ANY_FUNCTION):
         yield "eviction", functools.partial(allocator_models.eviction, weights)
-    if weights := policy.tuning.priority.get(ANY_FUNCTION):
+    if weights := policy.config.priority.get(ANY_FUNCTION):
         yield "priority", functools.partial(allocator_models.priority, weights)
 
 

@@ -14,7 +14,7 @@ from mlcompopt.tracing.journal import Journal
 from mlcompopt.tracing.steering import Undoing
 
 
-class Order(msgspec.Struct):
+class TrialBuild(msgspec.Struct):
     argv: list[str]
     policy: str
     journal: str
@@ -23,14 +23,14 @@ class Order(msgspec.Struct):
     scripts: dict[str, str]
 
 
-def run(order: Order, scratch: Path, options: Mapping[str, Any]) -> int:
+def run(order: TrialBuild, scratch: Path, options: Mapping[str, Any]) -> int:
     """`options` are `Popen`'s."""
     records.save(order, scratch / "order.json", 1)
     return following.follow(__name__, [str(scratch / "order.json")], **options)
 
 
 def _main(follower: following.Follower, paths: Sequence[str]) -> int:
-    order, scratch = records.load(Order, Path(paths[0]), 1, ""), str(Path(paths[0]).parent)
+    order, scratch = records.load(TrialBuild, Path(paths[0]), 1, ""), str(Path(paths[0]).parent)
     steering = PolicySteering(order.policy, scratch, _say, order.flags, order.scripts)
     status = follower.run(order.argv, [Undoing(Journal(order.journal), scratch), steering])
     follower.end()  # What a background job went on to write would stay.

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from mlcompopt.measure.guards.builds import facts_of
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.measure.report import Part
 from mlcompopt.measure.trial import Build
+from mlcompopt.toolchains.configuration import stem
 from mlcompopt.toolchains.link_map import InputSection
 from mlcompopt.toolchains.symbols import short_name
-from mlcompopt.toolchains.tuning import stem
 
 _FILES, _LIBRARIES, _MEMBERS = 5, 4, 5
 _LEAST_SHARE = 0.002
@@ -61,7 +61,7 @@ def _within(piece: InputSection, addresses: Sequence[int]) -> range:
     return range(*(bisect.bisect_left(addresses, end) for end in ends))
 
 
-def _cause(facts: Facts, build: Build, pieces: Sequence[InputSection]) -> str:
+def _cause(facts: BinaryFacts, build: Build, pieces: Sequence[InputSection]) -> str:
     """The user's function that is fewest calls away from a member, and what it calls."""
     nodes = facts.nodes
     inside = [

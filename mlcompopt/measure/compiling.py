@@ -14,11 +14,11 @@ from mlcompopt.measure.work import Plan, Work
 from mlcompopt.measure.worker import Builder
 from mlcompopt.pool import Call, SharedFile, Worker
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import ToolError
 from mlcompopt.toolchains.protocols import Toolchain
 from mlcompopt.toolchains.survey import SURVEY_PASSES, Survey
-from mlcompopt.toolchains.tuning import Tuning
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class _Known:
 @dataclass(frozen=True, slots=True)
 class _Compile:
     module: Module
-    part: Tuning
+    part: Configuration
     network: Policy | None
     rest: str
     """Stands for all of the compile but the network."""
@@ -57,7 +57,7 @@ class Compiles:
         self._scratch, self._cache, self._recordings = scratch, cache, Recordings(scratch)
         self._made = weakref.WeakValueDictionary[tuple[Module, str], Object]()
         self._known: dict[Module, _Known] = {}
-        self._own = toolchain.empty_policy(corpus.kind).tuning.surveying()
+        self._own = toolchain.empty_policy(corpus.kind).config.surveying()
         graph, is_edited = corpus.program, bool(corpus.storage.edits)
         is_same = graph is not None and graph.compiler_version == toolchain.version
         self._has_own_objects = bool(is_same and graph and not (graph.obstacle or is_edited))
@@ -79,11 +79,11 @@ class Compiles:
         self, policy: Policy, modules: Sequence[Module], result: Measurement, is_baseline: bool
     ) -> Plan[dict[Module, Object]]:
         """Those that fail are left out, and are among the result's failures."""
-        part_of, compiles = parts_of(policy.tuning, self._corpus), []
+        part_of, compiles = parts_of(policy.config, self._corpus), []
         for module in self.readable(modules, result):
             part, known = part_of(module), self._known[module]
             is_left_alone = policy.skips_c and known.is_c
-            decides = policy.tuning.reaches([module.name]) or not policy.tuning.units
+            decides = policy.config.reaches([module.name]) or not policy.config.units
             decides = decides and (not part.has_lto or bool(module.thinlto_index))
             network = policy if policy.layers and decides and not is_left_alone else None
             rest = digest(known.content, part, network and network.cautious)
@@ -163,22 +163,22 @@ class Compiles:
         return made
 
 
-def parts_of(tuning: Tuning, corpus: Corpus) -> Callable[[Module], Tuning]:
+def parts_of(config: Configuration, corpus: Corpus) -> Callable[[Module], Configuration]:
     """Gives a function from a module to all of the policy that its compile can feel.
 
     The policy must call the modules as the corpus does, which `fitting.rebased` sees to.
     """
-    tuning = tuning._replace(extra=tuning.extra.for_compiles)
-    narrowed, start = tuning.narrower(), tuning.surveying()
-    nothing = Tuning(corpus.kind, gcc=tuning.gcc).surveying()
-    no_choice = tuning.without_choices()
+    config = config._replace(extra=config.extra.for_compiles)
+    narrowed, start = config.narrower(), config.surveying()
+    nothing = Configuration(corpus.kind, gcc=config.gcc).surveying()
+    no_choice = config.without_choices()
 
-    def part_of(module: Module) -> Tuning:
+    def part_of(module: Module) -> Configuration:
         step = module.recorded
-        if module.is_shared and tuning.is_fitted:
+        if module.is_shared and config.is_fitted:
             return nothing
-        if module.thinlto_index and tuning.has_lto:
-            return tuning.for_link(())
+        if module.thinlto_index and config.has_lto:
+            return config.for_link(())
         names = step.mates if step and step.mates else [module.name]
         part = narrowed(names).for_units(names, names)
         return start if part._replace(units={}, is_guarded=False) == no_choice else part

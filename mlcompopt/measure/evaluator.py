@@ -21,10 +21,10 @@ from mlcompopt.measure.worker import Builder
 from mlcompopt.measure.worker.episodes import EPISODE_PASSES
 from mlcompopt.pool import CallTimeoutError
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.configuration import Configuration, Kind, Verification
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tuning import Kind, Tuning, Verification
 
 Measure = Callable[[Sequence[Trial]], list[Measurement]]
 """Such as `Evaluators.measure`."""
@@ -59,9 +59,9 @@ class Evaluator:
 
     def units(self, start: Build | None) -> fitting.Units:
         """The corpus's sources as a policy records them. `start` is a build without choices."""
-        tuning = start.policy.tuning if start and start.policy else self._empty.tuning
-        if (flags := tuning.extra.for_compiles) not in self._units:
-            found = faults.retry(lambda: fitting.units_of(self.corpus, start, tuning.has_lto))
+        config = start.policy.config if start and start.policy else self._empty.config
+        if (flags := config.extra.for_compiles) not in self._units:
+            found = faults.retry(lambda: fitting.units_of(self.corpus, start, config.has_lto))
             self._units[flags] = found
         return self._units[flags]
 
@@ -81,36 +81,38 @@ class Evaluator:
         return result
 
     def _policy_of(self, trial: Trial) -> Policy:
-        """A policy for another compiler or kind of build steps aside, as it does in a real build."""
+        """A policy for another compiler or kind of build steps aside, as it does in a real
+        build.
+        """
         empty, policy = self._empty, trial.policy
         if policy is None and trial.threshold is not None:
             options = (f"-inline-threshold={trial.threshold}",)
-            return dataclasses.replace(empty, tuning=empty.tuning._replace(options=options))
-        if policy is None or mismatch(policy.tuning, self.corpus):
+            return dataclasses.replace(empty, config=empty.config._replace(options=options))
+        if policy is None or mismatch(policy.config, self.corpus):
             return empty
-        if policy.tuning.build and policy.tuning.gcc:  # Its options suit either kind.
-            kind = policy.tuning.kind_in(self.corpus.kind)
-            return dataclasses.replace(policy, tuning=policy.tuning._replace(build=kind))
+        if policy.config.build and policy.config.gcc:  # Its options suit either kind.
+            kind = policy.config.kind_in(self.corpus.kind)
+            return dataclasses.replace(policy, config=policy.config._replace(build=kind))
         return policy
 
     def _rebased(self, policy: Policy, start: Build | None) -> Policy:
-        tuning = policy.tuning
-        if not (tuning.units or tuning.symbols or tuning.file_options or tuning.exempt_files):
+        config = policy.config
+        if not (config.units or config.symbols or config.file_options or config.exempt_files):
             return policy
         units = self.units(start)
-        if fitting.is_based_on(tuning, self.corpus, units):
+        if fitting.is_based_on(config, self.corpus, units):
             return policy
-        return dataclasses.replace(policy, tuning=fitting.rebased(tuning, self.corpus, units))
+        return dataclasses.replace(policy, config=fitting.rebased(config, self.corpus, units))
 
     def _program(
         self, policy: Policy, like: Build | None, result: Measurement
     ) -> Plan[Build | None]:
         """The build that the guards compare it with comes first, and is held for as long."""
-        flags, start = policy.tuning.extra.chosen, None
-        scope = Verification(policy.tuning.verification.programs if flags else {})
-        bare = self._empty.tuning._replace(extra=flags, verification=scope)
+        flags, start = policy.config.extra.chosen, None
+        scope = Verification(policy.config.verification.programs if flags else {})
+        bare = self._empty.config._replace(extra=flags, verification=scope)
         bare = bare._replace(build=bare.kind_in(self.corpus.kind))
-        first = dataclasses.replace(self._empty, tuning=bare)
+        first = dataclasses.replace(self._empty, config=bare)
         if _key_of(policy) != _key_of(first):
             if (start := (yield from self._program(first, None, result))) is None:
                 return None
@@ -151,21 +153,21 @@ class Evaluator:
         modules = self.corpus.modules if trial.modules is None else trial.modules
         cost = sum(self._compiles.readable(modules, result).values())
         policy = self._rebased(policy, None)
-        tuning, link, name = policy.tuning, None, None
+        config, link, name = policy.config, None, None
         if result.failures:
             return
         if self.corpus.program and self.corpus.kind.has_lto:
-            if tuning.prelink_options:  # Held, since the next round's traces need them too.
+            if config.prelink_options:  # Held, since the next round's traces need them too.
                 self._traced = yield from self._compiles.compile(policy, modules, result, False)
             if not trial.policy:
-                tuning = tuning._replace(pipeline=self.corpus.kind.network_pipeline)
-            files = {m: each.file for m, each in self._traced.items() if tuning.prelink_options}
-            job = self._jobs.link(tuning, files, EPISODE_PASSES, makes_image=False)
+                config = config._replace(pipeline=self.corpus.kind.network_pipeline)
+            files = {m: each.file for m, each in self._traced.items() if config.prelink_options}
+            job = self._jobs.link(config, files, EPISODE_PASSES, makes_image=False)
         else:
             (module,), name = modules, modules[0].name
-            part = parts_of(tuning, self.corpus)(module)
+            part = parts_of(config, self.corpus)(module)
             if self.corpus.program:  # Its own flags decide what its link can drop.
-                link = self._jobs.link(self._empty.tuning, {module: None}, makes_image=False)
+                link = self._jobs.link(self._empty.config, {module: None}, makes_image=False)
             elif trial.policy:
                 part = part._replace(extra=_SECTIONS)
             job = self._jobs.compile(
@@ -190,13 +192,13 @@ class Evaluator:
 
 def _key_of(policy: Policy) -> str:
     """Equal for policies that must give the same build of a program."""
-    tuning, scope = policy.tuning, policy.tuning.verification
-    choices = tuning._replace(units={}, verification=Verification(), gcc=None)
-    if choices == Tuning(tuning.build) and not policy.layers:
+    config, scope = policy.config, policy.config.verification
+    choices = config._replace(units={}, verification=Verification(), gcc=None)
+    if choices == Configuration(config.build) and not policy.layers:
         return ""
-    calls = [unit.calls for unit in tuning.units.values()] if any(tuning.answers.values()) else []
+    calls = [unit.calls for unit in config.units.values()] if any(config.answers.values()) else []
     limits = scope.exempt_functions, scope.max_stack_growth
-    return digest(network_key(policy), choices, calls, tuning.is_fitted, limits)
+    return digest(network_key(policy), choices, calls, config.is_fitted, limits)
 
 
 class Evaluators:

@@ -85,7 +85,7 @@ def explain(policy: Policy, corpora: Sequence[Corpus], measure: Measure) -> Expl
 
 def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Trial]:
     """What the network decides in: the first LTO link, or else a seeded choice of modules."""
-    fitting = [corpus for corpus in corpora if policy.tuning.fits(corpus.kind)]
+    fitting = [corpus for corpus in corpora if policy.config.fits(corpus.kind)]
     for corpus in fitting:
         if corpus.program and corpus.kind.has_lto:
             yield Trial(corpus.path, trace=Exploration())

@@ -8,12 +8,19 @@ from dataclasses import replace
 
 from mlcompopt.corpus import Corpus, Module
 from mlcompopt.measure.trial import Build
+from mlcompopt.toolchains.configuration import (
+    Configuration,
+    Unit,
+    Verification,
+    VerifiedProgram,
+    source_of,
+    stem,
+)
 from mlcompopt.toolchains.elf import program_digest
 from mlcompopt.toolchains.gcc.callees import source_name
 from mlcompopt.toolchains.llvm import bitcode
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.survey import Survey
-from mlcompopt.toolchains.tuning import Tuning, Unit, Verification, VerifiedProgram, source_of, stem
 
 Units = Mapping[str, Unit]
 
@@ -37,51 +44,51 @@ def units_of(corpus: Corpus, start: Build | None, has_lto: bool) -> Units:
     return units
 
 
-def rebased(tuning: Tuning, corpus: Corpus, units: Units) -> Tuning:
+def rebased(config: Configuration, corpus: Corpus, units: Units) -> Configuration:
     """The same choices, under the corpus's names for its sources. Those that match none are gone.
 
     A source that has changed, or is new, gets its entry from `units`.
     """
-    names = names_in(tuning, corpus)
+    names = names_in(config, corpus)
     own = {}
     for module in corpus.modules:
-        old, new = tuning.units.get(names[module.name]), units.get(module.name)
-        if new and not (tuning.is_fitted and module.is_shared):
-            is_same = old is not None and tuning.is_fitted and old.digest == new.digest
+        old, new = config.units.get(names[module.name]), units.get(module.name)
+        if new and not (config.is_fitted and module.is_shared):
+            is_same = old is not None and config.is_fitted and old.digest == new.digest
             own[module.name] = old._replace(object=new.object) if old and is_same else new
-    return _with_units(tuning, own)._replace(
+    return _with_units(config, own)._replace(
         file_options={
-            n: tuning.file_options[o]
+            n: config.file_options[o]
             for n, o in names.items()
-            if o in tuning.file_options and n in own
+            if o in config.file_options and n in own
         },
-        exempt_files=tuple(n for n, o in names.items() if o in tuning.exempt_files and n in own),
+        exempt_files=tuple(n for n, o in names.items() if o in config.exempt_files and n in own),
     )
 
 
-def is_based_on(tuning: Tuning, corpus: Corpus, units: Units) -> bool:
+def is_based_on(config: Configuration, corpus: Corpus, units: Units) -> bool:
     """Whether `rebased` would change nothing that the corpus can feel."""
-    return tuning.is_fitted and all(
+    return config.is_fitted and all(
         module.is_shared
-        or (module.name in tuning.units and tuning.units[module.name][:2] == units[module.name][:2])
+        or (module.name in config.units and config.units[module.name][:2] == units[module.name][:2])
         for module in corpus.modules
     )
 
 
-def dead_entries(tuning: Tuning, corpora: Sequence[tuple[Corpus, Units]]) -> list[str]:
+def dead_entries(config: Configuration, corpora: Sequence[tuple[Corpus, Units]]) -> list[str]:
     """The sources and functions with a choice of their own that none of these programs has."""
-    if {*tuning.verification.programs} - {c.program.name for c, _ in corpora if c.program}:
+    if {*config.verification.programs} - {c.program.name for c, _ in corpora if c.program}:
         return []  # They may be in the policy's other programs.
-    files = {name for corpus, _ in corpora for name in names_in(tuning, corpus).values()}
+    files = {name for corpus, _ in corpora for name in names_in(config, corpus).values()}
     functions = {f for _, units in corpora for unit in units.values() for f in unit.functions}
-    symbols = (s for s in tuning.symbols if functions.isdisjoint((s, stem(s))))
-    return [*sorted({*tuning.file_options, *tuning.exempt_files} - files), *sorted(symbols)]
+    symbols = (s for s in config.symbols if functions.isdisjoint((s, stem(s))))
+    return [*sorted({*config.file_options, *config.exempt_files} - files), *sorted(symbols)]
 
 
-def changed_units(tuning: Tuning, corpus: Corpus, units: Units) -> list[str]:
+def changed_units(config: Configuration, corpus: Corpus, units: Units) -> list[str]:
     """The modules that aren't what a fitted policy was verified on."""
-    names = names_in(tuning, corpus) if tuning.is_fitted else {}
-    digests = {name: tuning.units[old].digest if old else None for name, old in names.items()}
+    names = names_in(config, corpus) if config.is_fitted else {}
+    digests = {name: config.units[old].digest if old else None for name, old in names.items()}
     shared = {m.name for m in corpus.modules if m.is_shared}
     return [n for n, known in digests.items() if n not in shared and known != units[n].digest]
 
@@ -101,7 +108,7 @@ def fitted_to(
     graphs = [corpus.program for corpus, _ in corpora if corpus.program]
     programs = {graph.name: VerifiedProgram((*graph.links,)) for graph in graphs}
     own = verification._replace(programs=programs)
-    return replace(empty, tuning=empty.tuning._replace(units=merged, verification=own))
+    return replace(empty, config=empty.config._replace(units=merged, verification=own))
 
 
 def portable(words: Iterable[str]) -> str:
@@ -111,34 +118,34 @@ def portable(words: Iterable[str]) -> str:
 
 def with_results(policy: Policy, baselines: Iterable[Build], builds: Iterable[Build]) -> Policy:
     """Adds each program's digest and sizes. The builds come in the order of the programs."""
-    tuning, programs = policy.tuning, {}
-    rows = zip(tuning.verification.programs.items(), baselines, builds, strict=False)
+    config, programs = policy.config, {}
+    rows = zip(config.verification.programs.items(), baselines, builds, strict=False)
     for (name, known), baseline, build in rows:
         assert build.program is not None
         content = program_digest(build.program.binary.path.read_bytes())
         programs[name] = VerifiedProgram(known.links, content, baseline.size, build.size)
-    verification = tuning.verification._replace(programs=programs)
+    verification = config.verification._replace(programs=programs)
     return replace(
-        policy, tuning=_with_units(tuning, tuning.units)._replace(verification=verification)
+        policy, config=_with_units(config, config.units)._replace(verification=verification)
     )
 
 
-def _with_units(tuning: Tuning, units: Mapping[str, Unit]) -> Tuning:
+def _with_units(config: Configuration, units: Mapping[str, Unit]) -> Configuration:
     functions = {function for unit in units.values() for function in unit.functions}
-    kept = {symbol for symbol in tuning.symbols if not functions.isdisjoint((symbol, stem(symbol)))}
-    return tuning.for_symbols(kept)._replace(units=units)
+    kept = {symbol for symbol in config.symbols if not functions.isdisjoint((symbol, stem(symbol)))}
+    return config.for_symbols(kept)._replace(units=units)
 
 
-def names_in(tuning: Tuning, corpus: Corpus) -> dict[str, str]:
+def names_in(config: Configuration, corpus: Corpus) -> dict[str, str]:
     """What the policy calls each module, or the empty string."""
     by_file: dict[str, dict[str, Unit]] = {}
-    for name, unit in tuning.units.items():
+    for name, unit in config.units.items():
         by_file.setdefault(os.path.basename(source_of(name)), {})[name] = unit
     names = {}
     for module in corpus.modules:
-        near = tuning._replace(units=by_file.get(os.path.basename(module.source), {}))
+        near = config._replace(units=by_file.get(os.path.basename(module.source), {}))
         output = module.recorded.named_output if module.recorded else ""
-        known = module.name if module.name in tuning.units and not output else ""
+        known = module.name if module.name in config.units and not output else ""
         names[module.name] = near.name_of(module.source, output) or known
     return names
 

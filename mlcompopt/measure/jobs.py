@@ -7,8 +7,8 @@ from mlcompopt.corpus.replay import Job
 from mlcompopt.corpus.steps import Product, Step
 from mlcompopt.corpus.tools import Tools
 from mlcompopt.pool import Call, SharedFile
+from mlcompopt.toolchains.configuration import ANY_SOURCE, Configuration, Kind
 from mlcompopt.toolchains.protocols import Toolchain
-from mlcompopt.toolchains.tuning import ANY_SOURCE, Kind, Tuning
 
 _SLOWEST_STEP = 10
 """How many times its first CPU time a step may take. Some options hang a compiler."""
@@ -23,7 +23,7 @@ class Jobs:
             (graph.steps_to_link if graph.obstacle else graph.later_steps) if graph else {}
         )
 
-    def compile(self, module: Module, part: Tuning, remarks: str = "") -> Job:
+    def compile(self, module: Module, part: Configuration, remarks: str = "") -> Job:
         """Raises `UserError` if the module's command can't be read."""
         step, number = module.step(part.extra), module.number
         return Job(
@@ -38,7 +38,7 @@ class Jobs:
 
     def link(
         self,
-        tuning: Tuning,
+        config: Configuration,
         objects: Mapping[Module, SharedFile | None],
         remarks: str = "",
         makes_image: bool = True,
@@ -47,19 +47,19 @@ class Jobs:
         graph = self._corpus.program
         assert graph is not None and graph.linked is not None and graph.image is not None
         steps = self._later if makes_image else graph.steps_to_link
-        of_link = tuning.for_link([ANY_SOURCE])
-        tunings = {n: of_link for n, step in steps.items() if step.links}
-        tunings |= {n: tuning for n, step in steps.items() if step.sources}
+        of_link = config.for_link([ANY_SOURCE])
+        configs = {n: of_link for n, step in steps.items() if step.links}
+        configs |= {n: config for n, step in steps.items() if step.sources}
         return Job(
             self._tools,
             steps,
-            tunings,
+            configs,
             self._files(steps.values()),
             {product_of(module): file for module, file in objects.items()},
             frozenset([graph.image, graph.linked]),
             graph.linked,
             remarks=remarks,
-            cpu_limit=self._cpu_limits.get((None, tuning.build)),
+            cpu_limit=self._cpu_limits.get((None, config.build)),
         )
 
     def note_time(self, module: Module | None, kind: Kind | None, call: Call[object]) -> None:

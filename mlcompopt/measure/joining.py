@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mlcompopt.measure.trial import Build, Measurement
-from mlcompopt.toolchains.functions import Weight
+from mlcompopt.toolchains.functions import LinkedFunction
 from mlcompopt.toolchains.survey import Survey
 
 _APART = 1 << 64
@@ -26,10 +26,10 @@ def joined(results: Sequence[Measurement]) -> Measurement:
 
 def _joined(builds: Sequence[Build]) -> Build:
     """A function that several programs have counts with its bytes in all of them."""
-    weights: dict[str, Weight] = {}
+    weights: dict[str, LinkedFunction] = {}
     for number, build in enumerate(builds):
         for name, own in build.weights.items():
-            first = weights.get(name, Weight(0, own.copies, own.address + number * _APART))
+            first = weights.get(name, LinkedFunction(0, own.copies, own.address + number * _APART))
             weights[name] = first._replace(size=first.size + own.size * first.copies // own.copies)
     clones = {name: own for build in builds for name, own in build.survey.clones.items()}
     return Build(

@@ -23,7 +23,7 @@ from mlcompopt.toolchains.rungs import GIVES_UP, OwnBuild, Rung, out_of_reach, r
 OWN = "yours"
 
 
-class Row(NamedTuple):
+class MeasuredRung(NamedTuple):
     """A rung as it was measured. The first row is the user's own build."""
 
     name: str
@@ -79,12 +79,14 @@ class Ladder:
             raise UserError(f"With {flags}, {broken[0].message}. Raise it, or leave out a rung.")
         return self._policy(flags), result.build
 
-    def climb(self, names: Sequence[str], deadline: float, lto_seconds: float) -> Iterator[Row]:
+    def climb(
+        self, names: Sequence[str], deadline: float, lto_seconds: float
+    ) -> Iterator[MeasuredRung]:
         """The named rungs come first, and then the free ones. One that saves nothing has no row."""
         named = self._named(names)
         others = [r for r in self._rungs.values() if r not in named and r.name not in self._barred]
         flags, below = ExtraFlags(), self.baseline
-        yield Row(OWN, below.size, "")
+        yield MeasuredRung(OWN, below.size, "")
         for rung in (*named, *others):
             is_named, is_free = rung in named, not GIVES_UP[rung.name]
             tried, size, build = flags.plus(rung.flags), 0, None
@@ -103,10 +105,10 @@ class Ladder:
                 continue
             is_taken = is_named or bool(build and is_free)
             self._held += [build] if build and is_taken else []
-            yield Row(rung.name, size, str(rung.flags), is_taken)
+            yield MeasuredRung(rung.name, size, str(rung.flags), is_taken)
             if build or is_named:
                 flags, below = tried, build or below
-        yield from (Row(name, 0, why) for name, why in self._barred.items())
+        yield from (MeasuredRung(name, 0, why) for name, why in self._barred.items())
 
     def _breaks_anything(self, below: Build, build: Build) -> bool:
         objective, pairs = (
@@ -135,9 +137,9 @@ class Ladder:
         return flags
 
     def _policy(self, flags: ExtraFlags) -> Policy:
-        tuning = self.empty.tuning._replace(extra=flags)
-        kind = tuning.kind_in(self.corpora[0].kind)
-        return replace(self.empty, tuning=tuning._replace(build=kind))
+        config = self.empty.config._replace(extra=flags)
+        kind = config.kind_in(self.corpora[0].kind)
+        return replace(self.empty, config=config._replace(build=kind))
 
     def _measure(self, flags: ExtraFlags, deadline: float) -> Measurement:
         policy, check, workload = self._policy(flags), self.objective.check, self.objective.workload

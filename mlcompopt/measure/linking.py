@@ -48,16 +48,16 @@ class Links:
         result: Measurement,
     ) -> Plan[Build | None]:
         """If `like` has kept its optimised bitcode, only the machine code is made again."""
-        graph, tuning = self._corpus.program, policy.tuning
+        graph, config = self._corpus.program, policy.config
         assert graph is not None and graph.linked is not None and graph.image is not None
         files: dict[Module, SharedFile | None] = {m: each.file for m, each in objects.items()}
         optimized = like.optimized if like else None
         if optimized:  # It holds all that the passes make of the policy.
             files = dict.fromkeys(files)
-            tuning = tuning._replace(answers={}, levels={}, function_options={})
-            tuning = tuning._replace(pipeline="no-op-module")
-        job = dataclasses.replace(self._jobs.link(tuning, files, SURVEY_PASSES), ahead=optimized)
-        decides = tuning.has_lto and not optimized
+            config = config._replace(answers={}, levels={}, function_options={})
+            config = config._replace(pipeline="no-op-module")
+        job = dataclasses.replace(self._jobs.link(config, files, SURVEY_PASSES), ahead=optimized)
+        decides = config.has_lto and not optimized
         made = yield from self._run(job, self._scratch.network(policy) if decides else None, result)
         if made is None or made.link is None:
             return None
@@ -70,7 +70,7 @@ class Links:
             size += program_size(built.binary) - program_size(binary) if built.binary else 0
         named = {module.name: each for module, each in objects.items()}
         found = weighed(
-            binary, made.survey, named, start.objects if start else named, tuning.has_lto
+            binary, made.survey, named, start.objects if start else named, config.has_lto
         )
         code = [Object(self._scratch.store(each), object_size(each)) for each in made.code]
         code += (each for each in objects.values() if each.survey.functions)
@@ -95,7 +95,7 @@ class Links:
     ) -> Plan[int | None]:
         """That of the program, if only these modules are compiled anew."""
         files = {module: each.file for module, each in objects.items()}
-        job = self._jobs.link(policy.tuning, files, makes_image=False)
+        job = self._jobs.link(policy.config, files, makes_image=False)
         made = yield from self._run(job, None, result)
         return made.link.footprint.size if made and made.link else None
 
@@ -109,7 +109,7 @@ class Links:
         if error := call.exception():
             result.failures.append(Problem.of(self._corpus.name, None, error))
             return None
-        self._jobs.note_time(None, next((t.build for t in job.tunings.values()), None), call)
+        self._jobs.note_time(None, next((t.build for t in job.configs.values()), None), call)
         made: Replayed = call.result()[0]
         assert made.link is not None
         overflows = any(each.overflow for each in made.link.footprint.usage)

@@ -17,7 +17,7 @@ from mlcompopt.toolchains import relaxation
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import ToolError
 from mlcompopt.toolchains.relaxation import Relaxation
-from mlcompopt.tracing.journal import Journal, guarded
+from mlcompopt.tracing.journal import LONG_AGO, Journal, guarded
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +52,12 @@ def build_under(policy: Policy, corpora: Sequence[Corpus]) -> list[Built]:
                 how = f"exited with {status}" if status else f"didn't make {graph.program}"
                 command, ending = describe([*commands.build]), building.ending_of(scratch / "log")
                 raise ToolError(f"Under the policy, {command} {how}.{ending}")
+        for path in (p for g in graphs for s in g.steps if s.module for p in s.outputs):
+            if os.path.isfile(path) and os.stat(path).st_mtime_ns == LONG_AGO:
+                raise UserError(
+                    f"The build doesn't compile {path} again, so it can't show what the policy "
+                    "gives. Give a --clean_command after which it does."
+                )
         return [_read(graph, bool(room), bool(status)) for graph in graphs]
 
 
@@ -68,7 +74,9 @@ def _build(
     def run(argv: Sequence[str]) -> int:
         copies = building.write_relaxed(scripts, room, scratch)
         words = building.with_secrets(argv)
-        order = trying.Order(words, str(scratch / "policy"), journal.folder, room.flags, copies)
+        order = trying.TrialBuild(
+            words, str(scratch / "policy"), journal.folder, room.flags, copies
+        )
         with log.open("wb") as file:
             return trying.run(order, scratch, building.options_for(commands, file, [guardian]))
 

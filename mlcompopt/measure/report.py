@@ -11,8 +11,8 @@ import numpy as np
 from mlcompopt.measure import objective
 from mlcompopt.measure.objective import reduction
 from mlcompopt.measure.trial import Problem
-from mlcompopt.toolchains.memory import Usage
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
+from mlcompopt.toolchains.memory import RegionUsage
 
 FORMAT_VERSION = 1
 
@@ -121,8 +121,8 @@ class ProgramReport:
     frames: Sequence[FunctionChange]
     default_check_seconds: float | None
     check_seconds: float | None
-    default_usage: Sequence[Usage] = ()
-    usage: Sequence[Usage] = ()
+    default_usage: Sequence[RegionUsage] = ()
+    usage: Sequence[RegionUsage] = ()
     """Of each memory region that its linker script declares."""
     image_size: int = 0
     """The length of the program's file."""

@@ -131,7 +131,7 @@ class Scorer:
             fitted=self._fitted,
             for_speed=self._objective.is_for_speed,
             dead_entries=self._dead_entries(policy, builds),
-            entries=policy.tuning.count_entries(),
+            entries=policy.config.count_entries(),
         )
 
     def remedies(self, policy: Policy) -> dict[str, bool]:
@@ -212,7 +212,7 @@ class Scorer:
     def _by_module(self, name: str, build: Build) -> list[ModuleSizes]:
         corpus, baseline = self._corpora[name], self._baselines[name]
         if (
-            any(each.policy and each.policy.tuning.has_lto for each in (baseline, build))
+            any(each.policy and each.policy.config.has_lto for each in (baseline, build))
             and build.program
         ):
             # Its modules have no machine code of their own.
@@ -230,11 +230,11 @@ class Scorer:
         names = [n for g in guards if isinstance(g, BinaryGuards) for n in g.names(baseline)]
         stacks = (g for g in (*guards, *self._objective.limits) if isinstance(g, StackDepth))
         names += [STACK] if any(each.limit(build) is not None for each in stacks) else []
-        corpus, tuning = self._corpora[name], policy.tuning
+        corpus, config = self._corpora[name], policy.config
         assert corpus.program is not None
-        then = tuning.verification.programs.get(corpus.program.name)
-        is_reached = tuning.is_fitted and not mismatch(tuning, corpus)
-        changed = changed_units(tuning, corpus, self._units(name, build)) if is_reached else []
+        then = config.verification.programs.get(corpus.program.name)
+        is_reached = config.is_fitted and not mismatch(config, corpus)
+        changed = changed_units(config, corpus, self._units(name, build)) if is_reached else []
         return ProgramReport(
             guards=[n for n in names if result.build and all(n != each.guard for each in broken)],
             others={
@@ -263,12 +263,12 @@ class Scorer:
         return self._evaluators[name].units(build.start or (build if build.program else None))
 
     def _dead_entries(self, policy: Policy, builds: Mapping[str, Build]) -> list[str]:
-        tuning = policy.tuning
-        if not (tuning.symbols or tuning.file_options or tuning.exempt_files):
+        config = policy.config
+        if not (config.symbols or config.file_options or config.exempt_files):
             return []
-        reached = (name for name, corpus in self._corpora.items() if not mismatch(tuning, corpus))
+        reached = (name for name, corpus in self._corpora.items() if not mismatch(config, corpus))
         corpora = [(self._corpora[name], self._units(name, builds[name])) for name in reached]
-        return dead_entries(tuning, corpora) if corpora else []
+        return dead_entries(config, corpora) if corpora else []
 
 
 def _sizes(baseline: Build, build: Build, tuned: Build | None) -> Sizes:

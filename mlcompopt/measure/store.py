@@ -22,10 +22,10 @@ from mlcompopt.measure.trial import Object
 from mlcompopt.measure.worker import Decisions
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.survey import NO_SURVEY, Survey
-from mlcompopt.toolchains.tuning import Tuning
 
 # So few rows keep numpy's products on one thread, and most changed policies differ early.
 _REPLAY_ROWS = 96
@@ -72,7 +72,7 @@ class Scratch:
         if not policy.layers:
             return None
         if (file := self._networks.get(key := network_key(policy))) is None:
-            alone = dataclasses.replace(policy, tuning=Tuning())
+            alone = dataclasses.replace(policy, config=Configuration())
             self._networks[key] = file = self.store(alone.to_bytes())
         return file
 

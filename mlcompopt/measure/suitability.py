@@ -4,20 +4,20 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.speed import WORKLOAD
 from mlcompopt.measure.trial import Build, Measurement
-from mlcompopt.toolchains.tuning import ForGcc, Tuning
+from mlcompopt.toolchains.configuration import Configuration, ForGcc
 
 
-def mismatch(tuning: Tuning, corpus: Corpus) -> str | None:
+def mismatch(config: Configuration, corpus: Corpus) -> str | None:
     """Says why the policy steps aside on this corpus, if it does."""
-    own, graph = tuning.gcc, corpus.graph
+    own, graph = config.gcc, corpus.graph
     ours = ForGcc(corpus.triple) if graph and graph.is_gccs else None
     if not (own.is_for(ours.target) if own and ours else own == ours):
         theirs, has = (each.label if each else "clang" for each in (own, ours))
-    elif not tuning.fits(corpus.kind) and tuning.build and (not own or tuning.is_fitted):
-        theirs, has = f"a build with {tuning.build.label}", corpus.kind.label
-    elif graph and graph.linked and not tuning.reaches_link(f"{graph.linked[1]}"):
-        theirs, has = ", ".join(tuning.verification.programs), graph.name
-        if {*graph.links[-1:]} & {p.links[-1] for p in tuning.verification.programs.values()}:
+    elif not config.fits(corpus.kind) and config.build and (not own or config.is_fitted):
+        theirs, has = f"a build with {config.build.label}", corpus.kind.label
+    elif graph and graph.linked and not config.reaches_link(f"{graph.linked[1]}"):
+        theirs, has = ", ".join(config.verification.programs), graph.name
+        if {*graph.links[-1:]} & {p.links[-1] for p in config.verification.programs.values()}:
             return None
     else:
         return None

@@ -10,8 +10,8 @@ from mlcompopt.corpus.replay import Link
 from mlcompopt.measure.worker import Decisions, Episode, Exploration
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.pool import SharedFile
-from mlcompopt.toolchains.functions import Weight
-from mlcompopt.toolchains.memory import Usage
+from mlcompopt.toolchains.functions import LinkedFunction
+from mlcompopt.toolchains.memory import RegionUsage
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.survey import NO_SURVEY, Survey
 
@@ -81,7 +81,7 @@ class Build:
     """If it stands for several corpora together, the build of each."""
     survey: Survey = NO_SURVEY
     """Of the step that makes machine code, over all modules."""
-    weights: Mapping[str, Weight] = field(default_factory=dict)
+    weights: Mapping[str, LinkedFunction] = field(default_factory=dict)
     optimized: SharedFile | None = None
     """With clang's full LTO, the bitcode that the machine code was made from."""
     is_rough: bool = False
@@ -90,7 +90,7 @@ class Build:
     """How many each function executes, under each workload that has been run on it."""
 
     @property
-    def usage(self) -> Sequence[Usage]:
+    def usage(self) -> Sequence[RegionUsage]:
         return self.program.link.footprint.usage if self.program else ()
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from mlcompopt.measure.trial import Object
-from mlcompopt.toolchains.functions import Function, Places, Weight, places_of, weigh
+from mlcompopt.toolchains.functions import Function, LinkedFunction, Places, places_of, weigh
 from mlcompopt.toolchains.gcc.callees import Callee, source_name
 from mlcompopt.toolchains.survey import Survey
 
@@ -21,7 +21,7 @@ apart never pays, and can keep alive code that doesn't link."""
 
 class Weighed(NamedTuple):
     survey: Survey
-    weights: Mapping[str, Weight]
+    weights: Mapping[str, LinkedFunction]
     objects: Mapping[str, Object]
     """Each with the functions that the program has of it, also where LTO made their code."""
 

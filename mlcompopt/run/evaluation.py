@@ -35,7 +35,7 @@ def evaluate(
     if toolchain.features:
         policy.columns(toolchain.features)
     policy, warning = toolchain.adapt(policy)
-    for sentence in filter(None, [warning, *(mismatch(policy.tuning, each) for each in corpora)]):
+    for sentence in filter(None, [warning, *(mismatch(policy.config, each) for each in corpora)]):
         _log.warning("%s", sentence)
     held_out = HeldOut(corpora, training_corpora)
     executor = Executor(Scheduler(pool, None).run)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import OutOfTimeError
-from mlcompopt.run.frame import RunFrame
+from mlcompopt.run.context import RunContext
 from mlcompopt.run.reporting.record import Point
 from mlcompopt.toolchains.policy import Policy
 
@@ -22,13 +22,15 @@ class Offer(NamedTuple):
     instructions: int
 
 
-def keep_front(frame: RunFrame, objective: Objective, offers: Sequence[Offer]) -> None:
+def keep_front(context: RunContext, objective: Objective, offers: Sequence[Offer]) -> None:
     """Stores those that pass the check, in place of an earlier run's."""
-    folder, count = frame.folder.front, len(frame.corpora)
-    trials = [Trial(c.path, o.policy, check=objective.check) for o in offers for c in frame.corpora]
+    folder, count = context.folder.front, len(context.corpora)
+    trials = [
+        Trial(c.path, o.policy, check=objective.check) for o in offers for c in context.corpora
+    ]
     try:
-        deadline = max(frame.budget.cutoff, time.monotonic() + _LEAST_SECONDS)
-        results = frame.evaluators.measure(trials, deadline)
+        deadline = max(context.budget.cutoff, time.monotonic() + _LEAST_SECONDS)
+        results = context.evaluators.measure(trials, deadline)
     except OutOfTimeError:
         return
     points = []
@@ -37,6 +39,6 @@ def keep_front(frame: RunFrame, objective: Objective, offers: Sequence[Offer]) -
         if not any(each.failures for each in results[number * count : (number + 1) * count]):
             points.append(Point(f"{offer.size}-bytes", offer.size, offer.instructions))
             offer.policy.save(folder / points[-1].name)
-    frame.describe(front=points)
+    context.describe(front=points)
     for stale in {*folder.glob("*-bytes")} - {folder / point.name for point in points}:
         shutil.rmtree(stale)

@@ -249,8 +249,8 @@ class ValidationRunner:
                 self._unread.append(self._history.add(report, policy))
 
     def _validate(self, scorer: Scorer, policy: Policy, submitted: float, skipped: int) -> None:
-        may_repair = self._fitted and policy.layers and not policy.tuning.is_fitted
-        for _ in range(_MAX_MENDS if may_repair and policy.tuning.build else 0):
+        may_repair = self._fitted and policy.layers and not policy.config.is_fitted
+        for _ in range(_MAX_MENDS if may_repair and policy.config.build else 0):
             # A network is all or nothing, so answers overrule it where it breaks a guard.
             answers = {("answer", name): each for name, each in scorer.remedies(policy).items()}
             if not difference(choices := choices_of(policy), choices | answers):

@@ -7,21 +7,21 @@ import os
 from collections.abc import Collection, Sequence
 
 from mlcompopt.toolchains import invocation
+from mlcompopt.toolchains.configuration import ANY_SOURCE, Configuration
 from mlcompopt.toolchains.invocation import Request, Tool
-from mlcompopt.toolchains.scripts import Applied, Network, Store
-from mlcompopt.toolchains.tuning import ANY_SOURCE, Tuning
+from mlcompopt.toolchains.scripts import Applied, NetworkUse, Store
 
 
-def units_in(tuning: Tuning, request: Request, directory: str) -> list[str]:
+def units_in(config: Configuration, request: Request, directory: str) -> list[str]:
     """What the policy calls each source of a command."""
     output = os.path.realpath(os.path.join(directory, request.output or "a.out"))
     paths = (os.path.realpath(os.path.join(directory, name)) for name in request.sources)
-    return [tuning.name_of(path, output) for path in paths]
+    return [config.name_of(path, output) for path in paths]
 
 
 def apply(
-    tuning: Tuning,
-    network: Network | None,
+    config: Configuration,
+    network: NetworkUse | None,
     argv: Sequence[str],
     tool: Tool | None,
     directory: str,
@@ -34,28 +34,28 @@ def apply(
     passes that has to verify the program. GCC's script finds out by itself which are unchanged.
     """
     request = invocation.read(argv, directory)
-    names = units_in(tuning, request, directory)
+    names = units_in(config, request, directory)
     output = os.path.realpath(os.path.join(directory, request.output or "a.out"))
-    compiles = bool(names) and (all(names) or not tuning.is_fitted)
-    links = request.links and tuning.reaches_link(output)
+    compiles = bool(names) and (all(names) or not config.is_fitted)
+    links = request.links and config.reaches_link(output)
     if not (compiles or links):
         return Applied(list(argv))
     if "-cc1" not in argv[1:3]:
-        argv = tuning.extra.added_to(argv, request.sources, links, tool is Tool.LINKER)
+        argv = config.extra.added_to(argv, request.sources, links, tool is Tool.LINKER)
     if not links and not request.is_back_end:
-        tuning = tuning.narrower()(names)
-    if tuning.gcc:
+        config = config.narrower()(names)
+    if config.gcc:
         from mlcompopt.toolchains.gcc import applying as gcc
 
-        is_due = tool is Tool.GCC and (compiles or tuning.has_lto)
-        return gcc.apply(tuning, argv, store, trusted is None) if is_due else Applied(list(argv))
+        is_due = tool is Tool.GCC and (compiles or config.has_lto)
+        return gcc.apply(config, argv, store, trusted is None) if is_due else Applied(list(argv))
     from mlcompopt.toolchains.llvm import applying as llvm
 
-    if tuning.extra:
+    if config.extra:
         request = invocation.read(argv, directory)
-    is_of_its_kind = tuning.build in (None, request.build) and "-" not in request.sources
-    is_reached = compiles and tuning.reaches(names) and is_of_its_kind
-    of_compile = tuning.for_units(names, names if trusted is None else trusted)
-    of_link = tuning.for_link([ANY_SOURCE] if trusted is None else trusted)
+    is_of_its_kind = config.build in (None, request.build) and "-" not in request.sources
+    is_reached = compiles and config.reaches(names) and is_of_its_kind
+    of_compile = config.for_units(names, names if trusted is None else trusted)
+    of_link = config.for_link([ANY_SOURCE] if trusted is None else trusted)
     request = request._replace(sources=request.sources if is_reached else (), links=links)
     return llvm.apply(of_compile, of_link, network, argv, request, store, directory)

@@ -31,7 +31,7 @@ class Function(NamedTuple):
     """How often it calls or names each function, as far as the object leaves that to the link."""
 
 
-class Weight(NamedTuple):
+class LinkedFunction(NamedTuple):
     """A function of a program."""
 
     size: int
@@ -135,7 +135,7 @@ def places_of(binary: bytes, is_clangs: bool = True) -> Places:
     return dict(places)
 
 
-def weigh(objects: Iterable[Mapping[str, Function]], places: Places) -> dict[str, Weight]:
+def weigh(objects: Iterable[Mapping[str, Function]], places: Places) -> dict[str, LinkedFunction]:
     """The objects' functions that the link has kept, at the length that relaxation left them."""
     tables: dict[str, int] = {}
     for functions in objects:
@@ -144,7 +144,7 @@ def weigh(objects: Iterable[Mapping[str, Function]], places: Places) -> dict[str
     kept = tables.keys() & places.keys()
     folded = Counter(address for name in kept for address, _ in places[name])
     return {
-        name: Weight(
+        name: LinkedFunction(
             sum(length + tables[name] for _, length in places[name]),
             min(folded[address] for address, _ in places[name]),
             places[name][0][0],

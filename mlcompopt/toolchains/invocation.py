@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from mlcompopt.toolchains.configuration import Kind, kind_of, needing_own_passes
 from mlcompopt.toolchains.extra_flags import linker_words
-from mlcompopt.toolchains.tuning import Kind, kind_of, needing_own_passes
 
 # fmt: off
 _STOPS_EARLY = frozenset({

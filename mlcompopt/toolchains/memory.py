@@ -17,7 +17,7 @@ _LEAST_STEP = 16
 
 
 @dataclass(frozen=True)
-class Usage:
+class RegionUsage:
     """Of a region. An `ASSERT` that fails has no figures, and counts as one byte too many."""
 
     name: str
@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
     """Text plus data. On bare metal, also the padding between them, since that is flashed too."""
     content: int
     """The same without any padding, so that it falls with every byte that is saved."""
-    usage: tuple[Usage, ...] = ()
+    usage: tuple[RegionUsage, ...] = ()
     next_step: int = 0
     """The bytes by which the content must fall for a step of alignment to go, if there is one."""
 
@@ -66,8 +66,10 @@ def footprint(
             own = [gap for gap in free if len(stored[gap.output].content) <= used]
             free = [gap for gap in free if gap not in own]
             length = regions.get(OWN_LENGTH + name, (0, length))[1]
-            usage.append(Usage(name, used - sum(gap.size for gap in own), length))
-    usage += (Usage(f'{_ASSERTION}"{text}"', 1, 0) for text in failed_assertions(output, scripts))
+            usage.append(RegionUsage(name, used - sum(gap.size for gap in own), length))
+    usage += (
+        RegionUsage(f'{_ASSERTION}"{text}"', 1, 0) for text in failed_assertions(output, scripts)
+    )
     if not is_bare_metal:
         return Footprint(size, size, tuple(usage))
     within, between = [gap for gap in gaps if not gap.is_free_space], list(_gaps_between(elf))

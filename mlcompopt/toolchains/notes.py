@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.gcc.callees import callees_in, frames_in
 from mlcompopt.toolchains.invocation import Tool, read
 from mlcompopt.toolchains.llvm import remarks
 from mlcompopt.toolchains.llvm.command_line import for_compiler, for_linker
 from mlcompopt.toolchains.llvm.scanning import Scanner
 from mlcompopt.toolchains.survey import SURVEY_PASSES, Survey
-from mlcompopt.toolchains.tuning import Kind, Tuning
 
 
 class Notes:
@@ -31,20 +31,20 @@ class Notes:
         return str(folder)
 
     def flags(
-        self, argv: Sequence[str], tool: Tool | None, tuning: Tuning, passes: str
+        self, argv: Sequence[str], tool: Tool | None, config: Configuration, passes: str
     ) -> list[str]:
         """`passes` is a regular expression for those of LLVM whose remarks to keep."""
         self._argv = argv
-        if tuning.gcc:
-            makes_code = tool is Tool.GCC and self._links == tuning.has_lto
+        if config.gcc:
+            makes_code = tool is Tool.GCC and self._links == config.has_lto
             return ["-fstack-usage"] if makes_code else []
         if not self._links:
             return for_compiler(argv, remarks.compiler_flags(self.folder / "remarks", passes, True))
-        if not (tuning.has_lto and Scanner([*argv, *tuning.extra.link]).links_with_lld()):
+        if not (config.has_lto and Scanner([*argv, *config.extra.link]).links_with_lld()):
             return []
         flags = [f"--lto-obj-path={self.folder / 'object'}", "--thinlto-jobs=1", "--threads=1"]
         flags += remarks.linker_flags(self.folder / "remarks", passes)
-        if tuning.build is Kind.FULL and passes == SURVEY_PASSES:
+        if config.build is Kind.FULL and passes == SURVEY_PASSES:
             flags.append("--save-temps=precodegen")
         return for_linker(argv, flags)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_RECORD_BYTES, read_json, write_atomically
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy_file import (
     FILE_NAME,
     StoredLayer,
@@ -20,7 +21,6 @@ from mlcompopt.toolchains.policy_file import (
     format_policy,
     parse_policy,
 )
-from mlcompopt.toolchains.tuning import Kind, Tuning
 
 Floats = NDArray[np.float64]
 
@@ -42,14 +42,14 @@ class Policy:
     step: int = 0
     skips_c: bool = False
     """Whether C sources are left to clang's own inliner."""
-    tuning: Tuning = field(default_factory=Tuning)
+    config: Configuration = field(default_factory=Configuration)
     cautious: bool = False
     """For a network that is used on code it was never measured on. It inlines no large stack
     frame, and steps aside where the code's `Traits` depend on inlining."""
 
     def __post_init__(self) -> None:
-        if self.tuning.build:  # Callers may name the kind by its string.
-            object.__setattr__(self, "tuning", self.tuning._replace(build=Kind(self.tuning.build)))
+        if self.config.build:  # Callers may name the kind by its string.
+            object.__setattr__(self, "tuning", self.config._replace(build=Kind(self.config.build)))
 
     def columns(self, offered: Iterable[str]) -> list[int]:
         """Where each of this policy's features stands among those that a compiler offers."""
@@ -109,16 +109,16 @@ class Policy:
 
     def without_network(self) -> "Policy":
         """Its options alone, in the passes that lld runs by itself."""
-        return Policy((), (), self.compiler, self.step, tuning=self.tuning._replace(pipeline=""))
+        return Policy((), (), self.compiler, self.step, config=self.config._replace(pipeline=""))
 
     @property
     def is_hosted(self) -> bool:
         """Whether a build needs the launcher, to answer the compiler's questions."""
-        return bool(self.layers) or self.tuning.allocates
+        return bool(self.layers) or self.config.allocates
 
     def start(self) -> "Policy":
         """Its extra flags alone. The guards compare its build with this one's."""
-        return Policy((), (), self.compiler, tuning=self.tuning.without_choices())
+        return Policy((), (), self.compiler, config=self.config.without_choices())
 
     def to_bytes(self) -> bytes:
         """The content of the policy's file."""
@@ -126,7 +126,7 @@ class Policy:
         network = StoredNetwork(
             self.compiler, int(self.step), self.features, layers, bool(self.skips_c), self.cautious
         )
-        return format_policy(network, self.tuning)
+        return format_policy(network, self.config)
 
     def save(self, folder: Path) -> None:
         """Stores the policy in `folder`, which at no moment exists without a whole policy."""
@@ -149,10 +149,10 @@ class Policy:
     @classmethod
     def from_stored(cls, stored: Any, file: Path) -> Self:
         """Checks and takes the parsed content of `file`."""
-        network, tuning = parse_policy(stored, file)
+        network, config = parse_policy(stored, file)
         layers = tuple((np.array(each.weights), np.array(each.biases)) for each in network.layers)
         about = network.compiler, network.step, network.skips_c
-        return cls(network.features, layers, *about, tuning, network.cautious)
+        return cls(network.features, layers, *about, config, network.cautious)
 
 
 def builtin_with_network(kind: Kind, target: builtin.Target) -> Policy:
@@ -161,9 +161,9 @@ def builtin_with_network(kind: Kind, target: builtin.Target) -> Policy:
     if not Kind(kind).has_lto or target not in builtin.HOSTED:
         return policy
     network = Policy.load(builtin.file_of(kind, "network"))
-    return replace(network, tuning=policy.tuning._replace(pipeline=network.tuning.pipeline))
+    return replace(network, config=policy.config._replace(pipeline=network.config.pipeline))
 
 
 def empty_policy(compiler: str, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
     """The policy that makes no choice, and so gives the user's own build."""
-    return Policy((), (), compiler, tuning=Tuning(kind, exempt_files=exempt_files))
+    return Policy((), (), compiler, config=Configuration(kind, exempt_files=exempt_files))

@@ -12,12 +12,11 @@ import msgspec
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_RECORD_BYTES, read_json
-from mlcompopt.toolchains.extra_flags import ExtraFlags
-from mlcompopt.toolchains.tuning import (
+from mlcompopt.toolchains.configuration import (
+    Configuration,
     ForGcc,
     Kind,
     Outlining,
-    Tuning,
     Unit,
     Verification,
     VerifiedProgram,
@@ -25,6 +24,7 @@ from mlcompopt.toolchains.tuning import (
     source_of,
     stem,
 )
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 
 FILE_NAME = "policy.json"
 FORMAT_VERSION = 4
@@ -87,8 +87,11 @@ class _StoredFlags(msgspec.Struct, omit_defaults=True, frozen=True, forbid_unkno
     without: tuple[_Option, ...] = ()
 
 
-class StoredTuning(msgspec.Struct, omit_defaults=True):
-    """A `Tuning` as files spell it. A table that was emptied by hand may have become `[]`."""
+class StoredConfiguration(msgspec.Struct, omit_defaults=True):
+    """A `Configuration` as files spell it.
+
+    A table that was emptied by hand may have become `[]`.
+    """
 
     build: Kind
     options: tuple[_Option, ...]
@@ -104,27 +107,27 @@ class StoredTuning(msgspec.Struct, omit_defaults=True):
     priority: dict[_Name, _Priority] | tuple[()] = ()
 
     @classmethod
-    def of(cls, tuning: Tuning) -> Self:
-        answers = {name: "inline" if yes else "call" for name, yes in tuning.answers.items()}
-        values = tuning._replace(answers=answers)._asdict()  # type: ignore[arg-type]
+    def of(cls, config: Configuration) -> Self:
+        answers = {name: "inline" if yes else "call" for name, yes in config.answers.items()}
+        values = config._replace(answers=answers)._asdict()  # type: ignore[arg-type]
         tables = ("file_options", "levels", "answers")
         values.update({key: dict(sorted(values[key].items())) for key in tables})
         values.update({key: dict(sorted(values[key].items())) or () for key in _OF_VERSION_3[1:]})
         values = {key: value for key, value in values.items() if key in cls.__struct_fields__}
-        return cls(**values, extra_flags=_StoredFlags(*tuning.extra) if tuning.extra else None)
+        return cls(**values, extra_flags=_StoredFlags(*config.extra) if config.extra else None)
 
-    def tuning(self) -> Tuning:
+    def config(self) -> Configuration:
         values = msgspec.structs.asdict(self)
         values |= {key: dict(values[key]) for key in ("file_options", "levels", *_OF_VERSION_3[1:])}
         extra = ExtraFlags(*msgspec.structs.astuple(values.pop("extra_flags") or _StoredFlags()))
-        return Tuning(**values)._replace(
+        return Configuration(**values)._replace(
             extra=extra,
             answers={name: word == "inline" for name, word in dict(self.answers).items()},
         )
 
 
 class _StoredScope(msgspec.Struct, omit_defaults=True):
-    """Which compiler, programs and sources a `Tuning` is for, and what only GCC takes."""
+    """Which compiler, programs and sources a `Configuration` is for, and what only GCC takes."""
 
     gcc: _StoredGcc | None = None
     verified: _StoredVerification | None = None
@@ -132,34 +135,34 @@ class _StoredScope(msgspec.Struct, omit_defaults=True):
     outlining: _StoredOutlining | None = None
 
     @classmethod
-    def of(cls, tuning: Tuning) -> Self:
+    def of(cls, config: Configuration) -> Self:
         """A unit lists only those of its functions that have a choice."""
-        chosen = {name for symbol in tuning.symbols for name in (symbol, stem(symbol))}
+        chosen = {name for symbol in config.symbols for name in (symbol, stem(symbol))}
         units = {}
-        for name, unit in sorted(tuning.units.items()):
+        for name, unit in sorted(config.units.items()):
             own = tuple(filter(chosen.__contains__, unit.functions))
-            answers = tuning.answers.values() if tuning.has_lto else map(tuning.answers.get, own)
+            answers = config.answers.values() if config.has_lto else map(config.answers.get, own)
             unit = unit._replace(functions=own, calls=unit.calls if any(answers) else ())
-            is_special = named(source_of(name), [*tuning.file_options, *tuning.exempt_files])
-            if tuning.is_fitted or own or unit.calls or is_special:
+            is_special = named(source_of(name), [*config.file_options, *config.exempt_files])
+            if config.is_fitted or own or unit.calls or is_special:
                 units[name] = _StoredUnit(*unit)
-        programs, *rest = tuning.verification
+        programs, *rest = config.verification
         stored = {name: _StoredProgram(*each) for name, each in programs.items()}
         return cls(
-            _StoredGcc(tuning.gcc.target) if tuning.gcc else None,
+            _StoredGcc(config.gcc.target) if config.gcc else None,
             _StoredVerification(stored, *rest) if programs else None,  # type: ignore[arg-type]
             units,
-            _StoredOutlining(*tuning.outlining) if tuning.outlining else None,  # type: ignore[arg-type]
+            _StoredOutlining(*config.outlining) if config.outlining else None,  # type: ignore[arg-type]
         )
 
-    def added_to(self, tuning: Tuning) -> Tuning:
+    def added_to(self, config: Configuration) -> Configuration:
         fields = msgspec.structs.astuple
         units = {name: Unit(*fields(each)) for name, each in self.units.items()}
         if self.gcc:
             units |= {name: Unit(functions=own) for name, own in (self.gcc.sources or {}).items()}
         programs, *rest = fields(self.verified or _StoredVerification())
         programs = {name: VerifiedProgram(*fields(each)) for name, each in programs.items()}
-        return tuning._replace(
+        return config._replace(
             gcc=ForGcc(self.gcc.target) if self.gcc else None,
             units=units,
             verification=Verification(programs, *rest),
@@ -193,27 +196,27 @@ def file_in(path: str | os.PathLike[str]) -> Path:
     return file
 
 
-def read_policy(file: Path) -> tuple[StoredNetwork, Tuning]:
+def read_policy(file: Path) -> tuple[StoredNetwork, Configuration]:
     return parse_policy(read_json(file, MAX_RECORD_BYTES), file)
 
 
-def parse_policy(stored: Mapping[str, Any], file: Path) -> tuple[StoredNetwork, Tuning]:
+def parse_policy(stored: Mapping[str, Any], file: Path) -> tuple[StoredNetwork, Configuration]:
     """Raises a `UserError` that names the key at fault, and what was expected there."""
-    tuning = Tuning()
+    config = Configuration()
     if (version := records.version_of(stored, FORMAT_VERSION, file, _ADVICE)) > 1:
-        tuning = records.parse(StoredTuning, stored, file, _ADVICE).tuning()
+        config = records.parse(StoredConfiguration, stored, file, _ADVICE).config()
     if version > 2:
-        tuning = records.parse(_StoredScope, stored, file, _ADVICE).added_to(tuning)
+        config = records.parse(_StoredScope, stored, file, _ADVICE).added_to(config)
     network = records.parse(StoredNetwork, stored, file, _ADVICE)
-    if fault := _stray_key(stored, version) or _stray_choice(tuning):
+    if fault := _stray_key(stored, version) or _stray_choice(config):
         raise UserError(f"{file}: {fault}. {_ADVICE}")
-    if (network.features or network.layers or not tuning.build) and (fault := _flaw(network)):
+    if (network.features or network.layers or not config.build) and (fault := _flaw(network)):
         raise UserError(f"{file}: {fault}. {_ADVICE}")
     network.compiler = str(network.compiler)
-    return network, tuning
+    return network, config
 
 
-def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
+def format_policy(network: StoredNetwork, config: Configuration) -> bytes:
     """The file's content, with a line for each option and each answer.
 
     Logs know a policy by the digest of these very bytes.
@@ -222,13 +225,13 @@ def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
     if not network.cautious:
         del stored["cautious"]
     bulk = json.dumps({key: stored.pop(key) for key in ("features", "layers")})
-    if not tuning.build:
+    if not config.build:
         return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()
-    own = msgspec.to_builtins(StoredTuning.of(tuning))
-    scope = msgspec.to_builtins(_StoredScope.of(tuning))
+    own = msgspec.to_builtins(StoredConfiguration.of(config))
+    scope = msgspec.to_builtins(_StoredScope.of(config))
     is_third = scope or network.cautious or not own.keys().isdisjoint(_OF_VERSION_3)
     version = 4 if scope.keys() - {"gcc"} else 3 if is_third else 2
-    if version == 3 and tuning.gcc:
+    if version == 3 and config.gcc:
         scope["gcc"]["sources"] = {}
     rows = {key: own.pop(key, {}) for key in _OF_VERSION_3[1:]} | {"units": scope.pop("units", {})}
     tables = "".join(
@@ -244,7 +247,7 @@ def format_policy(network: StoredNetwork, tuning: Tuning) -> bytes:
 
 def _stray_key(stored: Mapping[str, Any], version: int) -> str | None:
     """A key that would be passed over, though whoever wrote it must have meant something by it."""
-    models = (StoredNetwork, StoredTuning, _StoredScope)
+    models = (StoredNetwork, StoredConfiguration, _StoredScope)
     keys = [field for model in models for field in model.__struct_fields__]
     for key in stored.keys() - {"version", *keys[: None if version > 2 else 0]}:
         if key not in keys:
@@ -257,15 +260,15 @@ def _stray_key(stored: Mapping[str, Any], version: int) -> str | None:
     return None
 
 
-def _stray_choice(tuning: Tuning) -> str | None:
+def _stray_choice(config: Configuration) -> str | None:
     """A choice that can reach no compile."""
-    for file in (*tuning.exempt_files, *tuning.file_options):
+    for file in (*config.exempt_files, *config.file_options):
         if file.startswith(("/", "./", "../")) or not {*"*?"}.isdisjoint(file):
             return f'"{file[:200]}" names no file: write the end of its path, as in drivers/uart.c'
-        if tuning.is_fitted and file not in tuning.units:
+        if config.is_fitted and file not in config.units:
             return f'"{file[:200]}" is none of the "units": write it as it is there'
-    listed = {function for unit in tuning.units.values() for function in unit.functions}
-    needed = tuning.symbols if tuning.is_fitted else tuning.answers if tuning.gcc else ()
+    listed = {function for unit in config.units.values() for function in unit.functions}
+    needed = config.symbols if config.is_fitted else config.answers if config.gcc else ()
     for symbol in sorted(needed):
         if listed.isdisjoint((symbol, stem(symbol))):
             return f'the choice for "{symbol[:200]}" needs it among the "functions" of its unit'

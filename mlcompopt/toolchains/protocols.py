@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind
 
 
 @dataclass(frozen=True)

@@ -129,5 +129,13 @@ def relaxed(text: str, relaxation: Relaxation) -> bytes:
 
 
 def words_in(text: str) -> set[str]:
-    """All that may be a pattern for files or sections in a script. Comments are left out."""
-    return set(re.findall(r"[^\s(),;{}=\"]+", re.sub(r"(?s)(?<!\S)/\*.*?\*/", " ", text)))
+    """All that may be a pattern for sections in a script, or for files whose code it places."""
+    text = re.sub(
+        r"(?s)(?<!\S)/\*.*?\*/|\b(INPUT|GROUP|STARTUP|EXCLUDE_FILE)\s*\([^()]*\)", " ", text
+    )
+    words = (
+        re.findall(r"([^\s(),;{}=\"]+)(?=\s*(\([^)]*\))?)", text)
+        if re.search(r"\{|\*\s*\(", text)
+        else ()
+    )
+    return {word for word, within in words if not within or re.search(r"text|\(\s*\*\s*\)", within)}

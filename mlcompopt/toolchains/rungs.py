@@ -6,16 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.elf import Elf
 from mlcompopt.toolchains.extra_flags import ExtraFlags, linker_words
-from mlcompopt.toolchains.tuning import Kind
 
 GIVES_UP = {
     "strings": "",
     "safe-folding": "",
     "sections": "what nothing refers to, such as a vector table without KEEP in the linker script",
     "unwind-tables": "backtraces in crash reports and profilers, and exceptions through C code",
-    "lto": "build time, some stack, and symbols that only assembly refers to, unless they are marked `used`",
+    "lto": (
+        "build time, some stack, and symbols that only assembly refers to, unless they are "
+        "marked `used`"
+    ),
     "save-restore": "a few cycles in each function, which calls a routine to save its registers",
     "nano": "C99 formats and floats in printf, and the C library's speed",
     "float-printf": "floats in printf and scanf",
@@ -100,9 +103,9 @@ def _lacking(build: OwnBuild) -> Iterator[tuple[str, ExtraFlags]]:
     for name in ("exceptions", "rtti") if build.has_cxx else ():
         if f"-fno-{name}" not in words:
             yield name, ExtraFlags(cxx=(f"-fno-{name}",))
-    if build.triple.startswith("riscv") and "-mno-save-restore" not in words:
-        if not_everywhere("-msave-restore"):
-            yield "save-restore", ExtraFlags(("-msave-restore",))
+    is_open = build.triple.startswith("riscv") and "-mno-save-restore" not in words
+    if is_open and not_everywhere("-msave-restore"):
+        yield "save-restore", ExtraFlags(("-msave-restore",))
 
     sections = _SECTIONS if not_everywhere(*_SECTIONS) and not build.kind.has_lto else ()
     if sections or "--gc-sections" not in link:

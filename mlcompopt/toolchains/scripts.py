@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from mlcompopt.toolchains.tuning import Tuning, source_of
+from mlcompopt.toolchains.configuration import Configuration, source_of
 
 MARK = "mlcompopt-verified:"
 """An object for LTO carries this and its fingerprint, which tells the link that it is unchanged."""
@@ -16,7 +16,7 @@ Store = Callable[[Mapping[str, bytes]], str]
 """Puts these files in a folder that lasts as long as the command, and returns its path."""
 
 
-class Network(NamedTuple):
+class NetworkUse(NamedTuple):
     """Says that a network is to decide, wherever the inliner works in a command."""
 
     is_cautious: bool = False
@@ -28,7 +28,7 @@ class Applied(NamedTuple):
     argv: list[str]
     inlines: bool = False
     """Whether the policy's network is to answer the inliner."""
-    allocator: Tuning | None = None
+    allocator: Configuration | None = None
     """Has the weights that are to answer the register allocator."""
     decides_in_link: bool = False
 
@@ -45,23 +45,27 @@ def script(name: str, **parts: str) -> bytes:
     return os.fsencode("".join(pieces))
 
 
-def units_by_precedence(tuning: Tuning) -> list[tuple[str, str]]:
-    """Each name that `Tuning.name_of` can give, with its pattern for `SOURCE|OBJECT` in a shell."""
+def units_by_precedence(config: Configuration) -> list[tuple[str, str]]:
+    """Each name that `Configuration.name_of` can give, with its pattern for `SOURCE|OBJECT` in a
+    shell.
+    """
 
     def ending_in(end: str) -> str:
         return f"*{shlex.quote(f'/{end}')}" if end else "*"
 
-    names = {*tuning.units, *tuning.file_options, *tuning.exempt_files}
-    objects = {name: tuning.units[name].object if name in tuning.units else "" for name in names}
+    names = {*config.units, *config.file_options, *config.exempt_files}
+    objects = {name: config.units[name].object if name in config.units else "" for name in names}
     ranked = sorted(names, key=lambda n: (len(source_of(n)), len(objects[n]), n), reverse=True)
     return [(n, f"{ending_in(source_of(n))}\\|{ending_in(objects[n])}") for n in ranked]
 
 
-def link_cases(tuning: Tuning) -> Iterator[str]:
-    """The lines of a shell's `case` that fails for a link's output if the policy doesn't reach it."""
-    for program in tuning.verification.programs.values():
+def link_cases(config: Configuration) -> Iterator[str]:
+    """The lines of a shell's `case` that fails for a link's output if the policy doesn't reach
+    it.
+    """
+    for program in config.verification.programs.values():
         yield from (f"        *{shlex.quote(f'/{end}')}) ;;\n" for end in program.links)
-    if tuning.is_fitted:
+    if config.is_fitted:
         yield "        *) false ;;\n"
 
 

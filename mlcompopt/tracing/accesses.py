@@ -86,7 +86,7 @@ def entry_of(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
 
-class Router:
+class PathResolver:
     """Remembers the routes to folders. Call `forget` whenever a link may have been made."""
 
     def __init__(self) -> None:

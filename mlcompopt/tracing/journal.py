@@ -87,7 +87,8 @@ def _carry_out(folder: str) -> None:
     lines, spared = [], set[str]()
     with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, _LINES)) as journal:
         lines = [json.loads(line) for line in journal if line.endswith("\n")]
-    for action, path, *detail in sorted(reversed(lines), key=lambda line: line[0] == "backdate"):
+    lines.reverse()
+    for action, path, *detail in sorted(lines, key=lambda line: line[0] == "backdate"):
         try:
             if action in ("spare", "remove"):
                 if action == "remove" and path not in spared:

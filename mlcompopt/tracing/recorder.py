@@ -17,7 +17,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.base.words import expand_response_files
 from mlcompopt.toolchains.invocation import Tool, arguments_of, read, tool_of, value_of
 from mlcompopt.tracing import following, ptrace
-from mlcompopt.tracing.accesses import CALLS, KERNELS, SYMLINKS, Router, accesses_of
+from mlcompopt.tracing.accesses import CALLS, KERNELS, SYMLINKS, PathResolver, accesses_of
 from mlcompopt.tracing.journal import Journal
 from mlcompopt.tracing.overlay import Overlay
 from mlcompopt.tracing.steering import Steering, Undoing
@@ -100,8 +100,8 @@ def store_content(content: bytes, store: Path) -> str:
 class _Recorder(ptrace.Observer):
     calls = ("execve", *CALLS, *SYMLINKS)
 
-    def __init__(self, order: Order, locate: Callable[[str], str]) -> None:
-        self._locate = locate
+    def __init__(self, order: Order, locate: Callable[[str], str], scratch: str) -> None:
+        self._locate, self._unseen = locate, (*KERNELS, PIPES, os.path.join(scratch, "command-"))
         self.processes: list[Process] = []
         self._order, self._clock = order, order.clock
         self._own: tuple[str, ...] = (os.path.join(os.getcwd(), ""), *_SOURCES)
@@ -109,7 +109,7 @@ class _Recorder(ptrace.Observer):
         self._log = _stream(os.getpid(), 1)
         self._running: dict[int, _Running] = {}
         self._starting: dict[int, str] = {}
-        self._router = Router()
+        self._router = PathResolver()
         self._digests: dict[str, tuple[tuple[int, ...], str]] = {}
         self._made: set[str] = set()
 
@@ -179,7 +179,7 @@ class _Recorder(ptrace.Observer):
 
     def _note(self, running: _Running, path: str, reads: bool, writes: bool) -> str:
         """Records an access, and returns the real path."""
-        if path.startswith((*KERNELS, PIPES)) and not path.startswith("/dev/shm/"):
+        if path.startswith(self._unseen) and not path.startswith("/dev/shm/"):
             return path
         route, process = self._router.route(path), running.process
         real = route.path
@@ -256,7 +256,7 @@ def _main(follower: following.Follower, paths: Sequence[str]) -> int:
     order_path, trace_path = map(Path, paths)
     order, scratch = records.load(Order, order_path, VERSION, ""), str(order_path.parent)
     overlay = Overlay(order.overlay, scratch, not order.only_compiles) if order.overlay else None
-    recorder = _Recorder(order, overlay.locate if overlay else str)
+    recorder = _Recorder(order, overlay.locate if overlay else str, scratch)
     steering = Steering(scratch, order.flags, order.scripts)
     undoing = Undoing(Journal(order.journal), scratch) if order.journal else None
     status = follower.run(order.argv, [*filter(None, [recorder, undoing, overlay, steering])])

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from mlcompopt.deploy.exporting import export
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests.deploy.helpers import LAUNCHER, run
 from tests.support import require
 
@@ -24,13 +24,13 @@ _FULL = "add_compile_options(-flto)\nadd_link_options(-flto)\n"
 
 
 def policy_for(kind, **more):
-    tuning = Tuning(
+    config = Configuration(
         Kind(kind),
         answers={"big_a": True, "big_b": True, "a;b": True, "a]b": False, "absent": True},
         pipeline=_PIPELINES[kind],
         prelink_options=("-inline-threshold=-20000",) * (kind != "plain"),
     )
-    return Policy((), (), "clang version 22.1.8", tuning=tuning._replace(**more))
+    return Policy((), (), "clang version 22.1.8", config=config._replace(**more))
 
 
 def build(folder, lists, policy, into="build", generator="Ninja", clang="clang-22", launcher=None):
@@ -54,7 +54,7 @@ def build(folder, lists, policy, into="build", generator="Ninja", clang="clang-2
 
 
 def callees(binary):
-    facts = Facts.of(binary.read_bytes())
+    facts = BinaryFacts.of(binary.read_bytes())
     return {facts.nodes[each].names[0] for node in facts.nodes for each in node.uses}
 
 
@@ -99,7 +99,7 @@ def test_an_earlier_link_of_the_same_code_gets_the_policy_too(tmp_path):
         add_executable(apart ${{CMAKE_SOURCE_DIR}}/p].c)
         target_link_options(apart PRIVATE -Wl,-e,run_p,-z,undefs -nostdlib)"""
     build(tmp_path, lists, policy_for("full", answers={"big_a": True, "big_p": True}))
-    first, second = (Facts.of((tmp_path / "build" / n).read_bytes()) for n in ("first", "app"))
+    first, second = (BinaryFacts.of((tmp_path / "build" / n).read_bytes()) for n in ("first", "app"))
     assert [(n.names, n.start) for n in first.nodes] == [(n.names, n.start) for n in second.nodes]
     assert "big_a" not in callees(tmp_path / "build/app")
     assert "big_p" in callees(tmp_path / "build/apart")

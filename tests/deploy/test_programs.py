@@ -16,7 +16,7 @@ from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests import programs, projects
 from tests.deploy.helpers import LAUNCHER, run
 from tests.projects import KINDS, Project, network_policy, size
@@ -44,7 +44,7 @@ def foretold(project, policy):
 
 def flags_policy(kind, inline=True):
     """One with each sort of choice but a network."""
-    tuning = Tuning(
+    config = Configuration(
         kind,
         options=("-disable-lsr",),
         answers={"_ZN3VecIlE4growEv": inline, "_ZN3VecIiE2atEl": inline, "absent": False},
@@ -58,7 +58,7 @@ def flags_policy(kind, inline=True):
         file_options={"lib/unit2.cpp": ("-inline-threshold=90",)} if kind == "plain" else {},
         exempt_files=("unit1.cpp",),
     )
-    return Policy((), (), "clang version 22.1.8", tuning=tuning)
+    return Policy((), (), "clang version 22.1.8", config=config)
 
 
 def copy_of(project, folder):
@@ -158,8 +158,8 @@ def test_a_link_needs_lld_but_no_flto(built, tmp_path):
 
 
 def test_another_clang_gets_a_warning_and_the_options_that_it_has(tmp_path):
-    tuning = Tuning("plain", options=("-opt-disable=licm", "-inline-threshold=200"))
-    Policy((), (), "clang version 22.1.8", tuning=tuning).save(tmp_path / "policy")
+    config = Configuration("plain", options=("-opt-disable=licm", "-inline-threshold=200"))
+    Policy((), (), "clang version 22.1.8", config=config).save(tmp_path / "policy")
     (tmp_path / "unit.cpp").write_text(programs.source(1))
     argv = [require("clang-19"), "-Oz", "-c", "unit.cpp"]
     said = run(LAUNCHER, *argv, cwd=tmp_path, policy="policy").stderr
@@ -217,7 +217,7 @@ def test_evaluate_gates_on_size_loss_and_staleness(tmp_path):
     project = Project(tmp_path / "source", "full")
     project.build()
     corpus, own = project.extract(tmp_path / "corpus"), size(project.app)
-    Policy((), (), tuning=Tuning("full")).save(tmp_path / "none")
+    Policy((), (), config=Configuration("full")).save(tmp_path / "none")
     network_policy("full", 2000).save(tmp_path / "eager")
 
     def complaint(policy, *flags):

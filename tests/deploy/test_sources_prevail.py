@@ -9,11 +9,11 @@ import pytest
 from mlcompopt import api
 from mlcompopt.deploy import scanning
 from mlcompopt.deploy.exporting import export
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm import remarks
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, compiler_of, run
 from tests.projects import KINDS
@@ -38,7 +38,7 @@ _PIPELINES = {"plain": "", "thin": "forceattrs,thinlto<Oz>", "full": "default<Oz
 
 
 def callees(binary, caller):
-    facts = Facts.of(binary.read_bytes())
+    facts = BinaryFacts.of(binary.read_bytes())
     (node,) = facts.by_name[caller]
     return {facts.nodes[each].names[0] for each in facts.nodes[node].uses}
 
@@ -50,9 +50,9 @@ def linked(folder, *argv, policy=None):
     return callees(folder / "a.out", "top") - {"use"}
 
 
-def store(folder, kind, network=None, **tuning):
-    tuning = Tuning(Kind(kind), pipeline=_PIPELINES[kind], **tuning)
-    policy = dataclasses.replace(network or Policy((), ()), tuning=tuning)
+def store(folder, kind, network=None, **config):
+    config = Configuration(Kind(kind), pipeline=_PIPELINES[kind], **config)
+    policy = dataclasses.replace(network or Policy((), ()), config=config)
     policy.save(folder / "policy")
     return policy
 
@@ -159,15 +159,15 @@ def test_a_librarys_hook_can_still_be_overridden(tmp_path, kind, policy):
         ("aarch64-linux-gnu", 128, {"options": ("-max-store-memset=2", "-max-store-memset-Os=2")}),
     ],
 )
-def test_memset_doesnt_come_to_call_itself(tmp_path, target, size, tuning):
+def test_memset_doesnt_come_to_call_itself(tmp_path, target, size, config):
     (tmp_path / "a.c").write_text(
         f"typedef struct {{ char b[{size}]; }} B;\n"
         "void *memset(void *p, int v, unsigned long n) { if (n == sizeof(B)) *(B *)p = (B){0};\n"
         "else while (n--) ((volatile char *)p)[n] = v; return p; }"
     )
-    store(tmp_path, "plain", **tuning or {})
+    store(tmp_path, "plain", **config or {})
     argv = require("clang-22"), f"--target={target}", "-Oz", "-ffreestanding", "-nostdlib"
-    policy = "policy" if tuning else "builtin"
+    policy = "policy" if config else "builtin"
     run(LAUNCHER, *argv, "-static", "-fuse-ld=lld", "a.c", cwd=tmp_path, policy=policy)
     assert callees(tmp_path / "a.out", "memset") == set()
 

@@ -16,7 +16,7 @@ from mlcompopt.measure.worker.counting import count_instructions
 from mlcompopt.pool import SharedFile
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests.projects import BOARD, CORTEX_M
 from tests.support import require
 
@@ -144,10 +144,10 @@ def test_a_limit_on_speed_costs_only_the_gain_in_hot_code(hot, tmp_path):
     finally:
         gin.clear_config()
     before, after = best.programs["corpus"].others["instructions"]
-    assert Policy.load(tmp_path / "run/best_policy").tuning.answers == {"cold": False}
+    assert Policy.load(tmp_path / "run/best_policy").config.answers == {"cold": False}
     assert best.linked_reduction > 0 and before <= after <= 1.01 * before
 
-    Policy((), (), tuning=Tuning("plain", answers={"cold": False, "hot": False})).save(
+    Policy((), (), config=Configuration("plain", answers={"cold": False, "hot": False})).save(
         tmp_path / "both"
     )
     unlimited = api.evaluate(hot, tmp_path / "both", workers=api.Workers(1))
@@ -164,7 +164,7 @@ def test_for_speed_the_hot_function_is_inlined_and_each_point_of_the_front_is_re
         best = api.shrink(hot, tmp_path / "run", gin=bindings, **settings)
     finally:
         gin.clear_config()
-    assert Policy.load(tmp_path / "run/best_policy").tuning.answers == {"hot": True}
+    assert Policy.load(tmp_path / "run/best_policy").config.answers == {"hot": True}
     assert best.gain > 0.1 and best.linked_reduction < 0
     page = (tmp_path / "run/report.html").read_text()
     assert "fewer instructions" in page and "Size against speed" in page

@@ -11,7 +11,7 @@ from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import Decisions, Episode
 from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.optimizers.protocol import Budget, Stop
-from mlcompopt.toolchains.functions import Function, Weight
+from mlcompopt.toolchains.functions import Function, LinkedFunction
 
 
 def budget(seconds=1e6):
@@ -57,9 +57,9 @@ class Program:
     def measure(self, trial):
         yield from ()
         self.trials.append(trial)
-        tuning = trial.policy.tuning if trial.policy else None
+        config = trial.policy.config if trial.policy else None
         options, answers, levels = (
-            (tuning.options, tuning.answers, tuning.levels) if tuning else ((), {}, {})
+            (config.options, config.answers, config.levels) if config else ((), {}, {})
         )
         if "-crash" in options:
             return Measurement(failures=[Problem("made-up", None, "it crashes")], cpu_seconds=1)
@@ -75,10 +75,10 @@ class Program:
             else:
                 sizes[caller], sizes[callee], calls[caller] = 1000, 100, {callee: 1}
         sizes = {n: size + (n in levels) * self.AT_OS.get(n, 4) for n, size in sizes.items()}
-        for name in sizes if tuning else ():
-            sizes[name] += (name in tuning.function_options) * self.COLD.get(name, 6)
-            if tuning.allocates:  # Each starts 20 bytes worse, and can become 10 better.
-                weight = (tuning.priority.get(name) or tuning.priority[""])[0]
+        for name in sizes if config else ():
+            sizes[name] += (name in config.function_options) * self.COLD.get(name, 6)
+            if config.allocates:  # Each starts 20 bytes worse, and can become 10 better.
+                weight = (config.priority.get(name) or config.priority[""])[0]
                 sizes[name] += 20 - round(30 * min(max(weight, 0), 1))
         functions = {
             n: Function(size, False, size, size, calls.get(n, {})) for n, size in sizes.items()
@@ -90,7 +90,7 @@ class Program:
             0,
             trial.policy,
             survey=Survey(functions, inlined, refused, frozenset(), {}),
-            weights={name: Weight(size, 1, at) for at, (name, size) in enumerate(sizes.items())},
+            weights={name: LinkedFunction(size, 1, at) for at, (name, size) in enumerate(sizes.items())},
         )
         fails = trial.check and self._breaks_check in (*options, *answers)
         return Measurement(

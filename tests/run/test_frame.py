@@ -12,7 +12,7 @@ from mlcompopt.measure.worker import InliningCompiler
 from mlcompopt.optimizers.protocol import Budget
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.folder import RunFolder
-from mlcompopt.run.frame import RunFrame
+from mlcompopt.run.context import RunContext
 from mlcompopt.run.reporting import print_next_step, print_summary
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.policy import Policy
@@ -45,7 +45,7 @@ def search(wheel, tmp_path):
         corpora = [open_corpus(path) for path in held_out]
         with (
             RunFolder(tmp_path).claim() as folder,
-            RunFrame(folder, make_pool, wheel, None, corpora, Budget(0, time.monotonic())) as frame,
+            RunContext(folder, make_pool, wheel, None, corpora, Budget(0, time.monotonic())) as frame,
         ):
             if corpora:
                 frame.validate(corpora, Objective())

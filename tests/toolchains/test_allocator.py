@@ -12,7 +12,7 @@ from mlcompopt.toolchains.functions import functions_of
 from mlcompopt.toolchains.llvm.allocator import SIZES, Eviction, Priority
 from mlcompopt.toolchains.llvm.channel import advised_compile
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests.programs import crowded
 
 _MAIN = (
@@ -76,7 +76,7 @@ def test_the_models_reply_as_the_launcher_does(wheel, tmp_path, form):
 
     tables = {name: {"": weights(name, 7, 1)} for name in SIZES}
     _, *asked = compiled(wheel, tmp_path, *tables.values(), "--target=thumbv7em-none-eabi")
-    export(Policy((), (), tuning=Tuning("plain", **tables)), form, tmp_path / "model")
+    export(Policy((), (), config=Configuration("plain", **tables)), form, tmp_path / "model")
     for name, questions in zip(SIZES, asked, strict=True):
         output, code = ("index_to_evict", "q") if name == "eviction" else ("priority", "f")
         if form == "tflite":

@@ -17,7 +17,7 @@ from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.llvm.catalogue import options_for
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_programs import copy_of, foretold
 from tests.optimizers.gradient.runs import lines, train
@@ -39,11 +39,11 @@ int main() { return a->f(); }
 def test_they_are_small_and_hold_only_safe_options_that_clang_19_has():
     assert sum(f.stat().st_size for f in Path(builtin.__file__).parent.glob("*.json")) < 1_000_000
     for kind, target in itertools.product(KINDS, builtin.TARGETS):
-        tuning = Policy.load(f"builtin:{kind}:{target}").tuning
-        assert tuning == Policy.load("builtin", kind, _TRIPLES[target]).tuning
-        assert tuning.build == kind and tuning.options
-        assert {*tuning.options} <= {*options_for(_TRIPLES[target])}
-        assert adapted(tuning, "clang version 22", [require("clang-19")])[0] == tuning
+        config = Policy.load(f"builtin:{kind}:{target}").config
+        assert config == Policy.load("builtin", kind, _TRIPLES[target]).config
+        assert config.build == kind and config.options
+        assert {*config.options} <= {*options_for(_TRIPLES[target])}
+        assert adapted(config, "clang version 22", [require("clang-19")])[0] == config
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_links_network_is_for_training_and_models_and_not_for_builds(clang22, 
     options = Policy.load(name := f"builtin:{kind}:x86-64")
     start = clang22.builtin(Kind(kind), _TRIPLES["x86-64"])
     assert start.layers and not options.layers
-    assert start.without_network().tuning == options.tuning
+    assert start.without_network().config == options.config
     assert (api.export(name, tmp_path, format="plugin") / "InlinerSizeModel.h").exists()
 
 
@@ -155,9 +155,9 @@ def test_its_network_steps_aside_where_a_link_needs_llds_own_passes(tmp_path, fl
 def test_a_users_own_policy_of_that_name_comes_first(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "builtin").mkdir()  # A folder of sources is no policy.
-    assert Policy.load("builtin").tuning.options
+    assert Policy.load("builtin").config.options
     network_policy("thin").save(tmp_path / "builtin")
-    assert Policy.load("builtin").tuning.build == "thin"
+    assert Policy.load("builtin").config.build == "thin"
 
 
 @pytest.mark.parametrize("name", ["builtin:", "builtin:fat", "builtin:thin:full", "builtin:arm"])
@@ -189,23 +189,23 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
 
     train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, **settings)
     later = Policy.load(tmp_path / "latest_policy")
-    assert later.step == 1 and later.tuning == first.tuning == shipped.tuning
+    assert later.step == 1 and later.config == first.config == shipped.config
 
 
 def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_path):
     shipped, corpus = Policy.load("builtin:full:bare-metal"), built("full", True).corpus
-    assert not shipped.layers and not shipped.tuning.pipeline
+    assert not shipped.layers and not shipped.config.pipeline
     bindings = ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]
     train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, bindings=bindings)
     trained = Policy.load(tmp_path / "latest_policy")
-    assert trained.tuning == shipped.tuning._replace(pipeline="default<Oz>")
+    assert trained.config == shipped.config._replace(pipeline="default<Oz>")
     assert lines(tmp_path / "training.jsonl")[-1]["flips"] > 0
 
 
 def test_shrink_starts_from_it(built, clang22, tmp_path):
     levers = ["options"]
     policy, best = search(tmp_path, built("full", True).corpus, clang22, 0, levers, builtin=True)
-    assert policy.tuning.options == Policy.load("builtin:full:bare-metal").tuning.options
+    assert policy.config.options == Policy.load("builtin:full:bare-metal").config.options
     ((lever, gain, _),) = json.loads((tmp_path / "run.json").read_text())["levers"]
     assert lever == "the builtin policy"
     assert gain == best["default_linked_size"] - best["policy_linked_size"] > 0

@@ -7,7 +7,7 @@ import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests.programs import random_policy
 
 FEATURES = ("callee_users", "cost_estimate", "num_loops")
@@ -84,14 +84,14 @@ def layer(weight, biases=(0,)):
     ],
 )
 def test_a_wrong_edit_is_refused_with_its_key(tmp_path, change, message):
-    policy = dataclasses.replace(random_policy(FEATURES), tuning=Tuning("full"))
+    policy = dataclasses.replace(random_policy(FEATURES), config=Configuration("full"))
     (tmp_path / "policy.json").write_text(json.dumps(json.loads(policy.to_bytes()) | change))
     with pytest.raises(UserError, match=re.escape(message)):
         Policy.load(tmp_path)
 
 
 def test_edits_that_can_mean_only_one_thing_are_taken(tmp_path):
-    policy = Policy((), (), "22", 3, tuning=Tuning("full"))
+    policy = Policy((), (), "22", 3, config=Configuration("full"))
     edits = {"step": "3", "compiler": 22, "answers": [], "note": "mine"}
     (tmp_path / "policy.json").write_text(json.dumps(json.loads(policy.to_bytes()) | edits))
     assert Policy.load(tmp_path).to_bytes() == policy.to_bytes()

@@ -9,7 +9,7 @@ from mlcompopt import api
 from mlcompopt.corpus import open_corpus
 from mlcompopt.toolchains.memory import loaded_bytes
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning
+from mlcompopt.toolchains.configuration import ForGcc, Kind, Configuration
 from tests.support import mlcompopt, require
 
 BOARD = Path(__file__).parents[2] / "tools" / "programs" / "firmware"
@@ -103,8 +103,8 @@ def watch(folder, monkeypatch, program="app", build="make", clean="make clean"):
 def gcc_policy(corpus, options=("-fno-move-loop-invariants", "-fno-tree-loop-im"), **choices):
     build = corpus.watched
     sources = {name: tuple(own) for name, own in build.callees.items()}
-    tuning = Tuning(Kind(build.kind), options, gcc=ForGcc(build.target, sources), **choices)
-    policy = Policy((), (), build.compiler_version, tuning=tuning)
+    config = Configuration(Kind(build.kind), options, gcc=ForGcc(build.target, sources), **choices)
+    policy = Policy((), (), build.compiler_version, config=config)
     policy.save(path := corpus.path.with_suffix(".policy"))
     return path
 

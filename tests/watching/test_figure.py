@@ -11,7 +11,7 @@ from mlcompopt.measure.trial import Trial
 from mlcompopt.toolchains import linker_script
 from mlcompopt.toolchains.linker_script import Relaxation
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests.measuring import measuring
 from tests.support import require
 from tests.watching import kit
@@ -32,10 +32,10 @@ def measure(request, tmp_path, monkeypatch):
             corpus = kit.watch(folder, monkeypatch, "app.bin")
         else:
             corpus = from_database()
-        toolchain, tuning = toolchain_for([corpus], None), Tuning(Kind.NO_LTO, options)
-        tuning = tuning._replace(gcc=toolchain.empty_policy(Kind.NO_LTO).tuning.gcc)
+        toolchain, config = toolchain_for([corpus], None), Configuration(Kind.NO_LTO, options)
+        config = config._replace(gcc=toolchain.empty_policy(Kind.NO_LTO).config.gcc)
         with measuring(corpus, toolchain, tmp_path) as measure:
-            (result,) = measure([Trial(corpus.path, Policy((), (), tuning=tuning))])
+            (result,) = measure([Trial(corpus.path, Policy((), (), config=config))])
         assert not result.failures
         return result.build
 

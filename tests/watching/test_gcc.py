@@ -12,7 +12,7 @@ from mlcompopt.toolchains.gcc import flags
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.gcc.driver import names_in
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 from tests.deploy.helpers import LAUNCHER
 from tests.support import MLCOMPOPT, require
 from tests.watching import kit
@@ -42,7 +42,7 @@ def policy_in(folder, kind=Kind.NO_LTO, **choices):
         "file_options": {"two.c": ("-fno-ivopts",)},
         "function_options": dict.fromkeys(("one1", "main"), ("rtl-combine", "tree-ivopts")),
     } | choices
-    Policy((), (), empty.compiler, tuning=empty.tuning._replace(**choices)).save(folder / "policy")
+    Policy((), (), empty.compiler, config=empty.config._replace(**choices)).save(folder / "policy")
     return folder / "policy"
 
 
@@ -133,14 +133,14 @@ def test_the_cmake_file_of_builtin_is_for_any_gcc(tmp_path):
     )
     configure = f"{require('cmake')} -B b -DCMAKE_C_COMPILER=gcc"
     assert not kit.shell(tmp_path, f"{configure} && cmake --build b").stderr
-    options = Policy.load("builtin:gcc").tuning.options
+    options = Policy.load("builtin:gcc").config.options
     assert options and all(o.encode() in (tmp_path / "b/libone.a").read_bytes() for o in options)
 
 
 def test_builtin_leaves_gcc_what_the_build_has_set(tmp_path):
-    first, *rest = Policy.load("builtin:gcc").tuning.options
+    first, *rest = Policy.load("builtin:gcc").config.options
     own = [require("gcc"), "-Os", first.replace("-fno-", "-f")]
-    assert Gcc(tuple(own), names_in([own])).builtin(Kind.NO_LTO, "").tuning.options == (*rest,)
+    assert Gcc(tuple(own), names_in([own])).builtin(Kind.NO_LTO, "").config.options == (*rest,)
     with pytest.raises(UserError, match="GCC has no ThinLTO"):
         Policy.load("builtin:thin:gcc")
 

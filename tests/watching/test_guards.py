@@ -5,7 +5,7 @@ import pytest
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests.deploy.test_sources_prevail import callees
 from tests.watching import kit
 
@@ -32,7 +32,7 @@ def test_code_in_ram_gains_no_call_into_flash(tmp_path, monkeypatch):
     report = api.shrink(
         corpus.path, root, policy_path=policy, gin=["Search.rounds=0"], workers=workers
     )
-    assert report.linked_reduction > 0 and not Policy.load(root / "best_policy").tuning.answers
+    assert report.linked_reduction > 0 and not Policy.load(root / "best_policy").config.answers
     kit.run_under(root / "best_policy", folder, "make", "clean", "app.elf")
     assert callees(folder / "app.elf", "erase") == set()
 
@@ -42,6 +42,6 @@ def test_a_choice_that_only_the_launcher_would_withhold_is_refused(tmp_path, mon
     placed = '__attribute__((section("fast"))) unsigned one0('
     (folder / "one.c").write_text(kit.unit("one").replace("unsigned one0(", placed))
     corpus = kit.watch(folder, monkeypatch)
-    Policy((), (), tuning=Tuning("plain", answers={"one0": True})).save(tmp_path / "policy")
+    Policy((), (), config=Configuration("plain", answers={"one0": True})).save(tmp_path / "policy")
     with pytest.raises(UserError, match="answer for one0 could override a section"):
         api.evaluate(corpus.path, tmp_path / "policy", must_build=True, workers=api.Workers(1))

@@ -74,7 +74,7 @@ def test_each_rung_is_a_real_build_and_the_policy_carries_those_named(
     unasked = shrink(folder, monkeypatch, "app")
     assert (
         not unasked.best.failed
-        and "-flto" not in Policy.load("run/best_policy").tuning.extra.compile
+        and "-flto" not in Policy.load("run/best_policy").config.extra.compile
     )
 
 

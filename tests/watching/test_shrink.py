@@ -82,7 +82,7 @@ def test_a_clang_build_gets_clangs_policy(tmp_path, lto):
     kit.run_under("run/best_policy", folder, "make")
     assert f"your own `make` gives {kit.size(folder / 'app'):,} bytes" in said
     assert kit.size(folder / "app") < before
-    assert Policy.load(folder / "run/best_policy").tuning.gcc is None
+    assert Policy.load(folder / "run/best_policy").config.gcc is None
 
 
 def test_ctrl_c_in_a_build_under_the_policy_leaves_the_tree_without_it(tmp_path):

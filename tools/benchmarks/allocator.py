@@ -20,7 +20,7 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import ANY_FUNCTION, Kind
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind
 from tools.builtin.data import program_of
 from tools.programs.debian import source_of
 from tools.programs.recipes import build
@@ -59,7 +59,7 @@ def for_size(flags: argparse.Namespace) -> None:
         best = trained(flags, target, start, **data)
         before, after = (api.evaluate(_paths(test), each).corpora for each in (start, best))
         gains = (1 - after[n].policy_linked_size / before[n].policy_linked_size for n in before)
-        kept = [name for name in SIZES if getattr(Policy.load(best).tuning, name)]
+        kept = [name for name in SIZES if getattr(Policy.load(best).config, name)]
         print(f"| {target} | {', '.join(kept)} |", *(f"{g:.2%} |" for g in gains), flush=True)
 
 
@@ -90,7 +90,7 @@ def for_time(flags: argparse.Namespace) -> None:
     weights: dict[str, Any] = {name: {ANY_FUNCTION: (0.1,) * n} for name, n in SIZES.items()}
     policy = Policy.load("builtin:no_lto:x86-64")
     three = flags.work_dir / "three-advisors"
-    dataclasses.replace(policy, tuning=policy.tuning._replace(**weights)).save(three)
+    dataclasses.replace(policy, config=policy.config._replace(**weights)).save(three)
     # The first turn also configures the folders.
     ratios = [cpu_seconds(three) / cpu_seconds(None) for _ in range(1 + flags.turns)][1:]
     print(

@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from mlcompopt.run.reporting.record import RunRecord
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 from tools.builtin.make import Maker, described
 
 

@@ -75,7 +75,7 @@ def tune(toolchain: Clang, corpus: Corpus, deadline: float) -> Iterator[int]:
                 return
             for each, result in zip(asked, results, strict=True):
                 if build := result.build:
-                    held[build.policy.tuning.prelink_options] = build  # To spare its compiles.
+                    held[build.policy.config.prelink_options] = build  # To spare its compiles.
                     yield build.size
                 manager.report_result(each, Result(time=build.size if build else float("inf")))
 

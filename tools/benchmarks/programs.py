@@ -23,7 +23,7 @@ from tools.programs.debian import source_of
 from tools.programs.recipes import KINDS, PROGRAMS, TOOLS, build, compiler_of, program_path, run
 
 UNSEEN = ["mujs", "lzip", "endpoint"]
-"""These have no part in tuning the search."""
+"""These have no part in config the search."""
 # A renamed function, two new members, and a new branch with a call in it.
 NINJA_EDITS = {
     "CanonicalizePath": "NormalizePath",

@@ -26,7 +26,7 @@ from mlcompopt.corpus.writer import write_description
 from mlcompopt.toolchains.builtin import Target, target_of
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.lld import Recipe
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 from tools.programs.debian import source_of
 from tools.programs.recipes import CORTEX_M4F, LEAN, SECTIONS, cortex_flags, run
 

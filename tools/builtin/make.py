@@ -33,7 +33,7 @@ from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
-from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning
+from mlcompopt.toolchains.configuration import ForGcc, Kind, Configuration
 from tools.builtin import options as choosing
 from tools.builtin.data import TRAINING, VALIDATION, among, program_of
 
@@ -98,11 +98,11 @@ class Maker:
     def best_network(self, kind: Kind) -> Policy:
         """The one that ships, or a new one with the margin and passes that validation likes."""
         network = self.network(Kind.FULL if kind.has_lto else kind)
-        tuning, shipped = self.tuning(kind, "other"), builtin_with_network(kind, "other")
-        tried = {"as it ships": _with(shipped, tuning._replace(pipeline=shipped.tuning.pipeline))}
+        config, shipped = self.config(kind, "other"), builtin_with_network(kind, "other")
+        tried = {"as it ships": _with(shipped, config._replace(pipeline=shipped.config.pipeline))}
         for passes in (kind.network_pipeline, _TWICE) if kind is Kind.FULL else ("",):
             for margin in _MARGINS:
-                new = _with(_leaning(network, margin), tuning._replace(pipeline=passes))
+                new = _with(_leaning(network, margin), config._replace(pipeline=passes))
                 tried[f"margin {margin} {passes}"] = new
         return self.best_of(tried, HOSTED)
 
@@ -110,18 +110,18 @@ class Maker:
         """Each target's options, with the network if that pays."""
 
         def for_target(policy: Policy, target: Target) -> Policy:
-            tuning = self.tuning(network.tuning.build or Kind.NO_LTO, target)
-            return _with(policy, tuning._replace(pipeline=policy.tuning.pipeline))
+            config = self.config(network.config.build or Kind.NO_LTO, target)
+            return _with(policy, config._replace(pipeline=policy.config.pipeline))
 
         tried = {"options alone": Policy((), ()), "a network": network}
         tried = {what: for_target(policy, targets[0]) for what, policy in tried.items()}
         best = self.best_of(tried, targets, _NETWORKS_LEAD)
         return {target: for_target(best, target) for target in targets}
 
-    def tuning(self, kind: Kind, target: Target) -> Tuning:
+    def config(self, kind: Kind, target: Target) -> Configuration:
         options = self.options(target)
         early = tuple(option for option in options if option in IR_OPTIONS and kind.has_lto)
-        return Tuning(kind, options, prelink_options=early)
+        return Configuration(kind, options, prelink_options=early)
 
     def best_of(
         self, policies: Mapping[str, Policy], targets: Collection[Target], lead: float = -1
@@ -130,7 +130,7 @@ class Maker:
         best: tuple[Report, Policy] | None = None
         for what, policy in policies.items():
             report = self.validate(policy, targets)
-            print(f"{policy.tuning.build}, {' and '.join(targets)}, {what}: {described(report)}")
+            print(f"{policy.config.build}, {' and '.join(targets)}, {what}: {described(report)}")
             if best is None or (
                 report.beats(best[0]) and report.linked_reduction > best[0].linked_reduction + lead
             ):
@@ -139,7 +139,7 @@ class Maker:
         return best[1]
 
     def validate(self, policy: Policy, targets: Collection[Target]) -> Report:
-        kind = policy.tuning.build or Kind.NO_LTO
+        kind = policy.config.build or Kind.NO_LTO
         # The networks are trained on the hosted targets' programs.
         unseen = VALIDATION if targets == HOSTED else TRAINING | VALIDATION
         corpora = [self.program(name, kind) for name in among(unseen, targets)]
@@ -162,16 +162,16 @@ class Maker:
         )
         likely = [option for option in likely if not option.startswith("-inline-")]
         known, _ = adapted(
-            Tuning(Kind.NO_LTO, tuple(likely)), self.toolchain.version, [OLDEST_CLANG]
+            Configuration(Kind.NO_LTO, tuple(likely)), self.toolchain.version, [OLDEST_CLANG]
         )
         with self._pool() as pool, tempfile.TemporaryDirectory() as scratch:
             executor = Executor(Scheduler(pool, None).run)
             measure = Evaluators(small, self.toolchain, Path(scratch), executor).measure
 
             def sizes(options: Sequence[str]) -> np.ndarray:
-                tuning = Tuning(Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline)
+                config = Configuration(Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline)
                 # With no module to compile, a trial links the stored objects.
-                trials = [Trial(c.path, Policy((), (), tuning=tuning), modules=()) for c in small]
+                trials = [Trial(c.path, Policy((), (), config=config), modules=()) for c in small]
                 return np.array([each.build.size for each in measure(trials)])
 
             return choosing.chosen(known.options, start, sizes, name_of)
@@ -186,9 +186,9 @@ def _leaning(policy: Policy, margin: float) -> Policy:
     return dataclasses.replace(policy, layers=(*hidden, (weights, biases - margin)))
 
 
-def _with(policy: Policy, tuning: Tuning) -> Policy:
+def _with(policy: Policy, config: Configuration) -> Policy:
     return dataclasses.replace(
-        policy, compiler=COMPILERS, tuning=tuning, cautious=bool(policy.layers)
+        policy, compiler=COMPILERS, config=config, cautious=bool(policy.layers)
     )
 
 
@@ -208,11 +208,11 @@ def main() -> None:
         network = maker.best_network(kind)
         made = maker.choose(network, HOSTED) | maker.choose(network, ("bare-metal",))
         if kind.has_lto:
-            bare = _with(network, Tuning(kind, pipeline=network.tuning.pipeline))
+            bare = _with(network, Configuration(kind, pipeline=network.config.pipeline))
             Path(builtin.file_of(kind, "network")).write_bytes(bare.to_bytes())
         if kind is not Kind.THIN:
-            tuning = Tuning(kind, maker.options(builtin.GCC), gcc=ForGcc(target=""))
-            made[builtin.GCC] = Policy((), (), version_of("gcc"), tuning=tuning)
+            config = Configuration(kind, maker.options(builtin.GCC), gcc=ForGcc(target=""))
+            made[builtin.GCC] = Policy((), (), version_of("gcc"), config=config)
         for target, policy in made.items():
             Path(builtin.file_of(kind, target)).write_bytes(policy.to_bytes())
 

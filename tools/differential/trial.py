@@ -15,11 +15,11 @@ from pathlib import Path
 
 from mlcompopt.deploy import applying, caches, hosting, inference, launcher, quiet, targets  # noqa: F401
 from mlcompopt.measure.guards.comparison import compare
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import ANY_FUNCTION, Kind, Tuning
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind, Configuration
 from tools.differential.programs import Program, from_csmith, generated
 
 _BOARD = Path(__file__).parents[1] / "programs" / "firmware"
@@ -82,20 +82,20 @@ def examine(seed: int, clang: str = "clang-22", seconds: float = 1) -> Outcome:
         outcome.faults += [f"builtin: {message}" for _, message, _ in broken("builtin")]
         outcome.faults += [] if behaves() else ["builtin: it behaves otherwise"]
         triple = "thumbv7em-none-eabi" if bare_metal else "x86_64-linux-gnu"
-        tuning = _random_tuning(rng, kind, triple, program.functions)
+        config = _random_tuning(rng, kind, triple, program.functions)
         while True:
             # The launcher leaves out the options that an older clang lacks.
-            Policy((), (), "clang version 22", tuning=tuning).save(folder / "policy")
+            Policy((), (), "clang version 22", config=config).save(folder / "policy")
             if not (findings := broken(str(folder / "policy"))):
                 break
             outcome.refusals += sorted({guard for guard, _, _ in findings} - {*outcome.refusals})
             outcome.refused_and_wrong = outcome.refused_and_wrong or not behaves()
-            tuning = _without(tuning, {name for *_, names in findings for name in names})
-        outcome.faults += [] if behaves() else [f"it behaves otherwise under {tuning}"]
+            config = _without(config, {name for *_, names in findings for name in names})
+        outcome.faults += [] if behaves() else [f"it behaves otherwise under {config}"]
     return outcome
 
 
-def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[str]) -> Tuning:
+def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[str]) -> Configuration:
     catalogue = catalogue_for(kind, triple)
 
     def some(groups: Sequence[Sequence[str]], share: float) -> tuple[str, ...]:
@@ -111,7 +111,7 @@ def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[
     attributes = [[each] for each in catalogue.function_options]
     if pipeline := rng.choice([*catalogue.pipelines, ""]):
         pipeline = ",".join([pipeline, *rng.sample(list(catalogue.passes), rng.randrange(4))])
-    return Tuning(
+    return Configuration(
         kind,
         options=some(list(catalogue.options), rng.choice([0.05, 0.2, 0.5])),
         answers={name: rng.random() < 0.6 for name in names if rng.random() < 0.4},
@@ -123,17 +123,17 @@ def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[
     )
 
 
-def _without(tuning: Tuning, concerned: set[str]) -> Tuning:
+def _without(config: Configuration, concerned: set[str]) -> Configuration:
     """Drops the choices for those functions, or failing that, ever more of the rest."""
-    answers = {name: each for name, each in tuning.answers.items() if name not in concerned}
+    answers = {name: each for name, each in config.answers.items() if name not in concerned}
     steps = (
-        tuning._replace(answers=answers),
-        tuning._replace(answers={}, levels={}, function_options={}),
-        tuning._replace(eviction={}, priority={}),
-        tuning._replace(prelink_options=(), pipeline=""),
-        tuning._replace(options=tuning.options[: len(tuning.options) // 2]),
+        config._replace(answers=answers),
+        config._replace(answers={}, levels={}, function_options={}),
+        config._replace(eviction={}, priority={}),
+        config._replace(prelink_options=(), pipeline=""),
+        config._replace(options=config.options[: len(config.options) // 2]),
     )
-    return next(step for step in steps if step != tuning)
+    return next(step for step in steps if step != config)
 
 
 @dataclass
@@ -143,7 +143,7 @@ class _Subject:
     clang: list[str]
     bare_metal: bool
 
-    def build(self, policy: str) -> list[Facts]:
+    def build(self, policy: str) -> list[BinaryFacts]:
         """Of the program, and of its library."""
         program, made = self.program, ["app"]
         argv = [*self.clang, *program.flags]
@@ -155,7 +155,7 @@ class _Subject:
             made.append("libhooked.so")
             inputs += ["-L.", "-lhooked", "-Wl,-rpath,$ORIGIN"]
         self._launch([*argv, *inputs, "-o", "app"], policy)
-        return [Facts.of((self.folder / name).read_bytes()) for name in made]
+        return [BinaryFacts.of((self.folder / name).read_bytes()) for name in made]
 
     def behaviour(self, seconds: float) -> list[tuple[int, bytes]] | None:
         """Each run's status and output, or None if one doesn't end."""

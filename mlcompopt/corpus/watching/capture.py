@@ -118,7 +118,8 @@ def _watch(
         graph = Graph(processes)
         if _fails_early(trace, graph, programs):
             raise UserError(
-                f"The build failed in {describe(building.failed_step(trace.processes).argv)}. Make {describe(argv)} pass "
+                f"The build failed in {describe(building.failed_step(trace.processes).argv)}. "
+                f"Make {describe(argv)} pass "
                 f"by itself first.{building.ending_of(log)}"
             )
         graphs = programs_in(graph, commands, programs, store)
@@ -148,7 +149,8 @@ def _unbuilt(graph: Graph, programs: Sequence[str], tree: str, store: Path) -> I
     """The programs, objects and libraries in the tree that the build took as they were."""
     for program in programs:
         if (last := graph.last_writer(program)) is None:
-            yield from [program] * (os.path.isfile(program) and not graph.is_written(program))
+            if os.path.isfile(program) and not graph.is_written(program):
+                yield program
             continue
         within = os.path.join(tree, ""), os.path.join(os.path.dirname(program), "")
         for unit in graph.ancestors(last):
@@ -157,4 +159,5 @@ def _unbuilt(graph: Graph, programs: Sequence[str], tree: str, store: Path) -> I
                 is_old = digest and path.startswith(within) and not graph.is_written(path)
                 if is_old and path not in run and ".so" not in os.path.basename(path):
                     with (store / digest).open("rb") as file:
-                        yield from [path] * (file.read(4) in _BUILT)
+                        if file.read(4) in _BUILT:
+                            yield path

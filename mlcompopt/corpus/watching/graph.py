@@ -31,13 +31,13 @@ _NOT_INHERITED = (
 
 
 @dataclass(eq=False)
-class Unit:
+class ProcessGroup:
     """A *unit*, with all of its processes."""
 
     process: Process
     members: list[Process] = field(default_factory=list)
     inputs: dict[str, str] = field(default_factory=dict)
-    producers: dict[str, "Unit"] = field(default_factory=dict)
+    producers: dict[str, "ProcessGroup"] = field(default_factory=dict)
 
     @functools.cached_property
     def request(self) -> invocation.Request:
@@ -77,14 +77,14 @@ class Graph:
             if process.parent is not None and (process.tool or number in driving):
                 driving.add(process.parent)
         self._drivers = [processes[number] for number in sorted(driving)]
-        owners: dict[int | None, Unit] = {}
+        owners: dict[int | None, ProcessGroup] = {}
         for number, process in enumerate(processes):
             if number not in driving:
-                owners[number] = owners.get(process.parent) or Unit(process)
+                owners[number] = owners.get(process.parent) or ProcessGroup(process)
                 owners[number].members.append(process)
         units = dict.fromkeys(owners.values())
         self.units = sorted((u for u in units if u.process.end), key=lambda u: u.process.end)
-        self._writers: defaultdict[str, list[Unit]] = defaultdict(list)
+        self._writers: defaultdict[str, list[ProcessGroup]] = defaultdict(list)
         for unit in self.units:
             for path in unit.outputs:
                 self._writers[path].append(unit)
@@ -97,24 +97,24 @@ class Graph:
                 if not (path.startswith(PIPES) or any(u.links for u in self.ancestors(maker))):
                     del unit.producers[path]
 
-    def producer(self, path: str, digest: str, before: float = float("inf")) -> Unit | None:
+    def producer(self, path: str, digest: str, before: float = float("inf")) -> ProcessGroup | None:
         writers = (unit for unit in reversed(self._writers[path]) if unit.process.end < before)
         return next((unit for unit in writers if unit.outputs[path] == digest), None)
 
     def is_written(self, path: str) -> bool:
         return bool(self._writers[path]) or any(path in driver.outputs for driver in self._drivers)
 
-    def last_writer(self, path: str) -> Unit | None:
+    def last_writer(self, path: str) -> ProcessGroup | None:
         return next((u for u in reversed(self._writers[path]) if not u.process.status), None)
 
-    def _descendants(self, first: Iterable[Unit]) -> list[Unit]:
+    def _descendants(self, first: Iterable[ProcessGroup]) -> list[ProcessGroup]:
         """These and all that is made from them. In a pipeline, a reader may start or end first."""
         found = set(first)
         while new := {u for u in self.units if not found.isdisjoint(u.producers.values())} - found:
             found |= new
         return sorted(found, key=lambda unit: unit.process.start)
 
-    def ancestors(self, last: Unit) -> list[Unit]:
+    def ancestors(self, last: ProcessGroup) -> list[ProcessGroup]:
         """All that `last` is made from, and itself, each after those that it needs."""
         needs, pending = {}, [last]
         while pending:
@@ -123,9 +123,9 @@ class Graph:
                 pending += needs[unit]
         return list(graphlib.TopologicalSorter(needs).static_order())
 
-    def hidden_flow(self, kept: Sequence[Unit], end: int) -> str:
+    def hidden_flow(self, kept: Sequence[ProcessGroup], end: int) -> str:
         """Says how a driver passes on what a link made, before the time `end`, if one does."""
-        results: dict[str, Unit] = {}
+        results: dict[str, ProcessGroup] = {}
         piped = {unit.process.stdin for unit in self.units}
         links = (unit for unit in self.units if unit.makes_program)
         own = [unit for unit in links if not set(kept).isdisjoint(self.ancestors(unit))]
@@ -144,7 +144,7 @@ class Graph:
                     return f"the build's script changes {path} between two steps"
         return ""
 
-    def _connect(self, unit: Unit) -> None:
+    def _connect(self, unit: ProcessGroup) -> None:
         executed = set[str]().union(*(member.executed for member in unit.members))
         reads = [(when, p, digest) for m in unit.members for p, (digest, when) in m.reads.items()]
         written: dict[str, int] = {}
@@ -163,7 +163,7 @@ class Graph:
             unit.inputs[pipe], unit.producers[pipe] = "", self._writers[pipe][-1]
 
 
-def varying(order: Sequence[Unit], tuned: Collection[Unit]) -> list[Unit]:
+def varying(order: Sequence[ProcessGroup], tuned: Collection[ProcessGroup]) -> list[ProcessGroup]:
     """Those that a policy can change, and those that feed them through a pipe."""
     found = set(tuned)
     for unit in order:
@@ -176,13 +176,13 @@ def varying(order: Sequence[Unit], tuned: Collection[Unit]) -> list[Unit]:
 
 
 def steps_of(
-    kept: Sequence[Unit],
-    tuned: Collection[Unit],
+    kept: Sequence[ProcessGroup],
+    tuned: Collection[ProcessGroup],
     results: Iterable[Product],
     installed: tuple[str, ...],
 ) -> list[Step]:
     """A step's outputs are only those that another step reads, and `results`."""
-    numbers: dict[Unit | None, int] = {unit: number for number, unit in enumerate(kept)}
+    numbers: dict[ProcessGroup | None, int] = {unit: number for number, unit in enumerate(kept)}
     needed = {(numbers.get(maker), path) for u in kept for path, maker in u.producers.items()}
     needed.update(results)
     inside = tuple(os.path.join(prefix, "") for prefix in installed)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus.steps import BuildGraph, Commands, Places, Step, describe
-from mlcompopt.corpus.watching.graph import Graph, Unit, steps_of, varying
+from mlcompopt.corpus.watching.graph import Graph, ProcessGroup, steps_of, varying
+from mlcompopt.toolchains.configuration import Kind, needing_own_passes
 from mlcompopt.toolchains.gcc import driver
 from mlcompopt.toolchains.invocation import Tool, program_of
-from mlcompopt.toolchains.tuning import Kind, needing_own_passes
 from mlcompopt.tracing.recorder import PIPES, SYSTEM, store_content
 
 _ELF = b"\x7fELF"
@@ -19,7 +19,7 @@ _ELF = b"\x7fELF"
 
 def select(
     graph: Graph, commands: Commands, program: str, store: Path
-) -> tuple[BuildGraph, list[Unit]]:
+) -> tuple[BuildGraph, list[ProcessGroup]]:
     """The program's steps, and the units that count as the program's own."""
     links = [unit for unit in graph.units if unit.makes_program and not unit.process.status]
     last = _maker(graph, commands, program, store, links)
@@ -79,8 +79,8 @@ def select(
 
 
 def _maker(
-    graph: Graph, commands: Commands, program: str, store: Path, links: Sequence[Unit]
-) -> Unit | None:
+    graph: Graph, commands: Commands, program: str, store: Path, links: Sequence[ProcessGroup]
+) -> ProcessGroup | None:
     """The unit that wrote the program as it is now. None if a script did, after a link."""
     build = describe([*commands.build]) if commands.build else "The link"
     if not any(unit.sources or unit.links for unit in graph.units):
@@ -103,11 +103,11 @@ def _maker(
     )
 
 
-def _name(unit: Unit) -> str:
+def _name(unit: ProcessGroup) -> str:
     return describe(unit.process.argv)
 
 
-def _linked_output(link: Unit, store: Path) -> str:
+def _linked_output(link: ProcessGroup, store: Path) -> str:
     """The largest ELF file that it wrote. Another may be an import library."""
 
     def weight(path: str) -> tuple[bool, bool, int]:
@@ -118,14 +118,14 @@ def _linked_output(link: Unit, store: Path) -> str:
     return max(link.process.outputs, key=weight, default=link.process.directory)
 
 
-def _compiler(unit: Unit) -> tuple[Tool | None, str]:
+def _compiler(unit: ProcessGroup) -> tuple[Tool | None, str]:
     """GCC has a program for each target, where clang has a flag."""
     if unit.process.tool is Tool.GCC:
         return Tool.GCC, driver.version_and_target(unit.process.argv[0])[1]
     return unit.process.tool, ""
 
 
-def _settings(unit: Unit) -> tuple[str, ...]:
+def _settings(unit: ProcessGroup) -> tuple[str, ...]:
     argv = unit.process.argv
     targets = [*program_of(argv)[1:]]
     for word, following in zip(argv, [*argv[1:], ""], strict=True):
@@ -134,7 +134,7 @@ def _settings(unit: Unit) -> tuple[str, ...]:
     return tuple(driver.settings_in(argv) if unit.process.tool is Tool.GCC else targets)
 
 
-def _installed(graph: Graph, kept: Iterable[Unit], directory: str) -> tuple[str, ...]:
+def _installed(graph: Graph, kept: Iterable[ProcessGroup], directory: str) -> tuple[str, ...]:
     """The prefixes of the programs that the steps run. A worker must have the same ones."""
     written = {os.path.dirname(path) for unit in graph.units for path in unit.outputs}
     members = [member for unit in kept for member in unit.members]

@@ -99,7 +99,10 @@ def store_programs(
 
 
 def write_graph(graph: BuildGraph, store: Path, folder: Path) -> None:
-    """Takes the contents that its steps name from `store`. They can be read by their owner alone."""
+    """Takes the contents that its steps name from `store`.
+
+    They can be read by their owner alone.
+    """
     (contents := folder / steps.CONTENTS).mkdir(0o700, parents=True, exist_ok=True)
     digests = {each.digest for step in graph.steps for each in step.inputs}
     digests.update(

@@ -41,7 +41,7 @@ class FirstReplay:
         toolchain = toolchain_of(graph)
         self._tools, self._own = (
             Tools.of(graph, toolchain),
-            toolchain.empty_policy(graph.kind).tuning,
+            toolchain.empty_policy(graph.kind).config,
         )
         self._environments = [dict(step.environment) for step in graph.steps]
         self._made: dict[Product, bytes] = {}
@@ -53,7 +53,8 @@ class FirstReplay:
         number, path = graph.linked
         if not self._stored(graph.linked).startswith(b"\x7fELF"):
             raise UserError(
-                f"{graph.steps[number]} makes no ELF file. Link to ELF, and make the image from that."
+                f"{graph.steps[number]} makes no ELF file. Link to ELF, and make the image from "
+                "that."
             )
         if reason := self._attempt(()):
             reason = self._mend(reason)
@@ -116,7 +117,7 @@ class FirstReplay:
         step = Module(recorded.module, self._storage, number, recorded).step()
         job = self._job({number: step})
         job = dataclasses.replace(
-            job, tunings={number: self._own.surveying()}, remarks=SURVEY_PASSES
+            job, configs={number: self._own.surveying()}, remarks=SURVEY_PASSES
         )
         with scratch_folder() as folder:
             try:
@@ -143,7 +144,7 @@ class FirstReplay:
             for index, (product, content) in enumerate(self._made.items()):
                 (folder / f"made-{index}").write_bytes(content)
                 changed[product] = SharedFile(folder / f"made-{index}")
-            job = dataclasses.replace(self._job(steps), tunings=forced, changed=changed)
+            job = dataclasses.replace(self._job(steps), configs=forced, changed=changed)
             replay = Replay(job, folder, spawn)
             replay.prefix, replay.link_flags = fence.command(folder / "products"), _TRACE
             try:

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from mlcompopt.measure.guards import delicate, hardening, linking, recursion
 from mlcompopt.measure.guards.code import Code
 from mlcompopt.measure.guards.effects import Effects
-from mlcompopt.measure.guards.facts import Facts
-from mlcompopt.measure.guards.pairing import Finding, Pairing
+from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.measure.guards.pairing import Breach, Pairing
 from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.binary.linkage import weak_functions
+from mlcompopt.toolchains.configuration import Configuration, stem
 from mlcompopt.toolchains.memory import shortfall
-from mlcompopt.toolchains.tuning import Tuning, stem
 
 DELICATE, MEMORY, READABLE = "delicate code", "memory", "readable code"
 _NAMES = (
     *("placement", "kept entries", "wipes", "rounding", "tail calls", "interposition"),
     *("hardening", "runtime routines", "recursion", "exports", "undefined symbols"),
 )
-_facts = weakref.WeakKeyDictionary[Build, Facts]()
+_facts = weakref.WeakKeyDictionary[Build, BinaryFacts]()
 
 
 class _Start:
@@ -52,11 +52,11 @@ class BinaryGuards:
             *([MEMORY] if baseline.usage else []),
         ]
 
-    def frozen(self, start: Build, tuning: Tuning) -> dict[str, delicate.Frozen]:
+    def frozen(self, start: Build, config: Configuration) -> dict[str, delicate.Frozen]:
         """The functions that must stay as they are under a policy with these exemptions."""
         known, exempt = (
             self._of_start(start),
-            (tuning.verification.exempt_functions, tuning.exempt_files),
+            (config.verification.exempt_functions, config.exempt_files),
         )
         if exempt not in known.frozen:
             known.frozen[exempt] = delicate.frozen_in(start, facts_of(start), known.code, *exempt)
@@ -76,17 +76,17 @@ class BinaryGuards:
             Violation(guard, *finding) for guard, finding in self._findings(baseline, candidate)
         ]
 
-    def _findings(self, baseline: Build, candidate: Build) -> Iterator[tuple[str, Finding]]:
+    def _findings(self, baseline: Build, candidate: Build) -> Iterator[tuple[str, Breach]]:
         assert baseline.program is not None and candidate.policy is not None
         if reason := unreadable(baseline) or unreadable(candidate):
-            yield READABLE, Finding(f"no guard can tell what it does, since {reason}")
+            yield READABLE, Breach(f"no guard can tell what it does, since {reason}")
             return
         start, code = self._of_start(baseline), Code(candidate)
         pair = Pairing(facts_of(baseline), facts_of(candidate))
         effects = Effects(pair, start.code, code)
-        frozen = self.frozen(baseline, candidate.policy.tuning) if self._freezes else {}
+        frozen = self.frozen(baseline, candidate.policy.config) if self._freezes else {}
         inlined = _inlined(candidate) - _inlined(baseline)
-        findings: Sequence[Iterable[Finding]] = (
+        findings: Sequence[Iterable[Breach]] = (
             linking.placement(pair, inlined),
             delicate.lost_entries(baseline, pair.old, candidate, pair.new),
             effects.wipes(),
@@ -104,7 +104,7 @@ class BinaryGuards:
         yield from ((DELICATE, each) for each in delicate.changes(frozen, start.code, code))
         for region, excess in candidate.overflow.items():  # Fewer bytes in all may be more in one.
             if excess > baseline.overflow.get(region, 0):
-                yield MEMORY, Finding(f"it {shortfall(region, excess)}")
+                yield MEMORY, Breach(f"it {shortfall(region, excess)}")
 
     def _of_start(self, build: Build) -> _Start:
         if build not in self._starts:
@@ -139,11 +139,11 @@ def as_in_baseline(
     return {}
 
 
-def facts_of(build: Build) -> Facts:
+def facts_of(build: Build) -> BinaryFacts:
     assert build.program is not None
     if build not in _facts:
         binary = faults.retry(build.program.binary.path.read_bytes)
-        _facts[build] = Facts.of(binary, build.survey.frames)
+        _facts[build] = BinaryFacts.of(binary, build.survey.frames)
     return _facts[build]
 
 

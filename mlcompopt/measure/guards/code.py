@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from mlcompopt.measure.trial import Build, Object
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.binary.listing import Instruction, ObjectCode
-from mlcompopt.toolchains.tuning import stem
+from mlcompopt.toolchains.configuration import stem
 
 Listing = tuple[Instruction, ...]
 _listings = weakref.WeakKeyDictionary[Object, dict[str, list[Listing]]]()

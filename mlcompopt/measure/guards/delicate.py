@@ -1,4 +1,6 @@
-"""The guard for code that stays instruction for instruction, and for the entries of placed tables."""
+"""The guard for code that stays instruction for instruction, and for the entries of placed
+tables.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,13 +8,13 @@ from typing import NamedTuple
 
 from mlcompopt.measure.guards import exemptions, placing
 from mlcompopt.measure.guards.code import Code, Listing
-from mlcompopt.measure.guards.facts import Facts
-from mlcompopt.measure.guards.pairing import Finding
+from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.measure.guards.pairing import Breach
 from mlcompopt.measure.guards.startup import StartUp
 from mlcompopt.measure.trial import Build
+from mlcompopt.toolchains.configuration import stem
 from mlcompopt.toolchains.gcc.callees import frame_name
 from mlcompopt.toolchains.symbols import demangle
-from mlcompopt.toolchains.tuning import stem
 
 _FRAME = re.compile(r"(c\.)?(push|pop|add|sub|stp|stmdb|s[wd](sp)?\b).*\b(sp|lr)\b.*")
 
@@ -25,7 +27,7 @@ class Frozen(NamedTuple):
 
 
 def frozen_in(
-    start: Build, facts: Facts, code: Code, patterns: Sequence[str], files: Sequence[str]
+    start: Build, facts: BinaryFacts, code: Code, patterns: Sequence[str], files: Sequence[str]
 ) -> dict[str, Frozen]:
     """By their stems. `patterns` and `files` are what the user has exempted."""
     assert start.program is not None
@@ -45,7 +47,7 @@ def frozen_in(
     return {n: each for n, each in found.items() if n in code.holders and n in facts.by_name}
 
 
-def changes(frozen: Mapping[str, Frozen], old: Code, new: Code) -> Iterator[Finding]:
+def changes(frozen: Mapping[str, Frozen], old: Code, new: Code) -> Iterator[Breach]:
     for name, (reason, length) in sorted(frozen.items()):
         if old.holders[name] == new.holders.get(name):
             continue
@@ -56,14 +58,16 @@ def changes(frozen: Mapping[str, Frozen], old: Code, new: Code) -> Iterator[Find
         else:
             is_same = before == after
         if not is_same:
-            yield Finding(f"it changes {demangle(name)}, which {reason}", frozenset([name]))
+            yield Breach(f"it changes {demangle(name)}, which {reason}", frozenset([name]))
 
 
-def lost_entries(start: Build, old: Facts, candidate: Build, new: Facts) -> Iterator[Finding]:
+def lost_entries(
+    start: Build, old: BinaryFacts, candidate: Build, new: BinaryFacts
+) -> Iterator[Breach]:
     assert start.program is not None and candidate.program is not None
     before = placing.placed_data(start.program, old)
     for section in sorted(before - placing.placed_data(candidate.program, new)):
-        yield Finding(f"it drops or merges entries of {section}")
+        yield Breach(f"it drops or merges entries of {section}")
 
 
 def _shape(listing: Listing) -> list[tuple[str, tuple[str, ...]]]:

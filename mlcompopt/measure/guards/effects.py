@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from mlcompopt.measure.guards.code import Code
-from mlcompopt.measure.guards.facts import Facts
-from mlcompopt.measure.guards.pairing import Finding, Host, Pairing, symbols, title
+from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.measure.guards.pairing import Breach, Host, Pairing, symbols, title
 from mlcompopt.toolchains.binary import branches, semantics
 from mlcompopt.toolchains.binary.branches import POINTER
 from mlcompopt.toolchains.binary.listing import Instruction
@@ -35,7 +35,7 @@ class Effects:
         self._hosts = [host for host in hosts if self._may_differ(host)]
         self._is_wiper = functools.cache(self._wipes)
 
-    def wipes(self) -> Iterator[Finding]:
+    def wipes(self) -> Iterator[Breach]:
         """Stores to an object that is about to die are dropped once they are inlined beside it."""
         old, new = self._pair.old, self._pair.new
         for host in self._hosts:
@@ -48,12 +48,13 @@ class Effects:
                         if old.isa
                         else "what can't be judged on this machine"
                     )
-                    yield Finding(
-                        f"it inlines {title(old, callee)} into {title(new, host.new[0])}, and may lose {what}",
+                    yield Breach(
+                        f"it inlines {title(old, callee)} into {title(new, host.new[0])}, and may "
+                        f"lose {what}",
                         symbols(old, callee),
                     )
 
-    def roundings(self, is_loose: bool) -> Iterator[Finding]:
+    def roundings(self, is_loose: bool) -> Iterator[Breach]:
         """A product is rounded unless it is fused with a sum, and a constant's sine is exact."""
         pair = self._pair
         is_loose |= pair.old.isa == "x86"  # Its registers hold more bits than memory does.
@@ -66,10 +67,13 @@ class Effects:
             is_delicate = (is_loose and (before or after)) or (is_fused and is_mixed)
             is_folded = any(not after[name] for name in own if _MATHS.fullmatch(name))
             if is_folded or (is_delicate and not self._is_same(host)):
-                message = f"it may round floating-point results otherwise in {title(pair.new, host.new[0])}"
-                yield Finding(message, symbols(pair.old, *taken) | symbols(pair.new, *called))
+                message = (
+                    "it may round floating-point results otherwise in "
+                    f"{title(pair.new, host.new[0])}"
+                )
+                yield Breach(message, symbols(pair.old, *taken) | symbols(pair.new, *called))
 
-    def tail_calls(self) -> Iterator[Finding]:
+    def tail_calls(self) -> Iterator[Breach]:
         """A chain of jumps through pointers takes no stack, however long it runs."""
         old, new = self._pair.old, self._pair.new
         old_tails, new_tails = _leaving_by_pointer(old), _leaving_by_pointer(new)
@@ -78,9 +82,12 @@ class Effects:
             before = _nesting(old, taken, old_tails)
             has_lost = new_tails.isdisjoint(host.new) and not old.isa
             if has_lost or _nesting(new, host.new, new_tails) > before:
-                message = f"it turns a tail call through a pointer into a call in {title(new, host.new[0])}"
+                message = (
+                    "it turns a tail call through a pointer into a call in "
+                    f"{title(new, host.new[0])}"
+                )
                 callees = self._pair.new_callees(host)
-                yield Finding(message, symbols(new, *host.new, *callees))
+                yield Breach(message, symbols(new, *host.new, *callees))
 
     def _may_differ(self, host: Host) -> bool:
         keys = {key for node in host.old for key in self._pair.old.keys[node]}
@@ -122,8 +129,10 @@ class Effects:
         callees = facts.nodes[node].uses.keys() - {node} if depth and 0 < len(own) <= _THIN else ()
         return any(self._wipes(callee, depth - 1) for callee in callees)
 
-    def _wiped(self, facts: Facts, code: Code, nodes: Iterable[int], depth: int = 3) -> int:
-        """A measure of the stores of zero that these make, with those of the wipers that they call."""
+    def _wiped(self, facts: BinaryFacts, code: Code, nodes: Iterable[int], depth: int = 3) -> int:
+        """A measure of the stores of zero that these make, with those of the wipers that they
+        call.
+        """
         total, old = 0, self._pair.old
         for node in nodes:
             total += semantics.zeroed_bytes(_instructions(facts, code, [node]))
@@ -135,18 +144,20 @@ class Effects:
         return total
 
 
-def _instructions(facts: Facts, code: Code, nodes: Iterable[int]) -> list[Instruction]:
+def _instructions(facts: BinaryFacts, code: Code, nodes: Iterable[int]) -> list[Instruction]:
     keys = sorted({key for node in nodes for key in facts.keys[node]})
     return [each for key in keys for each in code.instructions(key)]
 
 
-def _fills(facts: Facts, node: int) -> int:
+def _fills(facts: BinaryFacts, node: int) -> int:
     uses = facts.nodes[node].uses.items()
     return sum(count for target, count in uses if any(map(_FILLS.fullmatch, facts.keys[target])))
 
 
-def _tally(facts: Facts, code: Code, nodes: Sequence[int]) -> Counter[str]:
-    """Their floating-point operations by sort, and their calls of mathematical functions by name."""
+def _tally(facts: BinaryFacts, code: Code, nodes: Sequence[int]) -> Counter[str]:
+    """Their floating-point operations by sort, and their calls of mathematical functions by
+    name.
+    """
     found = semantics.float_operations(_instructions(facts, code, nodes))
     for node in nodes:
         for name in (key for target in facts.nodes[node].uses for key in facts.keys[target]):
@@ -155,7 +166,7 @@ def _tally(facts: Facts, code: Code, nodes: Sequence[int]) -> Counter[str]:
     return found
 
 
-def _leaving_by_pointer(facts: Facts) -> set[int]:
+def _leaving_by_pointer(facts: BinaryFacts) -> set[int]:
     """The nodes that can jump through a pointer, by themselves or by way of other jumps."""
     found = [
         number
@@ -171,7 +182,7 @@ def _leaving_by_pointer(facts: Facts) -> set[int]:
     return seen
 
 
-def _nesting(facts: Facts, nodes: Iterable[int], tails: set[int]) -> int:
+def _nesting(facts: BinaryFacts, nodes: Iterable[int], tails: set[int]) -> int:
     """At how many places these hold their frames while code runs that a pointer leads to."""
     own = [facts.nodes[node] for node in nodes]
     direct = sum(node.uses[target] for node in own for target in node.calls & tails)

@@ -1,4 +1,6 @@
-"""Which functions and files the user's patterns exempt, and where the code of a function has gone."""
+"""Which functions and files the user's patterns exempt, and where the code of a function has
+gone.
+"""
 
 import fnmatch
 from collections import defaultdict
@@ -7,14 +9,17 @@ from collections.abc import Collection, Iterable, Sequence
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.guards.code import Code
 from mlcompopt.measure.trial import Build
+from mlcompopt.toolchains.configuration import source_of, stem
 from mlcompopt.toolchains.symbols import demangle, short_name
-from mlcompopt.toolchains.tuning import source_of, stem
 
 
 def exempt_files(
     functions: Sequence[str], files: Sequence[str], builds: Sequence[Build]
 ) -> tuple[str, ...]:
-    """The modules that match. A pattern that matches nothing is refused, lest the user rely on it."""
+    """The modules that match.
+
+    A pattern that matches nothing is refused, lest the user rely on it.
+    """
     modules = sorted({name for build in builds for name in build.objects})
     known = sorted({name for build in builds for name in _all_functions(build)})
     for flag, patterns, names, matches, what in (
@@ -51,7 +56,7 @@ def with_hosts(names: Iterable[str], build: Build, code: Code) -> set[str]:
     the caller of a host, unless it still has all its calls.
     """
     found, hosts = {*names}, defaultdict[str, set[str]](set)
-    has_lto = bool(build.policy and build.policy.tuning.has_lto)
+    has_lto = bool(build.policy and build.policy.config.has_lto)
     surveys = [build.survey, *(each.survey for each in build.objects.values())]
     for survey in () if any(each.callees for each in surveys) else surveys:
         for caller, callee in survey.inlined:

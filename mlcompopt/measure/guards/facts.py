@@ -10,16 +10,16 @@ from typing import Self
 
 from mlcompopt.toolchains.binary import linkage
 from mlcompopt.toolchains.binary.graph import Node, call_graph, isa_of
+from mlcompopt.toolchains.configuration import stem
 from mlcompopt.toolchains.elf import Elf
 from mlcompopt.toolchains.gcc.callees import frame_name
-from mlcompopt.toolchains.tuning import stem
 
 _ORDINARY_CODE = re.compile(r"\.(text(\..*)?|init|fini|i?plt(\..*)?)")
 _NEARBY = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Facts:
+class BinaryFacts:
     """It can be pickled."""
 
     isa: str
@@ -107,7 +107,7 @@ class Facts:
         They lack the suffixes of clones and renamed statics, which change from build to build.
         """
         return [
-            frozenset(stem(name) + "@plt" * (not node.section) for name in node.names)
+            frozenset(stem(name) if node.section else f"{stem(name)}@plt" for name in node.names)
             for node in self.nodes
         ]
 
@@ -140,7 +140,8 @@ def _ordinary_sections(elf: Elf, nodes: Sequence[Node]) -> frozenset[str]:
     runs: list[set[str]] = []
     end = -_NEARBY
     for address, size, title in kin:
-        runs += [set()] * (address - end >= _NEARBY)
+        if address - end >= _NEARBY:
+            runs.append(set())
         runs[-1].add(title)
         end = address + size
     return frozenset(next((run for run in runs if main in run), ()))

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from mlcompopt.measure.guards.facts import Facts
-from mlcompopt.measure.guards.pairing import Finding, Host, Pairing, symbols, title
+from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.measure.guards.pairing import Breach, Host, Pairing, symbols, title
 
 _CHECKED = re.compile(r"__(?!v?[fd]?w?printf|v?syslog|v?asprintf|fdelt|longjmp)(\w+)_chk")
 _ALIASES = re.compile(r"^(__aeabi_)?(mem(cpy|move|set|clr))[48]?$")
@@ -25,15 +25,15 @@ _LANDING = {
 }
 
 
-def hardening(pair: Pairing) -> Iterator[Finding]:
+def hardening(pair: Pairing) -> Iterator[Breach]:
     for feature in sorted(pair.old.hardening - pair.new.hardening):
-        yield Finding(f"it turns {feature} off")
+        yield Breach(f"it turns {feature} off")
     yield from _fortify(pair)
     yield from _protectors(pair)
     yield from _marks(pair)
 
 
-def _fortify(pair: Pairing) -> Iterator[Finding]:
+def _fortify(pair: Pairing) -> Iterator[Breach]:
     """A check needs the buffer and the copy in one function, so it is lost by inlining less.
 
     Inlining more can prove one unnecessary, and two equal calls can be merged.
@@ -49,22 +49,22 @@ def _fortify(pair: Pairing) -> Iterator[Finding]:
         for name in [name for name in before if _CHECKED.fullmatch(name)]:
             plain = name[2:-4]
             # The checked `sprintf` is still called where it has no limit to check.
-            blind = moved[name] * ("printf" in name)
+            blind = moved[name] if "printf" in name else 0
             kept, by_call = stayed[name] + moved[name] - blind, moved[plain] + blind
             gone, unchecked = before[name] - kept, stayed[plain] + by_call > before[plain]
             total, lost = total + before[name], lost + max(gone, 0) * unchecked
             by_itself = own[name] > kept and (unchecked or not kept)
             if gone > 0 and (by_call or by_itself):
                 blamed = [each for each in callees if {plain, name} & _calls(new, [each]).keys()]
-                yield Finding(
+                yield Breach(
                     f"it loses FORTIFY's check of {plain} in {title(new, host.new[0])}",
                     symbols(new, *host.new, *(blamed or callees)),
                 )
     if lost > max(_FEW_CHECKS, total / 2):
-        yield Finding(f"it loses {lost} of FORTIFY's {total} checks")
+        yield Breach(f"it loses {lost} of FORTIFY's {total} checks")
 
 
-def _calls(facts: Facts, nodes: Iterable[int], outlined: bool = False) -> Counter[str]:
+def _calls(facts: BinaryFacts, nodes: Iterable[int], outlined: bool = False) -> Counter[str]:
     """With `outlined`, also those that an outliner has moved out of these nodes."""
     uses = Counter[int]()
     for node in nodes:
@@ -78,7 +78,7 @@ def _calls(facts: Facts, nodes: Iterable[int], outlined: bool = False) -> Counte
     return found
 
 
-def _tally(facts: Facts, uses: Counter[int]) -> Counter[str]:
+def _tally(facts: BinaryFacts, uses: Counter[int]) -> Counter[str]:
     found = Counter[str]()
     for target, count in uses.items():
         found.update(dict.fromkeys(map(_usual_name, facts.nodes[target].names), count))
@@ -90,7 +90,7 @@ def _usual_name(name: str) -> str:
     return _ALIASES.sub(r"\2", name).replace("memclr", "memset")
 
 
-def _protectors(pair: Pairing) -> Iterator[Finding]:
+def _protectors(pair: Pairing) -> Iterator[Breach]:
     old, new = pair.old, pair.new
     failures = {node for key in _PROTECTOR for node in old.by_name.get(key, ())}
     for node in sorted({user for failure in failures for user in old.users[failure]} - failures):
@@ -101,13 +101,13 @@ def _protectors(pair: Pairing) -> Iterator[Finding]:
             reached = pair.reached(host)
             # Once a callee is inlined, a variable whose address it took may need no protector.
             if reached.isdisjoint(_PROTECTOR) and all(keys & reached for keys in callees if keys):
-                yield Finding(
+                yield Breach(
                     f"it leaves the variables of {title(old, node)} without a stack protector",
                     symbols(old, node) | symbols(new, *host.new),
                 )
 
 
-def _marks(pair: Pairing) -> Iterator[Finding]:
+def _marks(pair: Pairing) -> Iterator[Breach]:
     old, new = pair.old, pair.new
     for number, node in enumerate(old.nodes):
         pads, signs = _encodings(node.isa)
@@ -118,10 +118,10 @@ def _marks(pair: Pairing) -> Iterator[Finding]:
             now, names = new.nodes[host.new[0]], symbols(new, *host.new)
             is_target = (node.address_taken and now.address_taken) or names & new.exported
             if has_pad and is_target and not now.code.startswith(pads + signs):
-                yield Finding(f"it takes the landing pad from {title(old, number)}", names)
+                yield Breach(f"it takes the landing pad from {title(old, number)}", names)
             returns = any(each < 0 or new.nodes[each].names for each in now.calls)
             if is_signed and returns and not any(s in now.code for s in signs) and now.frame:
-                yield Finding(f"it leaves {title(old, number)}'s return address unsigned", names)
+                yield Breach(f"it leaves {title(old, number)}'s return address unsigned", names)
 
 
 @functools.cache

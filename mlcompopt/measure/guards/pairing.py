@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.toolchains.symbols import demangle
 
 _DEEPEST = 3
 """Through how many functions that both builds have a call is followed to where it has moved."""
 
 
-class Finding(NamedTuple):
+class Breach(NamedTuple):
     """Why a candidate can't win, as the end of a sentence that starts with `it`."""
 
     message: str
@@ -29,8 +29,8 @@ class Host(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pairing:
-    old: Facts
-    new: Facts
+    old: BinaryFacts
+    new: BinaryFacts
 
     @functools.cached_property
     def reversed(self) -> "Pairing":
@@ -101,10 +101,10 @@ class Pairing:
                 yield caller
 
 
-def title(facts: Facts, node: int) -> str:
+def title(facts: BinaryFacts, node: int) -> str:
     names = facts.nodes[node].names
     return demangle(names[0]) if names else "an outlined function"
 
 
-def symbols(facts: Facts, *nodes: int) -> frozenset[str]:
+def symbols(facts: BinaryFacts, *nodes: int) -> frozenset[str]:
     return frozenset(name for node in nodes for name in facts.nodes[node].names)

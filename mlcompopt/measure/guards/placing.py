@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from mlcompopt.measure.guards.code import Code
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.measure.trial import Program
-from mlcompopt.toolchains.tuning import stem
+from mlcompopt.toolchains.configuration import stem
 
 _USUAL_CODE = re.compile(r"\.text(?:\.(?:startup|exit|hot|unlikely|split))?(?:\.(.*))?")
 _USUAL_DATA = re.compile(r"\.(s?rodata|s?data|s?bss|tdata|tbss|literal|progmem|s?data2)\b.*|COMMON")
@@ -17,10 +17,13 @@ _COMPILERS_OWN = re.compile(
     r"|\.data\.rel.*|\.(ARM|eh_frame|gcc_except|debug|comment|note|gnu|i?got|i?plt|rel|dyn|hash"
     r"|interp|xt\.|riscv|llvm|(pre)?init_array|fini_array|[cd]tors|sframe|stab|v4_bx|glue|vfp11).*"
 )
-"""Sections that a compiler or a linker fills as it sees fit. Scripts name them, and place nothing."""
+"""Sections that a compiler or a linker fills as it sees fit.
+
+Scripts name them, and place nothing.
+"""
 
 
-def placed_functions(program: Program, facts: Facts, code: Code) -> Iterator[tuple[str, str]]:
+def placed_functions(program: Program, facts: BinaryFacts, code: Code) -> Iterator[tuple[str, str]]:
     """Each with where it has been put."""
     is_named = _named_by(program)
     for section, names in code.sections():
@@ -41,7 +44,7 @@ def placed_functions(program: Program, facts: Facts, code: Code) -> Iterator[tup
             yield from ((name, node.section) for name in facts.keys[number])
 
 
-def placed_data(program: Program, facts: Facts) -> Counter[str]:
+def placed_data(program: Program, facts: BinaryFacts) -> Counter[str]:
     """The bytes of each section of data that has a name of its own, as those under `KEEP` have."""
     is_named, sizes = _named_by(program), Counter[str]()
     starts = {node.start for node in facts.nodes if node.section}

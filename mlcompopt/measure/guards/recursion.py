@@ -4,10 +4,10 @@ import heapq
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
-from mlcompopt.measure.guards.facts import Facts
-from mlcompopt.measure.guards.pairing import Finding, Pairing, symbols, title
+from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.measure.guards.pairing import Breach, Pairing, symbols, title
 from mlcompopt.toolchains.binary.branches import POINTER
-from mlcompopt.toolchains.tuning import RUNTIME_ROUTINE
+from mlcompopt.toolchains.configuration import RUNTIME_ROUTINE
 
 MARGIN_WORDS = 8
 """By how many machine words a frame in a recursive cycle may grow."""
@@ -16,19 +16,19 @@ POINTER_MARGIN_WORDS = 32
 
 Cycles = dict[int, frozenset[int]]
 """For each node that is in a cycle, all the nodes that it shares one with."""
-_known = weakref.WeakKeyDictionary[Facts, dict[bool, Cycles]]()
+_known = weakref.WeakKeyDictionary[BinaryFacts, dict[bool, Cycles]]()
 
 
-def self_calls(pair: Pairing) -> Iterator[Finding]:
+def self_calls(pair: Pairing) -> Iterator[Breach]:
     before = _cycles(pair.old, pointers=False)
     for node, cycle in _cycles(pair.new, pointers=False).items():
         is_routine = any(map(RUNTIME_ROUTINE.fullmatch, pair.new.nodes[node].names))
         if is_routine and pair.new.nodes[node].section and not _twins(pair, node) & before.keys():
             message = f"it makes {title(pair.new, node)} call itself"
-            yield Finding(message, symbols(pair.new, *cycle))
+            yield Breach(message, symbols(pair.new, *cycle))
 
 
-def recursion(pair: Pairing) -> Iterator[Finding]:
+def recursion(pair: Pairing) -> Iterator[Breach]:
     old, new = pair.old, pair.new
     direct, before = _cycles(new, pointers=False), _cycles(old, pointers=False)
     deepening = {node for node, cycle in before.items() if old.nodes[node].calls & cycle}
@@ -41,7 +41,7 @@ def recursion(pair: Pairing) -> Iterator[Finding]:
         known = twins & deep or (gone and not twins)
         if holders and not known and not any(POINTER in old.nodes[t].calls for t in twins):
             message = f"it makes {title(new, holders[0])} recursive, which it isn't in your build"
-            yield Finding(message, symbols(new, *cycle))
+            yield Breach(message, symbols(new, *cycle))
             continue
         for node in holders:
             others = (old.nodes[each].frame for each in (*twins, *gone))
@@ -55,7 +55,7 @@ def recursion(pair: Pairing) -> Iterator[Finding]:
 
 def _growth(
     pair: Pairing, node: int, cycle: frozenset[int], words: int, before: int | None = None
-) -> Iterator[Finding]:
+) -> Iterator[Breach]:
     """A frame may also grow by those of the cycle's other functions that it has taken in."""
     old, new = pair.old, pair.new
     twins, now = _twins(pair, node), new.nodes[node]
@@ -69,7 +69,7 @@ def _growth(
     goals = [{POINTER} if each == POINTER else _twins(pair, each) for each in now.calls & cycle]
     held = min((_held(old, twins, goal) for goal in goals if goal), default=0)
     if now.frame > held + margin:
-        yield Finding(
+        yield Breach(
             f"it grows the stack frame of {title(new, node)}, which "
             f"{'is' if words == MARGIN_WORDS else 'may be'} recursive, "
             f"from {before:,} to {now.frame:,} bytes",
@@ -84,7 +84,7 @@ def _same_start(pair: Pairing, old: int, new: int) -> bool:
     return one.isa != "thumb" and one.code[: one.prologue] == other.code[: other.prologue]
 
 
-def _held(facts: Facts, starts: set[int], goals: set[int]) -> int:
+def _held(facts: BinaryFacts, starts: set[int], goals: set[int]) -> int:
     """The least stack that is held on the way from one function to another. 0 without a way."""
     pending, seen = [(0, False, start) for start in sorted(starts)], set[int]()
     while pending:
@@ -104,7 +104,7 @@ def _twins(pair: Pairing, node: int) -> set[int]:
     return {each for key in pair.new.keys[node] for each in pair.old.by_name.get(key, ())}
 
 
-def _cycles(facts: Facts, pointers: bool) -> Cycles:
+def _cycles(facts: BinaryFacts, pointers: bool) -> Cycles:
     """With `pointers`, a call through one may reach any function whose address is taken."""
     known = _known.setdefault(facts, {})
     if pointers not in known:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 
 from mlcompopt.measure.guards.builds import facts_of
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.measure.guards.pairing import symbols, title
 from mlcompopt.measure.guards.recursion import components
 from mlcompopt.measure.objective import Violation
@@ -18,17 +18,21 @@ STACK = "stack"
 class _Depths:
     """A recursive cycle counts once. A jump to a function holds no frame, and a call does."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: BinaryFacts) -> None:
         self.facts, nodes = facts, facts.nodes
         targets = [(node.calls | node.jumps) - {POINTER} for node in nodes]
         self._parts = list(
             components(range(len(nodes)), targets.__getitem__)
         )  # Callees come first.
         self.overall, self.at_pointer = self._deepest(False), self._deepest(True)
-        """For each function: its deepest chain, and the deepest that ends in a call of a pointer."""
+        """For each function: its deepest chain, and the deepest that ends in a call of a
+        pointer.
+        """
 
     def on_chains_past(self, limits: Mapping[int, int], depths: Mapping[int, int]) -> set[int]:
-        """The nodes of all chains that are deeper than the limit of the entry point they start at."""
+        """The nodes of all chains that are deeper than the limit of the entry point they start
+        at.
+        """
         room, found = dict[int, float](limits), set[int]()
         for part in reversed(self._parts):
             least = min(room.get(node, math.inf) for node in part)
@@ -71,7 +75,7 @@ class StackDepth:
         return max(max(self._depths(each).overall.values(), default=0) for each in build.each)
 
     def limit(self, build: Build) -> int | None:
-        stored = build.policy.tuning.verification.max_stack_growth if build.policy else None
+        stored = build.policy.config.verification.max_stack_growth if build.policy else None
         usual = 0 if build.program and build.program.is_bare_metal else None
         return next((each for each in (self._max_growth, stored, usual) if each is not None), None)
 

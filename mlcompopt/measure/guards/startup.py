@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mlcompopt.measure.guards.code import Code, Listing
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.toolchains.binary.listing import Instruction
 
 _ENABLES_FPU = re.compile(
@@ -21,7 +21,7 @@ _SHORT = 150
 
 
 class StartUp:
-    def __init__(self, facts: Facts, code: Code) -> None:
+    def __init__(self, facts: BinaryFacts, code: Code) -> None:
         self._facts, self._code = facts, code
         self._mains = self._callers_of(facts.by_name.get("main", ()), len(facts.nodes))
         reached = self._closure([facts.entry] if facts.entry is not None else [])

@@ -23,7 +23,7 @@ from mlcompopt.toolchains.llvm.estimate import linked_size
 from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Decider, Inliner, greedy
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import Process, Spawner
-from mlcompopt.toolchains.scripts import Applied, Network
+from mlcompopt.toolchains.scripts import Applied, NetworkUse
 
 
 class BuildWorker:
@@ -41,8 +41,8 @@ class BuildWorker:
     def demonstrate(self, job: Job) -> Decisions:
         is_sound = job.tools.found_clang.labels_are_sound
         options = INCLUDE_DEFAULT[1:]
-        labelling = {n: t._replace(options=(*t.options, *options)) for n, t in job.tunings.items()}
-        _, shown = _run(dataclasses.replace(job, tunings=labelling), advising.heuristic(is_sound))
+        labelling = {n: t._replace(options=(*t.options, *options)) for n, t in job.configs.items()}
+        _, shown = _run(dataclasses.replace(job, configs=labelling), advising.heuristic(is_sound))
         if is_sound:
             return shown
         # The answer took a feature's place. A second run shows the true features.
@@ -87,7 +87,7 @@ def _run(
         inliner = [Inliner(recorder)] if recorder and applied.inlines else []
         return [*inliner, *(allocators(applied.allocator) if applied.allocator else ())]
 
-    network, spawner = Network(is_cautious) if decider else None, _limited_to(job.cpu_limit)
+    network, spawner = NetworkUse(is_cautious) if decider else None, _limited_to(job.cpu_limit)
     with scratch_folder() as folder:
         made = Replay(job, folder, spawner, network, hosts).run()
     if recorder is None:

@@ -49,13 +49,13 @@ def count_instructions(
 
 
 def _read_counts(file: Path) -> Counter[str | int]:
-    """Cachegrind writes `fn=SYMBOL` and then `LINE COUNT`s, and the plugin `ADDRESS COUNT`s."""
+    """Valgrind writes `fn=SYMBOL` and then `LINE COUNT`s, and the plugin `ADDRESS COUNT`s."""
     counts, function = Counter[str | int](), ""
-    for line in os.fsdecode(file.read_bytes()).splitlines():
+    for line in re.sub(r"(?m)^calls=.*\n.*", "", os.fsdecode(file.read_bytes())).splitlines():
         if line.startswith("fn="):
             function = line[3:]
         elif line[:1].isdigit():
-            place, count, *_ = line.split()
+            place, count, *_ = *line.split(), "0"
             counts[function or int(place)] += int(count)
     return counts
 
@@ -75,6 +75,9 @@ def _under_valgrind(image: Path, name: str, folder: Path) -> Path:
     real.chmod(0o755)
     output = str(folder / "counts").replace("%", "%%") + "/%p"
     tool = ["--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={output}"]
+    if b"fork" in real.read_bytes():  # A child would count all that its parent has run, again.
+        tool = ["--tool=callgrind", "--dump-before=*fork", f"--callgrind-out-file={output}"]
+        tool += ["--compress-strings=no", "--compress-pos=no", "--separate-recs=1"]
     tool += ["--demangle=no", "--show-below-main=yes", "--vgdb=no", f"--log-file={os.devnull}"]
     return _script(folder / "wrapper", [valgrind, *tool, str(real)])
 

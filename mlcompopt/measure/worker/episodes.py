@@ -9,7 +9,7 @@ import numpy as np
 
 from mlcompopt.measure.worker.interface import Decisions, Episode
 from mlcompopt.toolchains.elf import object_size, program_size
-from mlcompopt.toolchains.functions import Weight, functions_of, places_of, weigh
+from mlcompopt.toolchains.functions import LinkedFunction, functions_of, places_of, weigh
 from mlcompopt.toolchains.llvm.remarks import calls
 
 EPISODE_PASSES = "inline-ml"
@@ -27,7 +27,7 @@ def build_episode(
     """Functions count as in `binary`, if there is one. `whole` objects are all of its modules'."""
     tables = [functions_of(data) for data in objects]
     if binary is None:
-        weights = {name: Weight(f.size, 1) for table in tables for name, f in table.items()}
+        weights = {name: LinkedFunction(f.size, 1) for table in tables for name, f in table.items()}
     else:
         weights = weigh(tables, places_of(binary))
     shared = [] if whole else [n for table in tables for n, f in table.items() if f.mergeable]

@@ -24,10 +24,10 @@ VETOED = -12.0
 """No call with a lower logit is planned to be inlined. It could take the compiler very long."""
 _TWO_DRAWS = struct.Struct("<II")
 
-Key = tuple[int, ...]
+CallKey = tuple[int, ...]
 
 
-def keying(columns: Mapping[str, int]) -> Callable[[Sequence[int]], Key]:
+def keying(columns: Mapping[str, int]) -> Callable[[Sequence[int]], CallKey]:
     """What tells calls apart from one compile to the next, since the inliner sends no names.
 
     Most of inlining's gain comes when a callee's last call goes and its body with it, so calls to
@@ -38,7 +38,7 @@ def keying(columns: Mapping[str, int]) -> Callable[[Sequence[int]], Key]:
     site = shape + [[columns[name]] for name in _SITE if name in columns]
     users = columns["callee_users"]
 
-    def key(values: Sequence[int]) -> Key:
+    def key(values: Sequence[int]) -> CallKey:
         groups = site if values[users] > FEW_USERS else shape
         return tuple([sum([values[column] for column in group]) for group in groups])
 
@@ -55,7 +55,7 @@ class Exploration:
     """The least chance that a sampled answer differs from the greedy one."""
     temperature: float = 1.0
     """Below 1, sampling keeps closer to the greedy answer than the policy's own odds do."""
-    planned: Mapping[Key, bool] = field(default_factory=dict, hash=False)
+    planned: Mapping[CallKey, bool] = field(default_factory=dict, hash=False)
 
     def bind(self, offsets: dict[str, int]) -> Callable[[bytes, float], bool]:
         """Returns a function from a raw observation and its logit to the answer."""

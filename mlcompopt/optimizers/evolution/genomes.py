@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.configuration import ANY_FUNCTION
 from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
 from mlcompopt.toolchains.policy import Floats, Policy
-from mlcompopt.toolchains.tuning import ANY_FUNCTION
 
 ADVISORS = ("inliner", *SIZES)
 _NETWORK_STEP = 0.1
@@ -30,12 +30,12 @@ def genome_of(advisor: str, base: Policy, builtin: Policy) -> Genome:
         raise UserError(f"--advisor is {advisor!r}. Give one of {', '.join(ADVISORS)}.")
     if advisor == "inliner":
         return _last_layer(base if base.layers else _with_network(base, builtin))
-    table = getattr(base.tuning, advisor)
+    table = getattr(base.config, advisor)
 
     def policy(vector: Floats) -> Policy:
         weights = tuple(np.clip(vector, -100, 100).round(3).tolist())
-        tuning = base.tuning._replace(**{advisor: {**table, ANY_FUNCTION: weights}})  # type: ignore[arg-type]
-        return dataclasses.replace(base, tuning=tuning)
+        config = base.config._replace(**{advisor: {**table, ANY_FUNCTION: weights}})  # type: ignore[arg-type]
+        return dataclasses.replace(base, config=config)
 
     start = np.array(table.get(ANY_FUNCTION, [0.0] * SIZES[advisor]))
     return Genome(start, _ALLOCATOR_STEP * STEPS[advisor], policy)
@@ -47,8 +47,8 @@ def _with_network(base: Policy, builtin: Policy) -> Policy:
             "No builtin network is for this target. Train one with --optimizer=gradient, and give "
             "it as --policy_path."
         )
-    tuning = base.tuning._replace(pipeline=builtin.tuning.pipeline)
-    return dataclasses.replace(builtin, compiler=base.compiler, skips_c=False, tuning=tuning)
+    config = base.config._replace(pipeline=builtin.config.pipeline)
+    return dataclasses.replace(builtin, compiler=base.compiler, skips_c=False, config=config)
 
 
 def _last_layer(base: Policy) -> Genome:

@@ -18,7 +18,7 @@ from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import write_atomically
 from mlcompopt.optimizers.gradient.replay import Arrays
-from mlcompopt.toolchains.policy_file import StoredTuning
+from mlcompopt.toolchains.policy_file import StoredConfiguration
 
 FILE_NAME = "checkpoint.npz"
 FORMAT_VERSION = 3
@@ -44,7 +44,7 @@ class Manifest:
     """The linked reduction of each threshold that the warm start tried."""
     origin: str
     """Stands for the compiler and the modules that the collected examples came from."""
-    tuning: StoredTuning | None = None
+    tuning: StoredConfiguration | None = None
     """What the run took from the builtin policy besides the network, as a policy stores it."""
 
 

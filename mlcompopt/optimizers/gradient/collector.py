@@ -12,7 +12,7 @@ from mlcompopt.corpus import Module
 from mlcompopt.measure.store import digest
 from mlcompopt.measure.trial import Measurement, Trial
 from mlcompopt.measure.worker import Episode, Exploration
-from mlcompopt.measure.worker.exploration import Key
+from mlcompopt.measure.worker.exploration import CallKey
 from mlcompopt.optimizers.gradient.epochs import Epochs
 from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import TrainingSet
@@ -37,7 +37,7 @@ _NO_REMARKS = (
 class Guide(Protocol):
     """Knows better answers than the policy's, from which a round then explores."""
 
-    def answers(self, module: int, greedy: Episode) -> Mapping[Key, bool]: ...
+    def answers(self, module: int, greedy: Episode) -> Mapping[CallKey, bool]: ...
 
     def gains(self, comparison: Comparison) -> bool: ...
 
@@ -65,7 +65,7 @@ class _Visit:
     greedy: Episode | None = None
     start: Episode | None = None
     """What the probes depart from: the greedy compile, or a better one under `answers`."""
-    answers: Mapping[Key, bool] = field(default_factory=dict)
+    answers: Mapping[CallKey, bool] = field(default_factory=dict)
     comparisons: list[Comparison] = field(default_factory=list)
 
 

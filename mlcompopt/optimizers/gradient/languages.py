@@ -12,7 +12,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus, Module
 from mlcompopt.optimizers.gradient.links import WholeProgram, in_link, kind_of
 from mlcompopt.toolchains import faults
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 
 # C++ gains over ten times what C does, so even a little of it is the better thing to learn.
 _MOSTLY = 0.9

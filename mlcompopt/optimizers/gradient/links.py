@@ -8,7 +8,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus, Module
 from mlcompopt.corpus.command import Command
 from mlcompopt.measure.trial import Trial
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 
 
 @dataclasses.dataclass(frozen=True)

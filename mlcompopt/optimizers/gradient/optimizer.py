@@ -1,4 +1,7 @@
-"""The policy-gradient optimizer, with its two kinds of round: the warm start and an update."""
+"""Trains the inliner's network to classify calls, each weighted by the bytes that its answer saves.
+
+It has two kinds of round: the warm start, and an update.
+"""
 
 import ctypes
 import dataclasses
@@ -18,21 +21,21 @@ from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import select_modules
 from mlcompopt.optimizers.gradient.learner import Learner
 from mlcompopt.optimizers.gradient.links import in_link
-from mlcompopt.optimizers.gradient.replay import Examples, Replay
+from mlcompopt.optimizers.gradient.replay import Examples, ReplayBuffer
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.optimizers.gradient.sharing import Sharing
 from mlcompopt.optimizers.gradient.teacher import teacher_logits
 from mlcompopt.optimizers.gradient.warm_start import Demonstrator, best_threshold
 from mlcompopt.optimizers.protocol import Budget, InRounds, Round, Steps, Stop
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.policy_file import StoredTuning
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.policy_file import StoredConfiguration
 
 _log = logging.getLogger(__name__)
 
 
-class PolicyGradient(InRounds):
+class CostSensitiveTrainer(InRounds):
     """An `Optimizer`. Nothing that it learns depends on timing, on the workers or on validation."""
 
     NAME = "gradient"
@@ -67,15 +70,15 @@ class PolicyGradient(InRounds):
         sharing = Sharing.count(self._data)
         self._examples = self._make_examples(width, window, sharing, self._learning.sharing)
         self._origin = f"{toolchain.identity} {self._collector.fingerprint}"
-        self.tuning = Tuning(self._data.kind, pipeline=self._data.kind.network_pipeline)
+        self.config = Configuration(self._data.kind, pipeline=self._data.kind.network_pipeline)
         """What the network works beside. It may be changed between rounds."""
-        self._taken: Tuning | None = None
+        self._taken: Configuration | None = None
         self._step = self._compiles = 0
         self._thresholds: dict[int, float] = {}
         self._best: Policy | None = None
 
     def _make_examples(self, width: int, capacity: int, sharing: Sharing, power: float) -> Examples:
-        return Replay(width, capacity, sharing, power)
+        return ReplayBuffer(width, capacity, sharing, power)
 
     def best(self) -> Policy | None:
         """The latest snapshot. Validation knows whether an earlier one was better."""
@@ -109,7 +112,7 @@ class PolicyGradient(InRounds):
 
     def _snapshot(self) -> Policy:
         policy = self._learner.policy(self._step, self._data.mostly_c)
-        return dataclasses.replace(policy, skips_c=self._data.skips_c, tuning=self.tuning)
+        return dataclasses.replace(policy, skips_c=self._data.skips_c, config=self.config)
 
     def _start(self) -> Steps[Mapping[str, float | None]]:
         rival, data = self._rival(), self._data
@@ -123,8 +126,8 @@ class PolicyGradient(InRounds):
         examples = teacher_logits(shown.decisions, bonus)
         if rival and shown.rival_wins:
             _log.info("Starting from %s, which beats every threshold here.", self._rival_name)
-            passes = rival.tuning.pipeline or self.tuning.pipeline
-            self.tuning = self._taken = rival.tuning._replace(pipeline=passes)
+            passes = rival.config.pipeline or self.config.pipeline
+            self.config = self._taken = rival.config._replace(pipeline=passes)
             # Its network may not be meant for all of this code.
             if rival.skips_c <= data.skips_c and self._learner.adopt(rival, examples[0]):
                 return {}
@@ -138,7 +141,7 @@ class PolicyGradient(InRounds):
         if not set(policy.features) <= set(self._toolchain.features):
             return None
         if not all(corpus.program for corpus in self._corpora):
-            return dataclasses.replace(policy, tuning=self.tuning)
+            return dataclasses.replace(policy, config=self.config)
         return policy
 
     def _update(self) -> Steps[Mapping[str, float | None]]:
@@ -170,7 +173,7 @@ class PolicyGradient(InRounds):
             hidden_layers=list(self._learning.hidden_layers),
             thresholds=self._thresholds,
             origin=self._origin,
-            tuning=StoredTuning.of(self._taken) if self._taken else None,
+            tuning=StoredConfiguration.of(self._taken) if self._taken else None,
         )
         parts = {
             "learner": self._learner.state(),
@@ -194,8 +197,8 @@ class PolicyGradient(InRounds):
         _log.info("Resuming after round %d", manifest.step)
         self._step, self._compiles = manifest.step, manifest.compiles
         self._thresholds = manifest.thresholds
-        if manifest.tuning and manifest.tuning.build == self.tuning.build:
-            self.tuning = self._taken = manifest.tuning.tuning()
+        if manifest.tuning and manifest.tuning.build == self.config.build:
+            self.config = self._taken = manifest.tuning.config()
         self._learner.restore(state.parts["learner"])
         if manifest.origin == self._origin and self._collector.restore(state.parts["collector"]):
             self._examples.restore(state.parts[self._EXAMPLES])

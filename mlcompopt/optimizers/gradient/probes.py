@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlcompopt.measure.worker import Episode, Exploration
-from mlcompopt.measure.worker.exploration import FEW_USERS, VETOED, Key, keying
+from mlcompopt.measure.worker.exploration import FEW_USERS, VETOED, CallKey, keying
 from mlcompopt.optimizers.gradient.credit import callers_in, reachable
 from mlcompopt.optimizers.gradient.settings import Collection
 
@@ -26,7 +26,7 @@ _SETTLED = 6.0
 class _Probe(NamedTuple):
     """The other answer for one callee, or for one call of a much-used callee."""
 
-    keys: frozenset[Key]
+    keys: frozenset[CallKey]
     answer: bool
     reach: frozenset[int]
     sureness: float
@@ -39,7 +39,7 @@ def plan(
     """Up to `count` compiles, none of which repeats a probe. Doubtful answers tend to go first."""
     probes = [probe for probe in _probes(greedy) if rng.random() < settings.explored_share]
     ranks = rng.gumbel(size=len(probes)) + [_log_weight(probe, settings) for probe in probes]
-    compiles: list[tuple[dict[Key, bool], set[int]]] = [({}, set()) for _ in range(count)]
+    compiles: list[tuple[dict[CallKey, bool], set[int]]] = [({}, set()) for _ in range(count)]
     for index in np.argsort(-ranks).tolist():
         probe = probes[index]
         for planned, taken in compiles:
@@ -50,12 +50,12 @@ def plan(
     return [Exploration(planned=planned) for planned, _ in compiles if planned]
 
 
-def keys_of(episode: Episode) -> list[Key]:
+def keys_of(episode: Episode) -> list[CallKey]:
     key_of = keying({name: column for column, name in enumerate(episode.decisions.features)})
     return list(map(key_of, episode.decisions.observations.tolist()))
 
 
-def under(answers: Mapping[Key, bool], episode: Episode) -> Episode:
+def under(answers: Mapping[CallKey, bool], episode: Episode) -> Episode:
     """The episode as if these answers were the policy's own, so that only the others are flips."""
     if not answers or not episode.decisions:
         return episode
@@ -73,8 +73,8 @@ def _log_weight(probe: _Probe, settings: Collection) -> float:
 def _probes(greedy: Episode) -> Iterator[_Probe]:
     decisions, sites, logits = greedy.decisions, greedy.sites.tolist(), greedy.logits.tolist()
     users = decisions.observations[:, decisions.features.index("callee_users")].tolist()
-    groups: defaultdict[tuple[int | Key, bool], set[Key]] = defaultdict(set)
-    overruled: defaultdict[tuple[Key, bool], list[int]] = defaultdict(list)
+    groups: defaultdict[tuple[int | CallKey, bool], set[CallKey]] = defaultdict(set)
+    overruled: defaultdict[tuple[CallKey, bool], list[int]] = defaultdict(list)
     for position, key in enumerate(keys_of(greedy)):
         if logits[position] > VETOED:
             answer = logits[position] <= 0

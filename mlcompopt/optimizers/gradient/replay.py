@@ -99,7 +99,7 @@ class Examples(Protocol):
     def restore(self, state: Arrays) -> None: ...
 
 
-class Replay:
+class ReplayBuffer:
     """`Examples`: a window of the latest flips."""
 
     def __init__(self, width: int, capacity: int, sharing: Sharing, power: float) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mlcompopt.measure.worker import Episode
 from mlcompopt.measure.worker.episodes import key_of
-from mlcompopt.measure.worker.exploration import Key
+from mlcompopt.measure.worker.exploration import CallKey
 from mlcompopt.optimizers.gradient.credit import assign_credit
 from mlcompopt.optimizers.gradient.probes import keys_of
 from mlcompopt.optimizers.gradient.replay import Arrays, Comparison
@@ -35,10 +35,10 @@ class BestKnown:
     ) -> None:
         self._width, self._capacity, self._sharing, self._power = width, capacity, sharing, power
         self._found = {key_of(symbol): answer for symbol, answer in found.items()}
-        self._modules: dict[int, dict[tuple[Key, bool], _Finding]] = {}
+        self._modules: dict[int, dict[tuple[CallKey, bool], _Finding]] = {}
 
-    def answers(self, module: int, greedy: Episode) -> dict[Key, bool]:
-        verdicts: dict[Key, set[bool]] = {}
+    def answers(self, module: int, greedy: Episode) -> dict[CallKey, bool]:
+        verdicts: dict[CallKey, set[bool]] = {}
         for (key, _), finding in self._modules.get(module, {}).items():
             verdicts.setdefault(key, set()).add(sum(finding.savings) > 0)
         calls = zip(keys_of(greedy), greedy.sites[:, 1].tolist(), strict=True)
@@ -100,9 +100,9 @@ class BestKnown:
 
 
 def _findings(
-    keys: list[Key], answers: NDArray[Any], inputs: NDArray[Any], savings: list[float]
-) -> dict[tuple[Key, bool], _Finding]:
-    found: dict[tuple[Key, bool], _Finding] = {}
+    keys: list[CallKey], answers: NDArray[Any], inputs: NDArray[Any], savings: list[float]
+) -> dict[tuple[CallKey, bool], _Finding]:
+    found: dict[tuple[CallKey, bool], _Finding] = {}
     for key, answer, row, saving in zip(keys, answers.tolist(), inputs, savings, strict=True):
         finding = found.setdefault((key, answer), _Finding([], []))
         finding.inputs.append(row)

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
+from mlcompopt.optimizers.gradient.optimizer import CostSensitiveTrainer
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.optimizers.gradient.sharing import Sharing
 from mlcompopt.optimizers.imitation.best_known import BestKnown
@@ -17,7 +17,7 @@ from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.policy import Policy
 
 
-class Imitation(PolicyGradient):
+class Imitation(CostSensitiveTrainer):
     """An `Optimizer`. It learns the answers of `start`, and keeps the rest of that policy."""
 
     NAME = "imitation"
@@ -35,15 +35,15 @@ class Imitation(PolicyGradient):
         self._given = start
         super().__init__(corpora, toolchain, budget, seed, settings)
         if start:
-            own, needed = start.tuning.pipeline, self.tuning.pipeline
+            own, needed = start.config.pipeline, self.config.pipeline
             passes = own if needed in own else needed
-            self.tuning = self._taken = start.tuning._replace(answers={}, pipeline=passes)
+            self.config = self._taken = start.config._replace(answers={}, pipeline=passes)
             self._rival_name = "the given policy" if start.layers else "the builtin network"
 
     def _make_examples(
         self, width: int, capacity: int, sharing: Sharing, power: float
     ) -> BestKnown:
-        found = self._given.tuning.answers if self._given else {}
+        found = self._given.config.answers if self._given else {}
         self._guide = known = BestKnown(width, capacity, sharing, power, found)
         return known
 
@@ -51,4 +51,4 @@ class Imitation(PolicyGradient):
         if self._given is None:
             return super()._rival()
         network = self._given if self._given.layers else super()._rival()
-        return dataclasses.replace(network, tuning=self.tuning) if network else None
+        return dataclasses.replace(network, config=self.config) if network else None

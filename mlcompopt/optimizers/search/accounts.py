@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from mlcompopt.optimizers.search.audit import Entry, entries_of
+from mlcompopt.optimizers.search.audit import AuditedChoice, entries_of
 from mlcompopt.optimizers.search.choices import ADVISORS, NETWORK, PIPELINE, Choices, Key, describe
 from mlcompopt.optimizers.search.lever import Solution
 
@@ -11,7 +11,7 @@ EARLIER, BUILTIN, RUNGS, AUDIT, PADDING = "earlier", "builtin", "rungs", "audit"
 
 
 def choice_table(
-    best: Solution, measured: Mapping[Entry, float | None], found: Mapping[Key, float]
+    best: Solution, measured: Mapping[AuditedChoice, float | None], found: Mapping[Key, float]
 ) -> list[tuple[str, int | None, str]]:
     """For each choice: what it is, what it saves, and a remark. Those that save most come first."""
     by_keys = {entry.keys: saved for entry, saved in measured.items()}

@@ -48,7 +48,7 @@ class SearchPlan:
 
     def _levers(self, problem: SearchProblem) -> dict[str, Lever]:
         """A policy for any source can only have options."""
-        is_fitted, is_for_speed = problem.empty.tuning.is_fitted, problem.objective.is_for_speed
+        is_fitted, is_for_speed = problem.empty.config.is_fitted, problem.objective.is_for_speed
         wanted = {name for name in self.settings.levers if is_fitted or name == "options"}
         catalogue = self.toolchain.catalogue(problem.kind, self.corpora[0].triple, is_for_speed)
         levers: dict[str, Lever] = {}
@@ -65,7 +65,7 @@ class SearchPlan:
             levers["functions"] = FunctionOptionLever(
                 problem, catalogue.function_options, self.seed
             )
-        if problem.empty.tuning.gcc:
+        if problem.empty.config.gcc:
             return levers
         if "registers" in wanted and self.may_advise:
             levers["registers"] = RegisterLever(problem, self.seed)

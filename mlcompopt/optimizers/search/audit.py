@@ -1,4 +1,5 @@
-"""Measures what each choice of a policy saves, by leaving it out, and drops those that save nothing.
+"""Measures what each choice of a policy saves, by leaving it out, and drops those that save
+nothing.
 
 Choices that reach different functions are left out in the same build.
 """
@@ -20,7 +21,7 @@ from mlcompopt.toolchains.gcc.callees import source_name
 _MAX_DROPPING_TRIALS = 8
 
 
-class Entry(NamedTuple):
+class AuditedChoice(NamedTuple):
     """One choice as a reader sees it. It has a key for each clone of its function."""
 
     keys: tuple[Key, ...]
@@ -30,7 +31,7 @@ class Entry(NamedTuple):
 
 class Audit:
     def __init__(self, problem: SearchProblem, trials: Trials, width: int) -> None:
-        self.savings: dict[Entry, float | None] = {}
+        self.savings: dict[AuditedChoice, float | None] = {}
         """For each that has been measured. None for one without which a guard breaks."""
         self._problem, self._trials, self._width = problem, trials, width
 
@@ -64,7 +65,7 @@ class Audit:
                     pending += together[::2], together[1::2]
         return best
 
-    def _judge(self, pack: Sequence[Entry], before: Build, after: Build | None) -> None:
+    def _judge(self, pack: Sequence[AuditedChoice], before: Build, after: Build | None) -> None:
         if after is None:
             return
         objective, spoiled = self._problem.objective, self._problem.spoiled(after)
@@ -84,7 +85,7 @@ class Audit:
         return is_no_larger and not objective.violations(self._problem.baseline, after)
 
 
-def entries_of(best: Solution) -> list[Entry]:
+def entries_of(best: Solution) -> list[AuditedChoice]:
     grouped: defaultdict[Key, list[Key]] = defaultdict(list)
     twins, graph = twins_of(best.build), CallGraph(best.build)
     for key in best.choices:
@@ -92,7 +93,9 @@ def entries_of(best: Solution) -> list[Entry]:
         sort = ADVISORS[0] if key[0] in ADVISORS else key[0]
         name = min(twins.get(source_name(key[1]), [source_name(key[1])])) if is_own else ""
         grouped[(sort, name, *key[2:]) if is_own or key[0] in ADVISORS else key].append(key)
-    return [Entry(tuple(keys), _reach(key, best.build, graph)) for key, keys in grouped.items()]
+    return [
+        AuditedChoice(tuple(keys), _reach(key, best.build, graph)) for key, keys in grouped.items()
+    ]
 
 
 def _reach(key: Key, build: Build, graph: CallGraph) -> frozenset[str] | None:
@@ -103,9 +106,9 @@ def _reach(key: Key, build: Build, graph: CallGraph) -> frozenset[str] | None:
     return frozenset(graph.twins(key[1])) if key[0] in FOR_FUNCTIONS and key[1] else None
 
 
-def _packs(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _packs(entries: Sequence[AuditedChoice]) -> list[list[AuditedChoice]]:
     """The fullest first."""
-    packs: list[tuple[list[Entry], set[str]]] = []
+    packs: list[tuple[list[AuditedChoice], set[str]]] = []
     for entry in sorted((e for e in entries if e.reach), key=lambda e: -len(e.reach or ())):
         assert entry.reach is not None
         pack = next((each for each in packs if each[1].isdisjoint(entry.reach)), None)
@@ -113,9 +116,9 @@ def _packs(entries: Sequence[Entry]) -> list[list[Entry]]:
             packs.append(pack := ([], set()))
         pack[0].append(entry)
         pack[1].update(entry.reach)
-    alone: Iterator[list[Entry]] = ([each] for each in entries if not each.reach)
+    alone: Iterator[list[AuditedChoice]] = ([each] for each in entries if not each.reach)
     return sorted([*alone, *(each for each, _ in packs)], key=len, reverse=True)
 
 
-def _without(best: Solution, entries: Sequence[Entry]) -> dict[Key, object]:
+def _without(best: Solution, entries: Sequence[AuditedChoice]) -> dict[Key, object]:
     return changed(best.choices, dict.fromkeys(key for entry in entries for key in entry.keys))

@@ -29,7 +29,7 @@ class Bounds:
     def violations(self, baseline: Build, candidate: Build) -> Iterator[Violation]:
         choices = choices_of(candidate.policy) if candidate.policy else {}
         flags = (
-            {f for part in candidate.policy.tuning.extra for f in part}
+            {f for part in candidate.policy.config.extra for f in part}
             if candidate.policy
             else set()
         )

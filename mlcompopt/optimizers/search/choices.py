@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
 
 Key = tuple[str, ...]
 """A choice's sort and its subject. The sorts, with their values:
@@ -55,8 +55,10 @@ def difference(before: Choices, after: Choices) -> dict[Key, Any]:
 
 
 def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
-    """`empty` gives the compiler, the kind of build, and the programs and sources that it is for."""
-    kind = empty.tuning.build or Kind.NO_LTO
+    """`empty` gives the compiler, the kind of build, and the programs and sources that it is
+    for.
+    """
+    kind = empty.config.build or Kind.NO_LTO
     options = _of_sort(choices, "option")
     files: dict[str, dict[str, str]] = {}
     functions: dict[str, dict[str, str]] = {}
@@ -74,11 +76,11 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
     if (
         (answers or levels or functions)
         and kind.has_lto
-        and not empty.tuning.gcc
+        and not empty.config.gcc
         and not pipeline.startswith("default<")
     ):
         pipeline = _FORCE + (pipeline or _LLDS_OWN[kind])
-    tuning = empty.tuning._replace(
+    config = empty.config._replace(
         options=_listed(options),
         answers=answers,
         levels=levels,
@@ -89,33 +91,33 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
         eviction=_of_sort(choices, "eviction"),
         priority=_of_sort(choices, "priority"),
     )
-    return dataclasses.replace(network or empty, compiler=empty.compiler, step=step, tuning=tuning)
+    return dataclasses.replace(network or empty, compiler=empty.compiler, step=step, config=config)
 
 
 def choices_of(policy: Policy) -> dict[Key, Any]:
-    tuning = policy.tuning
+    config = policy.config
     choices: dict[Key, Any] = {}
-    pipeline, rest = tuning.pipeline.removeprefix(_FORCE), ""
+    pipeline, rest = config.pipeline.removeprefix(_FORCE), ""
     if parts := _WITH_PASSES.fullmatch(pipeline):
         pipeline, rest = parts.groups()
     if pipeline not in ("", *_LLDS_OWN.values()):
         choices[PIPELINE] = pipeline
     if rest:
         choices["pass", rest] = rest
-    options = {name_of(option): option for option in tuning.options}
+    options = {name_of(option): option for option in config.options}
     choices |= {("option", name): option for name, option in options.items()}
-    choices |= {("prelink", name_of(option)): option for option in tuning.prelink_options}
-    for file, listed in tuning.file_options.items():
+    choices |= {("prelink", name_of(option)): option for option in config.prelink_options}
+    for file, listed in config.file_options.items():
         own = dict.fromkeys(options, "") | {name_of(option): option for option in listed}
         choices |= {("file", file, n): v for n, v in own.items() if options.get(n) != v}
-    choices |= {("level", symbol): level for symbol, level in tuning.levels.items()}
-    for symbol, own_options in tuning.function_options.items():
+    choices |= {("level", symbol): level for symbol, level in config.levels.items()}
+    for symbol, own_options in config.function_options.items():
         choices |= {("function", symbol, name_of(option)): option for option in own_options}
     for advisor in ADVISORS:
-        choices |= {(advisor, symbol): each for symbol, each in getattr(tuning, advisor).items()}
+        choices |= {(advisor, symbol): each for symbol, each in getattr(config, advisor).items()}
     if policy.layers:
-        choices[NETWORK] = dataclasses.replace(policy, tuning=Tuning())
-    return choices | {("answer", symbol): answer for symbol, answer in tuning.answers.items()}
+        choices[NETWORK] = dataclasses.replace(policy, config=Configuration())
+    return choices | {("answer", symbol): answer for symbol, answer in config.answers.items()}
 
 
 def describe(key: Key, value: Any) -> str:
@@ -133,7 +135,7 @@ def describe(key: Key, value: Any) -> str:
         case ("pipeline",):
             return f"the passes {value or 'of lld'}"
         case ("function", symbol, name) if value and name.startswith(("rtl-", "tree-")):
-            return f"going without the pass {name} in {symbol}"
+            return f"{name} left out of {symbol}"
     where = " in compiles" if key[0] == "prelink" else f" for {key[1]}" if key[2:] else ""
     return (value or f"going without {key[-1]}") + where
 

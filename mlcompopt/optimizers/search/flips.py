@@ -40,13 +40,13 @@ class Flip:
     """Stands for the sizes of the functions that it reaches."""
 
 
-class _State(msgspec.Struct):
+class _Memory(msgspec.Struct):
     rate: float | None
     tried: dict[str, tuple[float, int, int]]
 
 
 class FlipLever(Lever):
-    state_model = _State
+    state_model = _Memory
 
     def __init__(self, problem: SearchProblem) -> None:
         baseline, self._problem, self._objective = problem.start, problem, problem.objective
@@ -106,10 +106,10 @@ class FlipLever(Lever):
             return self._prior_gain / self._problem.pace.build_seconds
         return self._measured_rate
 
-    def state(self) -> _State:
-        return _State(self._measured_rate, self._tried)
+    def state(self) -> _Memory:
+        return _Memory(self._measured_rate, self._tried)
 
-    def restore(self, state: _State) -> None:
+    def restore(self, state: _Memory) -> None:
         self._measured_rate, self._tried = state.rate, state.tried
 
     def _open(self, best: Solution) -> Iterator[tuple[float, Flip]]:

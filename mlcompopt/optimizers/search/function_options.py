@@ -16,7 +16,7 @@ from mlcompopt.optimizers.search.lever import (
     Solution,
     twins_of,
 )
-from mlcompopt.toolchains.tuning import RUNTIME_ROUTINE
+from mlcompopt.toolchains.configuration import RUNTIME_ROUTINE
 
 _LEAST_LENGTH, _LEAST_GAIN = 24, 2
 _AGAIN = 0.15
@@ -34,7 +34,7 @@ class FunctionOptionLever(Lever):
         self._problem, self._options, self._rng = problem, options, random.Random(seed)
         self._seconds: float | None = None
         self._expected = {option: percent / 100 for option, percent in options.items()}
-        if problem.empty.tuning.gcc and options:
+        if problem.empty.config.gcc and options:
             self._expected[_RANDOM_SETS] = _RANDOM_PERCENT / 100
 
     def expected_gain_per_second(self, best: Solution) -> float:

@@ -12,8 +12,8 @@ from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import Change, Choices
 from mlcompopt.optimizers.search.pace import Pace
+from mlcompopt.toolchains.configuration import PROMOTED, Kind, stem
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import PROMOTED, Kind, stem
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class SearchProblem:
 
     @property
     def kind(self) -> Kind:
-        return self.empty.tuning.build or Kind.NO_LTO
+        return self.empty.config.build or Kind.NO_LTO
 
     @functools.cached_property
     def open_functions(self) -> frozenset[str]:
         """Those for which a new choice may be made."""
-        units = self.empty.tuning.units
+        units = self.empty.config.units
         names = self.focus or units.keys()
         return frozenset(f for name in names for f in units[name].functions) - self.frozen
 

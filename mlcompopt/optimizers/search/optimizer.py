@@ -85,7 +85,7 @@ class LocalSearch(InRounds):
         best = self._searcher.best
         if self._offered is None or self._offered[0] is not best:
             self._offered = best, self._policy(best)
-            if self._problem.empty.tuning.is_fitted:
+            if self._problem.empty.config.is_fitted:
                 self._waiting[digest(self._offered[1].to_bytes())] = best
         return self._offered[1]
 
@@ -111,7 +111,7 @@ class LocalSearch(InRounds):
         gains[PADDING] = total - gains.total()
         programs = (each.program for each in best.build.each if each.program)
         return {
-            "levers": lever_table(gains, best.choices, str(problem.empty.tuning.extra)),
+            "levers": lever_table(gains, best.choices, str(problem.empty.config.extra)),
             "choices": choice_table(best, self._audit.savings, searcher.found)
             if self._stop
             else [],
@@ -150,7 +150,7 @@ class LocalSearch(InRounds):
 
     def _policy(self, solution: Solution) -> Policy:
         policy = self._trials.policy(solution.choices)
-        if not policy.tuning.is_fitted:
+        if not policy.config.is_fitted:
             return policy
         return with_results(policy, self._problem.baseline.each, solution.build.each)
 

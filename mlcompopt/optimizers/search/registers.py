@@ -22,8 +22,8 @@ from mlcompopt.optimizers.search.lever import (
     Solution,
     twins_of,
 )
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, PROMOTED
 from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
-from mlcompopt.toolchains.tuning import ANY_FUNCTION, PROMOTED
 
 _PRIOR_GAIN = 0.004
 """The share of the program that the first proposal is expected to save."""
@@ -49,19 +49,19 @@ class _Found(NamedTuple):
     """That of the function in the incumbent that the gain is over."""
 
 
-class _State(msgspec.Struct):
+class _Progress(msgspec.Struct):
     rate: float
     proposals: int
     failures: int
 
 
 class RegisterLever(Lever):
-    state_model = _State
+    state_model = _Progress
 
     def __init__(self, problem: SearchProblem, seed: int) -> None:
         self._problem, self._pace, self._seed = problem, problem.pace, seed
         self._total = problem.objective.metric.cost(problem.start)
-        self._state = _State(0, 0, 0)
+        self._state = _Progress(0, 0, 0)
         self._apart: dict[str, _Found] = {}
         """The best weights of each function, while the incumbent has no advisors."""
         self._is_under_way = False
@@ -102,10 +102,10 @@ class RegisterLever(Lever):
         state.failures = state.failures + 1 if progress < _LEAST_SHARE * self._total else 0
         return candidates
 
-    def state(self) -> _State:
+    def state(self) -> _Progress:
         return self._state
 
-    def restore(self, state: _State) -> None:
+    def restore(self, state: _Progress) -> None:
         self._state = state
 
     def _proposal(self, best: Solution) -> Proposal:
@@ -140,7 +140,7 @@ class RegisterLever(Lever):
         """Folded functions get the same weights, or they would no longer fold."""
         twins = twins_of(build)
         own = {twin: each for name, each in weights.items() for twin in twins[name]}
-        general = {} if build.policy and build.policy.tuning.allocates else {ANY_FUNCTION: _ZEROS}
+        general = {} if build.policy and build.policy.config.allocates else {ANY_FUNCTION: _ZEROS}
         return _change(general | {name: each for name, each in own.items() if each != _ZEROS})
 
     def _gains(self, tried: Mapping[str, Weights], before: Build, after: Build) -> dict[str, float]:

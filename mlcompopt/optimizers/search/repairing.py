@@ -15,13 +15,13 @@ from mlcompopt.optimizers.search.choices import (
     difference,
 )
 from mlcompopt.optimizers.search.lever import Solution
-from mlcompopt.toolchains.tuning import Tuning, stem
+from mlcompopt.toolchains.configuration import Configuration, stem
 
 
 class Repairer:
     """`start` is the build of `empty`, which makes no choice."""
 
-    def __init__(self, start: Build, empty: Tuning) -> None:
+    def __init__(self, start: Build, empty: Configuration) -> None:
         self.refused: set[tuple[Key, Any]] = set()
         """The choices for single functions that broke a guard. None is made again."""
         self._start, self._empty = start, empty

@@ -54,7 +54,7 @@ class Searcher:
         self.barred: list[tuple[Key, Any]] = []
         self.refusals: dict[str, str] = {}
         """What smaller builds have done that a guard forbids, each with that guard."""
-        self._repairer = Repairer(problem.start, problem.empty.tuning)
+        self._repairer = Repairer(problem.start, problem.empty.config)
         self._problem, self._levers, self._pace, self._width = problem, levers, problem.pace, width
         self._candidates: list[Candidate] = []
         self._doubtful: list[Sequence[Candidate]] = []

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlcompopt.base import records
-from mlcompopt.measure.ladder import Row
+from mlcompopt.measure.ladder import MeasuredRung
 from mlcompopt.optimizers.search.choices import Key
 from mlcompopt.toolchains import faults
 
@@ -21,7 +21,7 @@ class SearchState:
     round: int = 0
     builds: int = 0
     elapsed_seconds: float = 0.0
-    switches: list[Row] = field(default_factory=list)
+    switches: list[MeasuredRung] = field(default_factory=list)
     """The ladder."""
     gains: dict[str, int] = field(default_factory=dict)
     barred: list[tuple[Key, str | bool | tuple[float, ...] | None]] = field(default_factory=list)

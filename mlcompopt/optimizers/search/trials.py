@@ -12,7 +12,7 @@ from mlcompopt.optimizers.search.choices import Choices, policy_of
 from mlcompopt.optimizers.search.front import Front
 from mlcompopt.optimizers.search.lever import SearchProblem, Solution
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.policy_file import StoredTuning
+from mlcompopt.toolchains.policy_file import StoredConfiguration
 
 
 class Trials:
@@ -88,5 +88,7 @@ class Trials:
         if incumbent is not self._incumbent:
             self._incumbent, self._tried, self._announced = incumbent, {}, set()
             self._tried[self._key(self.policy(incumbent.choices), incumbent, False)] = None
-        tuning = policy.tuning
-        return digest(network_key(policy), StoredTuning.of(tuning), tuning.outlining, is_rough)
+        config = policy.config
+        return digest(
+            network_key(policy), StoredConfiguration.of(config), config.outlining, is_rough
+        )

@@ -9,7 +9,7 @@ from mlcompopt.pool import procfs
 from mlcompopt.pool.cluster import placement
 from mlcompopt.pool.cluster.demand import Demand
 from mlcompopt.pool.cluster.link import START_SECONDS, NodeLink, WorkerSettings
-from mlcompopt.pool.cluster.runtime import Connection, Node
+from mlcompopt.pool.cluster.runtime import ClusterNode, Connection
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
 from mlcompopt.pool.router import Router
@@ -45,7 +45,7 @@ class Fleet:
         self._refused: set[str] = set()
         self._problem: Exception | None = None
         self._lost_cpu_seconds = 0.0
-        self._nodes: list[Node] = []
+        self._nodes: list[ClusterNode] = []
         self._had_workers_at = time.monotonic()
 
     @property
@@ -140,7 +140,7 @@ class Fleet:
             elif not link.workers:
                 _log.warning("Can't start workers: %s", link.failure)
 
-    def _is_usable(self, node: Node) -> bool:
+    def _is_usable(self, node: ClusterNode) -> bool:
         recent = time.monotonic() - _STABLE_SECONDS
         losses = sum(moment > recent for moment in self._losses.get(node.id, ()))
         return node.id not in self._refused and losses < _MAX_LOSSES_PER_NODE
@@ -163,7 +163,7 @@ class Fleet:
         for name, count in placement.share_out(rooms, wanted).items():
             self._add(nodes[name], count, count * placement.cpus_per_worker(nodes[name]))
 
-    def _add(self, node: Node, count: int, cpus: float) -> NodeLink:
+    def _add(self, node: ClusterNode, count: int, cpus: float) -> NodeLink:
         link = NodeLink(self.router, self._recipe, node, count, cpus)
         self.links += (link,)
         return link

@@ -19,7 +19,7 @@ from mlcompopt.pool.cluster.messages import (
     detach,
 )
 from mlcompopt.pool.cluster.outbox import Batch, ForgetFiles, Outbox, Receipt, SendCall, StopSending
-from mlcompopt.pool.cluster.runtime import Actor, Node
+from mlcompopt.pool.cluster.runtime import Actor, ClusterNode
 from mlcompopt.pool.cluster.worker import RemoteWorker
 from mlcompopt.pool.errors import NodeLostError, WorkerStartError
 from mlcompopt.pool.profiler import Usage
@@ -46,7 +46,12 @@ class NodeLink:
     started: Started
 
     def __init__(
-        self, router: Router, recipe: WorkerSettings, node: Node, count: int, reserved_cpus: float
+        self,
+        router: Router,
+        recipe: WorkerSettings,
+        node: ClusterNode,
+        count: int,
+        reserved_cpus: float,
     ) -> None:
         self.router, self.node = router, node
         self.count, self.reserved_cpus = count, reserved_cpus

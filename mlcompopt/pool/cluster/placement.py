@@ -4,17 +4,17 @@ import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from mlcompopt.pool.cluster.runtime import Node
+from mlcompopt.pool.cluster.runtime import ClusterNode
 
 _ROUNDING = 1e-6
 
 
-def cpus_per_worker(node: Node) -> float:
+def cpus_per_worker(node: ClusterNode) -> float:
     """A node with less than one CPU runs one worker on what it has."""
     return min(1.0, node.cpus)
 
 
-def room(node: Node, reserved: float) -> int:
+def room(node: ClusterNode, reserved: float) -> int:
     """How many more workers fit. Ray's count of free CPUs lags behind our own `reserved`."""
     free = min(node.free_cpus, node.cpus - reserved)
     return max(0, math.floor(free / cpus_per_worker(node) + _ROUNDING)) if node.cpus else 0

@@ -28,7 +28,7 @@ _ACTOR_ENVIRONMENT = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class ClusterNode:
     """Its CPUs are Ray's logical ones, which may be fractions."""
 
     id: str
@@ -133,11 +133,11 @@ class Connection:
             if janitor is not None:
                 janitor.finish()
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[ClusterNode]:
         """The living ones."""
         ray, free = load_ray(), free_cpus()
         return [
-            Node(
+            ClusterNode(
                 node["NodeID"],
                 node["NodeManagerAddress"],
                 node["Resources"].get("CPU", 0.0),
@@ -151,7 +151,7 @@ class Connection:
 class Actor:
     """An instance of `kind` on one node. Two of its methods can run at a time."""
 
-    def __init__(self, kind: type, node: Node, cpus: float) -> None:
+    def __init__(self, kind: type, node: ClusterNode, cpus: float) -> None:
         self._ray = ray = load_ray()
         self._node = node
         placement = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False)

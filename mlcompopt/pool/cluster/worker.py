@@ -13,7 +13,7 @@ from mlcompopt.pool.cluster.messages import (
     Started,
 )
 from mlcompopt.pool.cluster.outbox import ForgetFiles, Outbox, Receipt, SendCall
-from mlcompopt.pool.cluster.runtime import Node
+from mlcompopt.pool.cluster.runtime import ClusterNode
 from mlcompopt.pool.errors import (
     CallTimeoutError,
     NodeLostError,
@@ -35,7 +35,13 @@ class RemoteWorker(BaseWorker):
     router: Router
 
     def __init__(
-        self, router: Router, outbox: Outbox, node: Node, started: Started, index: int, home: int
+        self,
+        router: Router,
+        outbox: Outbox,
+        node: ClusterNode,
+        started: Started,
+        index: int,
+        home: int,
     ) -> None:
         super().__init__(router)
         self.node, self.machine = node.id, started.machine

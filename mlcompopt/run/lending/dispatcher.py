@@ -32,7 +32,7 @@ class LoanEndedError(Exception):
 
 
 @dataclass(eq=False)
-class Batch:
+class TaskBatch:
     """The tasks of one `run`, and where their calls go once settled."""
 
     side: Side
@@ -46,7 +46,7 @@ class _SideState:
 
     pool: WorkerPool | None = None
     workers: tuple[Worker, ...] = ()
-    waiting: deque[tuple[Batch, int]] = field(default_factory=deque)
+    waiting: deque[tuple[TaskBatch, int]] = field(default_factory=deque)
 
 
 class Dispatcher:
@@ -62,9 +62,9 @@ class Dispatcher:
             "training": self._training,
             "validation": _SideState(),
         }
-        self._batches: set[Batch] = set()
-        self._running: dict[Worker, tuple[Batch, int, Call[Any]]] = {}
-        self._to_deliver: list[tuple[Batch, int, Call[Any]]] = []
+        self._batches: set[TaskBatch] = set()
+        self._running: dict[Worker, tuple[TaskBatch, int, Call[Any]]] = {}
+        self._to_deliver: list[tuple[TaskBatch, int, Call[Any]]] = []
         self._pinned_nodes: set[str] = set()
         self._local_nodes: set[str] = set()
         self._pinned: dict[Worker, int] = {}
@@ -88,7 +88,7 @@ class Dispatcher:
             slots = [slot for slot in slots if slot.node in self._local_nodes]
         return [slot for slot in slots if slot.cpu in cpus]
 
-    def open(self, batch: Batch) -> None:
+    def open(self, batch: TaskBatch) -> None:
         state = self._sides[batch.side]
         if state.pool is None:
             batch.settled.put(LoanEndedError())
@@ -98,7 +98,7 @@ class Dispatcher:
         if batch.side == "training":
             self.planner.begin_batch()
 
-    def close(self, batch: Batch) -> None:
+    def close(self, batch: TaskBatch) -> None:
         """Cancels whatever is left of it."""
         self._batches.discard(batch)
         state = self._sides[batch.side]
@@ -142,7 +142,7 @@ class Dispatcher:
             batch.settled.put((index, call))
         self._to_deliver.clear()
 
-    def _start(self, worker: Worker, batch: Batch, index: int) -> None:
+    def _start(self, worker: Worker, batch: TaskBatch, index: int) -> None:
         try:
             call = batch.tasks[index](movable(worker))
         except Exception as error:

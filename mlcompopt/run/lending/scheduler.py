@@ -20,7 +20,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from mlcompopt.pool import Call, CpuPlan, PoolError, WorkerPool
-from mlcompopt.run.lending.dispatcher import Batch, Dispatcher
+from mlcompopt.run.lending.dispatcher import Dispatcher, TaskBatch
 from mlcompopt.run.lending.pinning import process_pinned
 from mlcompopt.toolchains.faults import Task
 
@@ -49,11 +49,11 @@ class Scheduler:
 
         The pool retries a call whose machine is lost. Leaving early cancels the rest.
         """
-        return self._run(Batch("training", list(tasks)))
+        return self._run(TaskBatch("training", list(tasks)))
 
     def run_on_loan(self, tasks: Sequence[Task[T]]) -> Generator[tuple[int, Call[T]], None, None]:
         """Like `run`, on the workers given to `lending`. Raises `LoanEndedError` after that."""
-        return self._run(Batch("validation", list(tasks)))
+        return self._run(TaskBatch("validation", list(tasks)))
 
     @contextlib.contextmanager
     def trainer_busy(self, cpus: Collection[int] | None = None) -> Iterator[None]:
@@ -107,7 +107,7 @@ class Scheduler:
         kept = map(self._dispatcher.slots, self._reservations.values())
         self._planner.reserve([slot for slots in kept for slot in slots])
 
-    def _run(self, batch: Batch) -> Generator[tuple[int, Call[Any]], None, None]:
+    def _run(self, batch: TaskBatch) -> Generator[tuple[int, Call[Any]], None, None]:
         try:
             self._post(lambda: self._dispatcher.open(batch))
             for _ in batch.tasks:

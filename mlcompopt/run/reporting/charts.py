@@ -111,7 +111,7 @@ def cpu_timeline(timeline: StoredTimeline) -> str:
     start, end = _window(spans)
     machines = list(dict.fromkeys(slot.node for slot in slots))
     labels = [
-        f"machine {machines.index(slot.node) + 1}, " * (len(machines) > 1) + f"CPU {slot.cpu}"
+        (f"machine {machines.index(slot.node) + 1}, " if machines[1:] else "") + f"CPU {slot.cpu}"
         for slot in slots
     ]
     with matplotlib.rc_context(_STYLE):

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from mlcompopt.corpus.check import Verdict
+from mlcompopt.corpus.check import Checkup
 from mlcompopt.corpus.command import SIZE_LEVELS
 from mlcompopt.corpus.extract import RECORD, Extraction, Rebuilt
 from mlcompopt.corpus.inspection import Flaw
@@ -58,7 +58,7 @@ def _print_program(program: Rebuilt, is_watched: bool) -> None:
         print("A replay outside the tree gave the same bytes.", flush=True)
 
 
-def print_verdict(verdict: Verdict, modules: int, examples: int) -> None:
+def print_verdict(verdict: Checkup, modules: int, examples: int) -> None:
     for flaw in Flaw:
         if found := [finding for finding in verdict.findings if finding.flaw is flaw]:
             title, advice = flaw.value

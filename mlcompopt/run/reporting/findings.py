@@ -16,7 +16,7 @@ _STILL_GAINING = 0.002
 
 
 @dataclass(frozen=True)
-class Row:
+class SizeRow:
     """One way of compiling one corpus. The default's reductions are None."""
 
     corpus: str
@@ -33,7 +33,7 @@ def saving(reduction: float | None) -> str:
     return "" if reduction is None else f"{reduction + 0.0:.1%}"
 
 
-def rows(report: Report) -> list[Row]:
+def rows(report: Report) -> list[SizeRow]:
     """Up to three rows for each corpus, and for their total. A group's first has its name."""
     groups = list(report.corpora.items())
     if len(groups) == len(report.programs) == 1:
@@ -56,7 +56,7 @@ def title(report: Report) -> str:
 
 
 def progress_line(report: Report) -> str:
-    best = " (best so far)" * report.best + " (failed)" * bool(report.failed)
+    best = " (best so far)" if report.best else " (failed)" if report.failed else ""
     start = f"Round {report.step}, {'fitted' if report.fitted else 'held out'}"
     if report.for_speed:
         return f"{start}: {report.costs[1]:,} instructions, {report.gain:.2%} saved{best}"
@@ -90,14 +90,14 @@ def _standing(report: Report) -> str:
     return "That is an estimate for those modules, and not your program's saving."
 
 
-def _group(name: str, s: Sizes, threshold: int | None) -> list[Row]:
-    group = [Row(name, "default", s.default_size, None, s.default_linked_size, None)]
+def _group(name: str, s: Sizes, threshold: int | None) -> list[SizeRow]:
+    group = [SizeRow(name, "default", s.default_size, None, s.default_linked_size, None)]
     if s.threshold_size is not None and s.threshold_linked_size is not None:
         objects = s.threshold_size, s.threshold_reduction
         linked = s.threshold_linked_size, s.threshold_linked_reduction
-        group.append(Row("", f"threshold {threshold}", *objects, *linked))
+        group.append(SizeRow("", f"threshold {threshold}", *objects, *linked))
     policy = s.policy_size, s.reduction, s.policy_linked_size, s.linked_reduction
-    return [*group, Row("", "policy", *policy)]
+    return [*group, SizeRow("", "policy", *policy)]
 
 
 def verdict(run: RunRecord) -> list[str]:
@@ -176,8 +176,10 @@ def _larger_win(run: RunRecord) -> list[str]:
         return []
     names = ",".join(row.name for row in rows if not row.is_taken or GIVES_UP[row.name])
     return [
-        f"The larger win is in the build's own flags: they make it {_compared(1 - rows[-1].size / own)}.",
-        f"The ladder says what they give up. To tune that build, add --rungs={names} to this command.",
+        "The larger win is in the build's own flags: they make it "
+        f"{_compared(1 - rows[-1].size / own)}.",
+        f"The ladder says what they give up. To tune that build, add --rungs={names} to this "
+        "command.",
     ]
 
 
@@ -225,7 +227,7 @@ def remarks(report: Report) -> list[str]:
             f"size is {saving(low)} to {saving(high)}."
         )
     if not is_real(report):
-        others = " of the corpora without a link" * bool(report.programs)
+        others = " of the corpora without a link" if report.programs else ""
         said.append(f"The linked sizes{others} are estimates; `extract --program` gives real ones.")
     if report.unmodelled:
         said.append(

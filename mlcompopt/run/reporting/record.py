@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.explanation import Explanation
-from mlcompopt.measure.ladder import Row
+from mlcompopt.measure.ladder import MeasuredRung
 from mlcompopt.measure.report import Report
 from mlcompopt.run.folder import FORMAT_VERSION, LoggedRound, RunFolder
 from mlcompopt.run.history import current_reports, read_reports
@@ -29,7 +29,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunDescription:
     """What the reports take from run.json."""
 
     compiler: str = ""
@@ -40,7 +40,7 @@ class Facts:
     choices: Sequence[tuple[str, int | None, str]] = ()
     next_step: int = 0
     command: str = ""
-    switches: Sequence[Row] = ()
+    switches: Sequence[MeasuredRung] = ()
     is_checked: bool = False
     """Whether the run has a check, which the rungs and the front have then passed."""
     dropped: Sequence[str] = ()
@@ -56,7 +56,7 @@ class RunRecord:
     """Whatever the run has written so far."""
 
     folder: RunFolder
-    facts: Facts
+    facts: RunDescription
     rounds: Sequence[LoggedRound]
     reports: Sequence[Report]
     """Those that compare with the latest, oldest first."""
@@ -71,9 +71,9 @@ class RunRecord:
             raise UserError(
                 f"{root_dir} holds no training run. Give the --root_dir of `mlcompopt train`."
             )
-        facts, test = Facts(), None
+        facts, test = RunDescription(), None
         if folder.description.exists():
-            facts = records.load(Facts, folder.description, FORMAT_VERSION, _ADVICE)
+            facts = records.load(RunDescription, folder.description, FORMAT_VERSION, _ADVICE)
         # Once a run goes on without validation, its reports no longer speak of its best policy.
         reports = [] if facts.validated is False else current_reports(list(read_reports(root_dir)))
         best = next((report for report in reversed(reports) if report.best), None)

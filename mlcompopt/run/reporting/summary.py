@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlcompopt.measure.ladder import Row
+from mlcompopt.measure.ladder import MeasuredRung
 from mlcompopt.measure.report import ProgramReport, Report
 from mlcompopt.run.reporting import findings, tables
 from mlcompopt.run.reporting.record import RunRecord
@@ -55,7 +55,7 @@ def print_next_step(root_dir: Path) -> None:
     print(f"\nPolicy: {_plain(policy)}\nNext, {advice}:\n  {_plain(command)}", flush=True)
 
 
-def print_ladder(rows: Sequence[Row], is_checked: bool) -> None:
+def print_ladder(rows: Sequence[MeasuredRung], is_checked: bool) -> None:
     print()
     print_table(*tables.ladder_table(rows, is_checked), "<>><")
     print(flush=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlcompopt.measure.ladder import Row
+from mlcompopt.measure.ladder import MeasuredRung
 from mlcompopt.measure.report import Report
 from mlcompopt.run.reporting.findings import saving
 from mlcompopt.run.reporting.record import RunRecord
@@ -101,7 +101,7 @@ def region_tables(report: Report) -> list[Table]:
     return tables
 
 
-def ladder_table(rows: Sequence[Row], is_checked: bool) -> Table:
+def ladder_table(rows: Sequence[MeasuredRung], is_checked: bool) -> Table:
     """The first row is the user's own build."""
     own, lines = rows[0].size or 0, []
     for name, size, flags, is_taken in rows:

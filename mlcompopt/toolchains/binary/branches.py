@@ -6,21 +6,23 @@ whole arrays, and the caller keeps only the matches that lead to the start of a 
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mlcompopt.toolchains.elf import LoadedSection
 
 Numbers = NDArray[np.int64]
 POINTER = -1
 """The target of a branch through a register."""
 
 
-AVR, _XTENSA = 83, 94
+AVR, XTENSA = 83, 94
 _POINTER_CALLS = {
     AVR: re.compile(rb"[\x09\x19][\x94\x95]"),
-    _XTENSA: re.compile(rb"[\xc0\xd0\xe0\xf0][\0-\x0f]\0"),
+    XTENSA: re.compile(rb"[\xc0\xd0\xe0\xf0][\0-\x0f]\0"),
 }
 """Of machines whose other calls are known by their relocations alone."""
 
@@ -50,6 +52,28 @@ def may_call_pointer(code: bytes, machine: int) -> bool:
 def avr_tail_calls(code: bytes) -> int:
     """How often AVR code jumps through a pointer."""
     return sum(code[at : at + 2] in (b"\x09\x94", b"\x19\x94") for at in range(0, len(code), 2))
+
+
+def xtensa(sites: Iterable[int], sections: Sequence[LoadedSection]) -> Iterator[tuple[int, int]]:
+    """Takes the addresses of instructions.
+
+    Yields each call and jump, and each load of a literal.
+    """
+
+    def word_at(address: int, length: int) -> int:
+        starts = ((address - each.address, each.content) for each in sections)
+        found = (content[at : at + length] for at, content in starts if 0 <= at < len(content))
+        return int.from_bytes(next(found, b""), "little")
+
+    for site in sorted(set(sites)):
+        word = word_at(site, 3)
+        distance = (word >> 6 ^ 1 << 17) - (1 << 17)
+        if word & 15 == 5:
+            yield site, (site & ~3) + 4 + 4 * distance
+        elif word & 63 == 6:
+            yield site, site + 4 + distance
+        elif word & 15 == 1:
+            yield site, word_at((site + 3 & ~3) + 4 * ((word >> 8) - (1 << 16)), 4)
 
 
 def x86(code: bytes, address: int, wide: bool) -> Iterator[Matches]:

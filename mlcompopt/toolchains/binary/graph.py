@@ -137,7 +137,8 @@ def _record(nodes: list[Node], owner: int, offset: int, use: Use, target: int) -
             return
     if target != POINTER:
         node.uses[target] += 1
-        node.order += [(offset, target)] * (use is not Use.ADDRESS)
+        if use is not Use.ADDRESS:
+            node.order.append((offset, target))
     if use is Use.CALL:
         node.pointer_calls += target == POINTER
         node.calls.add(target)
@@ -211,6 +212,8 @@ def _relocated(
         for each in elf.relocations(section)
         if 0 < each.symbol < len(symbols)
     ]
+    if elf.machine == branches.XTENSA:  # Its linker leaves the addends as they were in the objects.
+        filled = list(branches.xtensa([at for at, _ in filled], list(elf.loaded_sections())))
     literals, known = dict(filled), set(starts.tolist())
     pairs = [(at, to if to in known else literals.get(to, to)) for at, to in filled]
     sites, targets = np.array(pairs, np.int64).reshape(-1, 2).T

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from mlcompopt.toolchains.binary import frames, linkage
 from mlcompopt.toolchains.binary.graph import isa_of
+from mlcompopt.toolchains.configuration import stem
 from mlcompopt.toolchains.elf import REL, RELA, Elf, Relocation, Symbol
-from mlcompopt.toolchains.tuning import stem
 
 _BRANCH = re.compile(
     r"(b|bl|blx|cbn?z|tbn?z|b\.?(eq|ne|cs|hs|cc|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le))(\.[wn])?"

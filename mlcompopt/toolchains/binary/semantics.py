@@ -1,4 +1,6 @@
-"""What some instructions do, on the machines whose code is decoded: zeros stored, floats computed."""
+"""What some instructions do, on the machines whose code is decoded: zeros stored, floats
+computed.
+"""
 
 import re
 from collections import Counter

@@ -8,7 +8,7 @@ import re
 from typing import Literal
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 
 __all__: list[str] = []
 

@@ -11,50 +11,52 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from mlcompopt.toolchains import scripts
+from mlcompopt.toolchains.configuration import ANY_SOURCE, Configuration, Unit, stem
 from mlcompopt.toolchains.scripts import Applied, Store
-from mlcompopt.toolchains.tuning import ANY_SOURCE, Tuning, Unit, stem
 
 SCRIPT = "mlcompopt-gcc.sh"
 OUTLINER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "outlining")
 
 
-def apply(tuning: Tuning, argv: Sequence[str], store: Store, trusts: bool) -> Applied:
-    """With `trusts`, a source keeps its own choices if it has changed, and must then be verified."""
+def apply(config: Configuration, argv: Sequence[str], store: Store, trusts: bool) -> Applied:
+    """With `trusts`, a source keeps its own choices if it has changed, and must then be
+    verified.
+    """
     outliner = shlex.join([sys.executable, "-I", "-S", OUTLINER])
-    folder = store(files_for(tuning, trusts, outliner))
+    folder = store(files_for(config, trusts, outliner))
     return Applied([*argv, "-wrapper", f"/bin/sh,{folder}/{SCRIPT}"])
 
 
-def files_for(tuning: Tuning, trusts: bool, outliner: str) -> dict[str, bytes]:
+def files_for(config: Configuration, trusts: bool, outliner: str) -> dict[str, bytes]:
     """The script, and what it reads from its folder. `outliner` is a command, for a shell."""
-    target = tuning.gcc.target if tuning.gcc else ""
-    general = tuning.for_link(()).options if tuning.has_lto else ()
+    target = config.gcc.target if config.gcc else ""
+    general = config.for_link(()).options if config.has_lto else ()
     quoted = ("'" + option.replace("'", "'\\''") + "' " for option in general)
     script = scripts.script(
         "gcc.sh",
         TRUSTS=scripts.flag(trusts),
-        HAS_LTO=scripts.flag(tuning.has_lto),
-        OUTLINES=scripts.flag(tuning.outlining),
-        OPTIONS=_words(tuning.options),
-        UNITS="".join(_unit_cases(tuning, trusts)),
-        LINKED_UNITS="".join(_linked_cases(tuning, trusts)),
-        LINKS="".join(scripts.link_cases(tuning)),
+        HAS_LTO=scripts.flag(config.has_lto),
+        OUTLINES=scripts.flag(config.outlining),
+        OPTIONS=_words(config.options),
+        UNITS="".join(_unit_cases(config, trusts)),
+        LINKED_UNITS="".join(_linked_cases(config, trusts)),
+        LINKS="".join(scripts.link_cases(config)),
         LINK_OPTIONS=shlex.quote("".join(quoted)),
         OUTLINER=outliner,
         TARGET=f"*/{shlex.quote(target)}/*" if target else "*",
     )
     files = {SCRIPT: script}
-    if tuning.outlining:
-        settings = tuning.outlining._asdict()
+    if config.outlining:
+        settings = config.outlining._asdict()
         settings |= settings.pop("knobs")
         files["outlining.json"] = json.dumps(settings, indent=1).encode()
     return files
 
 
-def _unit_cases(tuning: Tuning, trusts: bool) -> Iterator[str]:
-    narrowed = tuning.narrower()
-    for name, pattern in scripts.units_by_precedence(tuning):
-        unit = tuning.units.get(name, Unit())
+def _unit_cases(config: Configuration, trusts: bool) -> Iterator[str]:
+    narrowed = config.narrower()
+    for name, pattern in scripts.units_by_precedence(config):
+        unit = config.units.get(name, Unit())
         own = narrowed([name]).for_units([name], [name] if trusts or unit.digest else [])
         values = {
             "name": shlex.quote(name),
@@ -66,23 +68,24 @@ def _unit_cases(tuning: Tuning, trusts: bool) -> Iterator[str]:
         }
         settings = " ".join(f"{key}={value}" for key, value in values.items() if value != "''")
         settings += "" if own.options else " options="
-        yield f"        {pattern}) {settings if tuning.reaches([name]) else 'false'} ;;\n"
-    if tuning.is_fitted:
+        yield f"        {pattern}) {settings if config.reaches([name]) else 'false'} ;;\n"
+    if config.is_fitted:
         yield "        *) false ;;\n"
 
 
-def _linked_cases(tuning: Tuning, trusts: bool) -> Iterator[str]:
-    groups = {scripts.MARK + u.digest: [name] for name, u in tuning.units.items() if u.digest}
+def _linked_cases(config: Configuration, trusts: bool) -> Iterator[str]:
+    groups = {scripts.MARK + u.digest: [name] for name, u in config.units.items() if u.digest}
     for mark, names in ({"all": [ANY_SOURCE]} if trusts else groups).items():
-        if tuning.has_lto and (flags := _disabled_passes(tuning.for_link(names))):
-            yield f"            {shlex.quote(mark)}) printf '%s\\n' {shlex.quote(' '.join(flags))} ;;\n"
+        if config.has_lto and (flags := _disabled_passes(config.for_link(names))):
+            words = shlex.quote(" ".join(flags))
+            yield f"            {shlex.quote(mark)}) printf '%s\\n' {words} ;;\n"
 
 
-def _disabled_passes(tuning: Tuning) -> list[str]:
+def _disabled_passes(config: Configuration) -> list[str]:
     """GCC has no way to quote a symbol here, and none of its own needs that."""
     return [
         f"-fdisable-{name}={symbol}"
-        for symbol, passes in sorted(tuning.function_options.items())
+        for symbol, passes in sorted(config.function_options.items())
         for name in passes
         if stem(symbol).replace("$", "_").isidentifier()
     ]

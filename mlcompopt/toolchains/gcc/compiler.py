@@ -7,11 +7,11 @@ import os
 from dataclasses import dataclass
 
 from mlcompopt.toolchains.builtin import GCC, NAME
+from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
 from mlcompopt.toolchains.gcc import catalogue
 from mlcompopt.toolchains.gcc.driver import adapted, ask, version_and_target, version_of
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Catalogue
-from mlcompopt.toolchains.tuning import ForGcc, Kind, Tuning
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Gcc:
 
     def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
         own = ForGcc(version_and_target(self.driver[0])[1])
-        return Policy((), (), self.version, tuning=Tuning(kind, exempt_files=exempt_files, gcc=own))
+        return Policy(
+            (), (), self.version, config=Configuration(kind, exempt_files=exempt_files, gcc=own)
+        )
 
     def catalogue(self, kind: Kind, triple: str, for_speed: bool = False) -> Catalogue:
         listing = ask(*self.driver, "-Q", "--help=optimizers", "--help=params")
@@ -50,16 +52,16 @@ class Gcc:
         )
 
     def adapt(self, policy: Policy) -> tuple[Policy, str]:
-        if not policy.tuning.gcc:
+        if not policy.config.gcc:
             return policy, ""
-        tuning, warning = adapted(policy.tuning, policy.compiler, self.driver[0])
-        return dataclasses.replace(policy, tuning=tuning), warning
+        config, warning = adapted(policy.config, policy.compiler, self.driver[0])
+        return dataclasses.replace(policy, config=config), warning
 
     def builtin(self, kind: Kind, triple: str) -> Policy:
         empty, shipped = self.empty_policy(kind), Policy.load(NAME, kind, GCC)
-        offered = self.adapt(shipped)[0].tuning.options
+        offered = self.adapt(shipped)[0].config.options
         options = tuple(each for each in offered if catalogue.name_of(each) not in self.taken)
-        return dataclasses.replace(empty, tuning=empty.tuning._replace(options=options))
+        return dataclasses.replace(empty, config=empty.config._replace(options=options))
 
     def __str__(self) -> str:
         return f"{self.version} from {self.driver[0]}"

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Iterable, Sequence
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.configuration import Configuration, ForGcc
 from mlcompopt.toolchains.gcc import catalogue
 from mlcompopt.toolchains.invocation import Tool, arguments_of, program_of, tool_of
-from mlcompopt.toolchains.tuning import ForGcc, Tuning
 
 _ASKING_SECONDS = 60
 
@@ -66,11 +66,11 @@ def names_in(commands: Iterable[Sequence[str]]) -> frozenset[str]:
     return frozenset(catalogue.name_of(word) for argv in commands for word in settings_in(argv))
 
 
-def adapted(tuning: Tuning, made_with: str, program: str) -> tuple[Tuning, str]:
+def adapted(config: Configuration, made_with: str, program: str) -> tuple[Configuration, str]:
     """Less the options that this GCC lacks, with a warning if the policy was fitted to another."""
     if (version := version_of(program)) == made_with:
-        return tuning, ""
-    used = {*tuning.options, *(each for own in tuning.file_options.values() for each in own)}
+        return config, ""
+    used = {*config.options, *(each for own in config.file_options.values() for each in own)}
     said = ask(program, *sorted(used), "-fsyntax-only", "-x", "c", os.devnull)
     errors = "\n".join(line.partition("; did you")[0] for line in said.splitlines())
     lacking = {each for each in used if re.search(f"error.*'{re.escape(each)}'", errors)}
@@ -80,8 +80,8 @@ def adapted(tuning: Tuning, made_with: str, program: str) -> tuple[Tuning, str]:
 
     warning = f"The policy was made with {made_with}, and this is {version}. It may save less."
     warning += f" Left out: {' '.join(sorted(lacking))}." if lacking else ""
-    own = {file: kept(options) for file, options in tuning.file_options.items()}
+    own = {file: kept(options) for file, options in config.file_options.items()}
     # Passes are numbered anew in each version.
-    return tuning._replace(
-        options=kept(tuning.options), file_options=own, function_options={}
-    ), warning if tuning.gcc and tuning.gcc.target else ""
+    return config._replace(
+        options=kept(config.options), file_options=own, function_options={}
+    ), warning if config.gcc and config.gcc.target else ""

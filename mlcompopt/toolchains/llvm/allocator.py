@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, PROMOTED, Configuration
 from mlcompopt.toolchains.llvm.channel import Advisor, Header
-from mlcompopt.toolchains.tuning import ANY_FUNCTION, PROMOTED, Tuning
 
 EVICTION_FEATURES = (
     *("nr_rematerializable", "nr_defs_and_uses", "weighed_reads_by_max", "weighed_writes_by_max"),
@@ -122,9 +122,9 @@ STEPS = {"eviction": 1.5, "priority": 0.8}
 """By about how much a weight must change to make a difference."""
 
 
-def allocators(tuning: Tuning) -> list[Advisor]:
+def allocators(config: Configuration) -> list[Advisor]:
     """Those that the policy has weights for."""
-    both = Eviction(tuning.eviction), Priority(tuning.priority)
+    both = Eviction(config.eviction), Priority(config.priority)
     return [advisor for advisor in both if advisor.weights]
 
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 
 from mlcompopt.base.words import response_file_bytes
+from mlcompopt.toolchains.configuration import RUNTIME_ROUTINE, Configuration, Kind
 from mlcompopt.toolchains.invocation import Request
 from mlcompopt.toolchains.llvm import costs, traits
 from mlcompopt.toolchains.llvm.command_line import for_compiler, for_linker, with_flags
 from mlcompopt.toolchains.llvm.scanning import Scanner, tests_types
-from mlcompopt.toolchains.scripts import Applied, Network, Store
-from mlcompopt.toolchains.tuning import RUNTIME_ROUTINE, Kind, Tuning
+from mlcompopt.toolchains.scripts import Applied, NetworkUse, Store
 
 COSTS, FLAGS = "answers.csv", "flags"
 _LEVELS = {"Oz": "-force-attribute", "Os": "-force-remove-attribute"}
@@ -20,9 +20,9 @@ _UNSAFE = re.compile(r"--?(max-store-mem|force-remove-attribute=minsize$|machine
 
 
 def apply(
-    of_compile: Tuning,
-    of_link: Tuning,
-    network: Network | None,
+    of_compile: Configuration,
+    of_link: Configuration,
+    network: NetworkUse | None,
     argv: Sequence[str],
     request: Request,
     store: Store,
@@ -52,42 +52,48 @@ def apply(
     )
 
 
-def link_obstacle(tuning: Tuning, request: Request, scanner: Scanner, directory: str) -> str | None:
+def link_obstacle(
+    config: Configuration, request: Request, scanner: Scanner, directory: str
+) -> str | None:
     """Why a policy for LTO steps aside in this link, if it does."""
     objects = (os.path.join(directory, name) for name in request.objects)
-    if tuning.pipeline and (request.needs_own_passes or any(map(tests_types, objects))):
+    if config.pipeline and (request.needs_own_passes or any(map(tests_types, objects))):
         return "CFI and whole-program vtables need lld's own passes, so the policy steps aside."
     if not scanner.links_with_lld():
         return "The policy decides in lld, so it steps aside in this link. Add -fuse-ld=lld."
     return None
 
 
-def compile_flags(tuning: Tuning) -> list[str]:
+def compile_flags(config: Configuration) -> list[str]:
     """For the driver or `-cc1`. They take effect in full only after `costs.separated`."""
-    if tuning.has_lto:
-        return _for_llvm(tuning.prelink_options)
-    return _for_llvm([*tuning.options, *_forced(tuning)])
+    if config.has_lto:
+        return _for_llvm(config.prelink_options)
+    return _for_llvm([*config.options, *_forced(config)])
 
 
-def back_end_flags(tuning: Tuning) -> list[str]:
+def back_end_flags(config: Configuration) -> list[str]:
     """For a distributed ThinLTO back end, which takes no pipeline and so no answers."""
-    return _for_llvm(tuning.options) if tuning.build == Kind.THIN else []
+    return _for_llvm(config.options) if config.build == Kind.THIN else []
 
 
-def link_flags(tuning: Tuning, advised: bool = False) -> list[str]:
+def link_flags(config: Configuration, advised: bool = False) -> list[str]:
     """For lld. `advised` says that the inliner is on the channel, which takes one at a time."""
-    if not tuning.has_lto:
+    if not config.has_lto:
         return []
-    flags = [f"--lto-newpm-passes={tuning.pipeline}"] if tuning.pipeline else []
-    if (advised or tuning.allocates) and tuning.build == Kind.THIN:
+    flags = [f"--lto-newpm-passes={config.pipeline}"] if config.pipeline else []
+    if (advised or config.allocates) and config.build == Kind.THIN:
         flags.append("--thinlto-jobs=1")
-    if tuning.allocates and tuning.build == Kind.FULL:
+    if config.allocates and config.build == Kind.FULL:
         flags.append("--lto-partitions=1")
-    return flags + _for_llvm([*tuning.options, *_forced(tuning)])
+    return flags + _for_llvm([*config.options, *_forced(config)])
 
 
 def _restricted(
-    flags: list[str], part: Tuning, network: Network | None, scanner: Scanner, is_link: bool = False
+    flags: list[str],
+    part: Configuration,
+    network: NetworkUse | None,
+    scanner: Scanner,
+    is_link: bool = False,
 ) -> tuple[list[str], bool]:
     if not network and (part.is_guarded or not traits.matter_to(flags)):
         return flags, False
@@ -100,19 +106,19 @@ def _reading(table: bytes, store: Store) -> list[str]:
     return costs.reading(f"{store({COSTS: table})}/{COSTS}", table) if table else []
 
 
-def _forced(tuning: Tuning) -> list[str]:
+def _forced(config: Configuration) -> list[str]:
     """LLVM takes the first colon of these options for the end of the symbol."""
     options = []
-    for symbol, inline in sorted(tuning.answers.items()):
+    for symbol, inline in sorted(config.answers.items()):
         # `noinline` needs no file, but a link rejects it on an `always_inline` function.
-        if costs.can_name(symbol) and (inline or tuning.has_lto or ":" in symbol):
+        if costs.can_name(symbol) and (inline or config.has_lto or ":" in symbol):
             options.append(costs.option(symbol, inline))
         elif not inline and ":" not in symbol:
             options.append(f"-force-attribute={symbol}:noinline")
-    for symbol, level in sorted(tuning.levels.items()):
+    for symbol, level in sorted(config.levels.items()):
         if ":" not in symbol and not RUNTIME_ROUTINE.fullmatch(symbol):
             options.append(f"{_LEVELS[level]}={symbol}:minsize")
-    for symbol, attributes in sorted(tuning.function_options.items()):
+    for symbol, attributes in sorted(config.function_options.items()):
         if costs.can_name(symbol) and not RUNTIME_ROUTINE.fullmatch(symbol):
             options += (costs.attribute(symbol, each) for each in attributes)
     return options

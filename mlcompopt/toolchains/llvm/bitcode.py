@@ -24,7 +24,7 @@ _VISIBILITY, _HAS_RARE, _UNDEFINED, _WEAK, _GLOBAL, _EXECUTABLE = 3, 4, 8, 16, 1
 _CHAR6 = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._"
 
 
-class Symbol(NamedTuple):
+class BitcodeSymbol(NamedTuple):
     name: str
     flags: int
     section: str
@@ -94,7 +94,7 @@ def mergeable_functions(path: Path) -> list[str]:
     return [s.name for s in found if s.is_function and s.is_defined and s.flags & _WEAK]
 
 
-def symbols(data: bytes) -> list[Symbol]:
+def symbols(data: bytes) -> list[BitcodeSymbol]:
     """Those of a module's symbol table. Empty if it has none, or is no bitcode."""
     blobs = _blobs(io.BytesIO(data))
     try:
@@ -109,7 +109,7 @@ def symbols(data: bytes) -> list[Symbol]:
             section = ""
             if flags & _HAS_RARE:
                 section, rare = text(*_RARE.unpack_from(data, table + rare)), rare + _RARE.size
-            found.append(Symbol(text(start, length), flags, section))
+            found.append(BitcodeSymbol(text(start, length), flags, section))
     except (KeyError, struct.error):
         return []
     return found

@@ -1,12 +1,12 @@
 """The options and passes that the search tries, each with the percent that it usually saves.
 
-The figures only order the trials. They come from the tuning programs of docs/benchmarks.md.
+The figures only order the trials. They come from the config programs of docs/benchmarks.md.
 """
 
 import re
 
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.protocols import Catalogue
-from mlcompopt.toolchains.tuning import Kind
 
 # Each of these turns an optimisation off, or moves a limit or a cost that it goes by.
 IR_OPTIONS = {

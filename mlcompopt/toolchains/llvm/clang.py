@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.toolchains.builtin import target_of
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.llvm.channel import Header, advised_compile
 from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Inliner
@@ -19,7 +20,6 @@ from mlcompopt.toolchains.llvm.wheel import wheel_driver, wheel_linker
 from mlcompopt.toolchains.policy import Policy, builtin_with_network, empty_policy
 from mlcompopt.toolchains.process import ToolError, run_tool
 from mlcompopt.toolchains.protocols import Catalogue
-from mlcompopt.toolchains.tuning import Kind
 
 _OLDEST, _NEWEST_TESTED = 19, 22
 _FIRST_WITH_CHANNEL = 17
@@ -61,8 +61,8 @@ class Clang:
         return catalogue_for(kind, triple, for_speed)
 
     def adapt(self, policy: Policy) -> tuple[Policy, str]:
-        tuning, warning = adapted(policy.tuning, policy.compiler, self.clang)
-        return dataclasses.replace(policy, tuning=tuning), warning
+        config, warning = adapted(policy.config, policy.compiler, self.clang)
+        return dataclasses.replace(policy, config=config), warning
 
     def builtin(self, kind: Kind, triple: str) -> Policy:
         return self.adapt(builtin_with_network(kind, target_of(triple)))[0]

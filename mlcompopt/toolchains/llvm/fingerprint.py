@@ -1,4 +1,6 @@
-"""The fingerprint of a clang's compile, and the mark by which its bitcode tells the link of that."""
+"""The fingerprint of a clang's compile, and the mark by which its bitcode tells the link of
+that.
+"""
 
 import os
 import re

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.clang import Clang
-from mlcompopt.toolchains.tuning import Kind
 
 
 def program_linker(toolchain: Clang, kind: Kind) -> tuple[str, ...]:

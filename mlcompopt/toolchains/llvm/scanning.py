@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.invocation import expanded, link_inputs, program_of
 from mlcompopt.toolchains.llvm import bitcode
 from mlcompopt.toolchains.llvm.traits import (
@@ -19,7 +20,6 @@ from mlcompopt.toolchains.llvm.traits import (
     modules_in,
     traits_of,
 )
-from mlcompopt.toolchains.tuning import Kind
 
 _WRITES = ("-dependency-file", "-MT", "-serialize-diagnostic-file", "-opt-record-file", "-o")
 _TYPE_TESTS = (b"llvm.type.test", b"llvm.public.type.test", b"llvm.type.checked.load")

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 
 OLDEST = 19
 """The oldest clang that policies are tested with."""
@@ -30,13 +30,17 @@ def major_of(clang: Sequence[str]) -> int | None:
     return major_in(output_of([*clang, "--version"]))
 
 
-def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tuning, str]:
-    """The tuning less the options that `clang` lacks, and a warning if it is of another LLVM."""
-    if tuning == Tuning(tuning.build, pipeline=tuning.pipeline):
-        return tuning, ""
+def adapted(
+    config: Configuration, made_with: str, clang: Sequence[str]
+) -> tuple[Configuration, str]:
+    """The configuration less the options that `clang` lacks, and a warning if it is of another
+    LLVM.
+    """
+    if config == Configuration(config.build, pipeline=config.pipeline):
+        return config, ""
     wanted, major = majors_in(made_with), major_of(clang)
     if not wanted or major is None or major in wanted:
-        return tuning, ""
+        return config, ""
     listing = output_of([*clang, "-mllvm", "-help-list-hidden", "-c", "-xc", os.devnull])
     known = set(re.findall(r"(?m)^ +--?([\w-]+)", listing))
 
@@ -47,10 +51,10 @@ def adapted(tuning: Tuning, made_with: str, clang: Sequence[str]) -> tuple[Tunin
         f"The policy was made with clang {wanted[-1]}, and this is clang {major}. Options that it "
         "lacks are left out, and the rest may gain less. Run `mlcompopt shrink` again with it."
     )
-    return tuning._replace(
-        options=kept(tuning.options),
-        prelink_options=kept(tuning.prelink_options),
-        file_options={file: kept(options) for file, options in tuning.file_options.items()},
+    return config._replace(
+        options=kept(config.options),
+        prelink_options=kept(config.prelink_options),
+        file_options={file: kept(options) for file, options in config.file_options.items()},
     ), warning
 
 

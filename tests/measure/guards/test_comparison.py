@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from mlcompopt.measure.guards.comparison import applicable, compare
-from mlcompopt.measure.guards.facts import Facts
+from mlcompopt.measure.guards.facts import BinaryFacts
 from tests.support import require
 
 _HEAD = """
@@ -40,7 +40,7 @@ def broken(tmp_path):
         program, *own = COMPILERS[compiler]
         argv = [require(program), *own, "-w", "-ffunction-sections", "-Wl,--gc-sections"]
         subprocess.run([*argv, *flags, "a.c"], cwd=tmp_path, check=True, capture_output=True)
-        return pickle.loads(pickle.dumps(Facts.of((tmp_path / "a.out").read_bytes())))
+        return pickle.loads(pickle.dumps(BinaryFacts.of((tmp_path / "a.out").read_bytes())))
 
     def between(compiler, source, before, after, *flags, then=(), **known):
         old = facts(compiler, source, before, flags)

@@ -12,7 +12,7 @@ from mlcompopt.measure.trial import Build, Measurement, Problem
 from mlcompopt.optimizers.evolution.genomes import genome_of
 from mlcompopt.optimizers.evolution.optimizer import Evolution, EvolutionState, EvolutionStrategies
 from mlcompopt.toolchains.policy import empty_policy
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 from tests.optimizers.made_up import budget, run
 from tests.programs import cost_policy
 
@@ -25,7 +25,7 @@ class Bowl:
 
     def measure(self, trial):
         yield from ()
-        weights = np.array(trial.policy.tuning.priority[""])
+        weights = np.array(trial.policy.config.priority[""])
         if weights[0] > 1.5:
             return Measurement(failures=[Problem("made-up", "a", "it crashes")])
         return Measurement(Build(round(10_000 + 1000 * np.sum((weights - BEST) ** 2)), {}, 0))
@@ -41,7 +41,7 @@ def test_it_starts_from_the_default_and_finds_the_best():
     evolution = optimizer(150)
     assert evolution.best() is BASE
     assert run(evolution, Bowl())[0] == "rounds"
-    assert np.abs(evolution.best().tuning.priority[""] - BEST).max() < 0.2
+    assert np.abs(evolution.best().config.priority[""] - BEST).max() < 0.2
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
@@ -61,4 +61,4 @@ def test_one_policy_takes_all_three_advisors():
         genome = genome_of(advisor, policy, cost_policy(5))
         policy = genome.policy(genome.start + 1)
     assert policy.layers[-1][0].tolist() == [[0.0]]
-    assert {*policy.tuning.priority[""], *policy.tuning.eviction[""]} == {1.0}
+    assert {*policy.config.priority[""], *policy.config.eviction[""]} == {1.0}

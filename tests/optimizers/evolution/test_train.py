@@ -30,7 +30,7 @@ def test_an_allocator_is_trained_validated_resumed_and_deployed(wheel, tmp_path,
     assert json.loads((root / "run.json").read_text())["advisor"] == "eviction"
 
     latest = root / "latest_policy"
-    assert any(Policy.load(latest).tuning.eviction[""]) and reports[-1]["step"] == 3
+    assert any(Policy.load(latest).config.eviction[""]) and reports[-1]["step"] == 3
     run(LAUNCHER, "wheel", "-Oz", "-c", "unit2.c", "unit3.c", cwd=held, policy=latest)
     size = sum(object_size(path.read_bytes()) for path in held.glob("*.o"))
     assert size == reports[-1]["policy_size"] != reports[-1]["default_size"]

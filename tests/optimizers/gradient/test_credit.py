@@ -3,7 +3,7 @@ import pytest
 
 from mlcompopt.measure.worker import Decisions, Episode
 from mlcompopt.optimizers.gradient.credit import assign_credit
-from mlcompopt.optimizers.gradient.replay import Comparison, Replay
+from mlcompopt.optimizers.gradient.replay import Comparison, ReplayBuffer
 from mlcompopt.optimizers.gradient.sharing import Sharing
 
 MAIN, OTHER, MIDDLE, LEAF, TWIG = 16, 32, 48, 64, 80
@@ -91,7 +91,7 @@ def removal():
 
 
 def window_of(capacity, modules=1):
-    return Replay(1, capacity, Sharing(np.array([0, LEAF]), np.array([1.0, modules])), 1.0)
+    return ReplayBuffer(1, capacity, Sharing(np.array([0, LEAF]), np.array([1.0, modules])), 1.0)
 
 
 @pytest.mark.parametrize(("modules", "saving"), [(1, 20), (2, 5), (6, -5)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlcompopt.optimizers.gradient.checkpoint import Checkpoint
-from mlcompopt.optimizers.gradient.optimizer import PolicyGradient
+from mlcompopt.optimizers.gradient.optimizer import CostSensitiveTrainer
 from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmStart
 from mlcompopt.optimizers.imitation.optimizer import Imitation
 from tests.optimizers.gradient.runs import default_settings
@@ -15,7 +15,7 @@ from tests.optimizers.made_up import Calls, budget, measure, run
 from tests.run.kit import corpus_of
 
 
-@pytest.fixture(params=[PolicyGradient, Imitation])
+@pytest.fixture(params=[CostSensitiveTrainer, Imitation])
 def trainer(tmp_path, request):
     corpus = corpus_of(tmp_path / "corpus", {f"m{n}": bytes([n]) * 99 for n in range(4)})
     toolchain = types.SimpleNamespace(features=Calls.FEATURES, identity="made up", version="")

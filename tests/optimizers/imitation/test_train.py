@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mlcompopt.toolchains.policy import Policy, empty_policy
-from mlcompopt.toolchains.tuning import Kind, Tuning
+from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests.optimizers.gradient.runs import lines, train
 from tests.programs import small_helpers
 from tests.projects import Project, size
@@ -16,8 +16,8 @@ COLD = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0", "WarmStart.bui
 
 def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22, tmp_path):
     original, root = built("full", more_c=small_helpers()), tmp_path / "run"
-    found = Tuning(Kind.FULL, ("-disable-machine-licm",), {f"help{n}": True for n in range(16)})
-    start = dataclasses.replace(empty_policy(clang22.version, Kind.FULL), tuning=found)
+    found = Configuration(Kind.FULL, ("-disable-machine-licm",), {f"help{n}": True for n in range(16)})
+    start = dataclasses.replace(empty_policy(clang22.version, Kind.FULL), config=found)
     start.save(tmp_path / "found")
     flags = root, original.corpus.path, "--clang_path=clang-22"
     # With no probes, the search's answers are all that there is to learn from.
@@ -27,7 +27,7 @@ def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22,
     assert json.loads((root / "run.json").read_text())["optimizer"] == "imitation"
 
     policy, reports = Policy.load(root / "best_policy"), lines(root / "validation.jsonl")
-    assert (policy.tuning.options, policy.tuning.answers) == (found.options, {})
+    assert (policy.config.options, policy.config.answers) == (found.options, {})
     cold, best = reports[1], [report for report in reports if report["best"]][-1]
     assert cold["step"] == 0 and best["linked_reduction"] > cold["linked_reduction"] + 0.02
     project = Project(tmp_path / "source", "full", more_c=original.more_c)

@@ -24,7 +24,7 @@ from mlcompopt.optimizers.search.registers import RegisterLever
 from mlcompopt.optimizers.search.state import SearchState
 from mlcompopt.toolchains.policy import empty_policy
 from mlcompopt.toolchains.protocols import Catalogue
-from mlcompopt.toolchains.tuning import Kind
+from mlcompopt.toolchains.configuration import Kind
 from tests.optimizers.made_up import Program, budget, measure, run
 from tests.run.reporting.kit import report
 
@@ -66,12 +66,12 @@ def test_it_finds_the_best_and_then_stops(width):
     program = Program()
     search = search_of(program, width=width)
     reason, rounds = run(search, program)
-    tuning = search.best().tuning
+    config = search.best().config
     assert reason == "nothing left to try" and size_of(program, search.best()) == Program.BEST
-    assert {"-good", "-fine", "-limit=2"} <= set(tuning.options) and tuning.levels == {
+    assert {"-good", "-fine", "-limit=2"} <= set(config.options) and config.levels == {
         "calls_huge": "Os"
     }
-    assert tuning.answers == {"tiny": True, "once": True}
+    assert config.answers == {"tiny": True, "once": True}
     sizes = [each.metrics["size"] for each in rounds]
     assert sizes == sorted(sizes, reverse=True) and sizes[0] == Program.BASELINE
     assert sum(gain for _, gain, _ in search.facts()["levers"]) == Program.BASELINE - Program.BEST
@@ -81,9 +81,9 @@ def test_each_function_gets_its_own_option_and_climbs_out_of_a_worse_allocation(
     program = Program()
     search = search_of(program, width=2, more=True)
     assert run(search, program)[0] == "nothing left to try"
-    assert search.best().tuning.function_options == {"main": ("cold",)}
+    assert search.best().config.function_options == {"main": ("cold",)}
     assert size_of(program, search.best()) == Program.BEST - 30 - 5 * 10
-    assert policy_of(choices_of(best := search.best()), best).tuning == best.tuning
+    assert policy_of(choices_of(best := search.best()), best).config == best.config
 
 
 def test_a_number_that_gains_is_followed_past_the_catalogue():
@@ -94,7 +94,7 @@ def test_a_number_that_gains_is_followed_past_the_catalogue():
 
     search = search_of(Program())
     run(search, Further())
-    assert "-limit=7" in search.best().tuning.options
+    assert "-limit=7" in search.best().config.options
 
 
 def test_a_run_by_rounds_takes_no_notice_of_measured_time():
@@ -114,13 +114,13 @@ def test_a_run_by_rounds_takes_no_notice_of_measured_time():
 def test_with_no_time_it_takes_only_the_best_start():
     program, starts = Program(), [{("option", name): name} for name in ("-bad", "-good", "-crash")]
     search = search_of(program, seconds=0, starts=starts)
-    assert run(search, program)[0] == "time budget" and search.best().tuning.options == ("-good",)
+    assert run(search, program)[0] == "time budget" and search.best().config.options == ("-good",)
 
 
 def test_a_batch_that_runs_out_of_time_loses_nothing():
     program = Program()
     search = search_of(program)
-    while search.best() is None or not search.best().tuning.options:
+    while search.best() is None or not search.best().config.options:
         search.tell(measure(program, search.ask().trials))
     best = search.best()
     assert not isinstance(search.ask(), Stop) and search.tell(None) is None
@@ -193,7 +193,7 @@ def test_a_resumed_search_repeats_no_settled_option(tmp_path):
     resumed.restore(SearchState.load(tmp_path))
     _, rounds = run(resumed, second)
     assert rounds[0].step == search.state().round + 1
-    assert not any({"-bad", "-crash"} & {*t.policy.tuning.options} for t in second.trials[1:])
+    assert not any({"-bad", "-crash"} & {*t.policy.config.options} for t in second.trials[1:])
 
 
 @pytest.mark.parametrize(

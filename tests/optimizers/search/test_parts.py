@@ -14,7 +14,7 @@ from mlcompopt.optimizers.search.lever import Solution, Subject
 from mlcompopt.optimizers.search.optimizer import culprit
 from mlcompopt.toolchains.llvm import catalogue
 from mlcompopt.toolchains.policy import Policy, empty_policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests.deploy.helpers import run
 from tests.measuring import drive, measuring
 from tests.projects import Project
@@ -33,14 +33,14 @@ _choice = st.one_of(
 @settings(derandomize=True, max_examples=200)
 @given(st.lists(_choice), st.sampled_from(["plain", "thin", "full"]))
 def test_choices_survive_the_policys_file(pairs, kind):
-    plain = Policy((), (), tuning=Tuning(kind))
+    plain = Policy((), (), config=Configuration(kind))
     content = policy_of(dict(pairs), plain).to_bytes()
     loaded = Policy.from_stored(json.loads(content), None)
     assert policy_of(choices_of(loaded), plain).to_bytes() == content
 
 
 def test_answers_are_sorted_with_a_line_each():
-    policy = Policy((), (), tuning=Tuning("full", answers={"g": False, "f": True}))
+    policy = Policy((), (), config=Configuration("full", answers={"g": False, "f": True}))
     assert b'\n  "f": "inline",\n  "g": "call"\n' in policy.to_bytes()
 
 

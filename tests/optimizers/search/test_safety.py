@@ -17,11 +17,11 @@ from mlcompopt.optimizers.protocol import Budget
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
 from mlcompopt.run.folder import RunFolder
-from mlcompopt.run.frame import RunFrame
+from mlcompopt.run.context import RunContext
 from mlcompopt.run.reporting import findings
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_sources_prevail import callees
@@ -75,7 +75,7 @@ def recursive(tmp_path_factory):
 
 def test_a_choice_that_breaks_a_guard_is_dropped_and_the_rest_stays(recursive, clang22, tmp_path):
     policy, best = search(tmp_path, recursive.corpus, clang22, levers=["answers"])
-    assert policy.tuning.answers == {"harmless": True}
+    assert policy.config.answers == {"harmless": True}
     run(recursive.build(tmp_path / "best_policy"), cwd=tmp_path)
     (program,) = best["programs"].values()
     assert {"placement", "recursion", "hardening"} <= {*program["guards"]}
@@ -85,9 +85,9 @@ def test_a_choice_that_breaks_a_guard_is_dropped_and_the_rest_stays(recursive, c
 
 
 def test_an_option_is_overruled_for_the_function_concerned(recursive, clang22, tmp_path):
-    start = Policy((), (), tuning=Tuning("plain", options=("-inline-threshold=500",)))
+    start = Policy((), (), config=Configuration("plain", options=("-inline-threshold=500",)))
     policy, _ = search(tmp_path, recursive.corpus, clang22, 0, ["answers"], start=start)
-    assert policy.tuning == start.tuning._replace(answers={"risky": False})
+    assert policy.config == start.config._replace(answers={"risky": False})
 
 
 def test_so_is_a_network_in_training(recursive, clang22, tmp_path):
@@ -95,17 +95,17 @@ def test_so_is_a_network_in_training(recursive, clang22, tmp_path):
         return LocalWorkerPool(InliningCompiler.factory(clang22), 1)
 
     eager = programs.cost_policy(500)
-    eager = Policy(eager.features, eager.layers, tuning=Tuning("plain"))
+    eager = Policy(eager.features, eager.layers, config=Configuration("plain"))
     corpora, budget = [recursive.corpus], Budget(1e6, time.monotonic())
     with (
         RunFolder(tmp_path).claim() as folder,
-        RunFrame(folder, pool, clang22, None, corpora, budget) as frame,
+        RunContext(folder, pool, clang22, None, corpora, budget) as frame,
     ):
         frame.validate(corpora, Objective(guards=[BinaryGuards()]), fitted=True)
         frame.publish(eager)
         frame.await_validation()
     best = Policy.load(tmp_path / "best_policy")
-    assert best.layers and best.tuning.answers == {"risky": False}
+    assert best.layers and best.config.answers == {"risky": False}
 
 
 @pytest.mark.parametrize("flags", [[], ["-flto"]])
@@ -113,9 +113,9 @@ def test_a_function_stays_in_its_section_even_from_an_earlier_policy(clang22, tm
     source = _SECTION.replace("risky(n) + 1", "risky(n) * risky(noise)")
     program, kind = Small(tmp_path / "source", source, *flags), "full" if flags else "plain"
     answers = {"risky": True, "harmless": True}
-    start = Policy((), (), tuning=Tuning(kind, ("-inline-threshold=500",), answers))
+    start = Policy((), (), config=Configuration(kind, ("-inline-threshold=500",), answers))
     policy, _ = search(tmp_path / "run", program.corpus, clang22, 1, ["answers"], start=start)
-    assert policy.tuning.answers.get("risky") is not True
+    assert policy.config.answers.get("risky") is not True
     assert "risky" in callees(program.build(tmp_path / "run/best_policy"), "walk")
 
 
@@ -136,14 +136,14 @@ def test_an_image_that_overflows_gains_nothing_by_undefined_symbols(clang22, tmp
     )
     flags = ["--target=thumbv7em-none-eabi", "-nostdlib", "-Wno-unused-command-line-argument"]
     program = Small(tmp_path, source, *flags, link_flags=["-Tsmall.ld", "-Wl,-e,main"])
-    start = Policy((), (), tuning=Tuning("plain", answers={"helper": False}))
+    start = Policy((), (), config=Configuration("plain", answers={"helper": False}))
     policy, _ = search(tmp_path / "run", program.corpus, clang22, 2, ["answers"], start=start)
-    assert not policy.tuning.answers
+    assert not policy.config.answers
 
 
 def test_evaluate_fails_a_policy_that_an_edit_has_made_unsafe(recursive, tmp_path):
-    tuning = Tuning("plain", answers={"risky": True})
-    Policy((), (), tuning=tuning).save(tmp_path / "policy")
+    config = Configuration("plain", answers={"risky": True})
+    Policy((), (), config=config).save(tmp_path / "policy")
     for program, words in (
         (recursive, "grows the stack frame of walk"),
         (Small(tmp_path / "source", _SECTION), "answer for risky could override a section"),
@@ -158,7 +158,7 @@ def test_a_stored_result_is_checked_again(recursive, clang22, tmp_path):
     first, _ = search(root, corpus, clang22, levers=["answers"], check=script(tmp_path, ""))
     stricter = script(tmp_path, "sys.exit(b'harmless' not in binary)")
     second, best = search(root, corpus, clang22, 0, ["answers"], check=stricter)
-    assert first.tuning.answers and not second.tuning.answers and best["linked_reduction"] == 0
+    assert first.config.answers and not second.config.answers and best["linked_reduction"] == 0
 
 
 @pytest.mark.parametrize("failures", [1, 2, 4])
@@ -170,7 +170,7 @@ def test_an_outage_of_the_check_bars_no_choice(recursive, clang22, tmp_path, mon
         f"sys.exit(1 < log.tell() <= {1 + failures})",
     )
     policy, _ = search(tmp_path / "run", recursive.corpus, clang22, levers=["answers"], check=check)
-    assert policy.tuning.answers == {"harmless": True}
+    assert policy.config.answers == {"harmless": True}
     assert not json.loads((tmp_path / "run/search.json").read_text())["barred"]
 
 
@@ -199,7 +199,7 @@ def test_a_check_that_hangs_is_not_bisected_past_the_budget(recursive, clang22, 
         f"import signal\nopen({str(runs)!r}, 'a').write('x')\n"
         "b'harmless' in binary or signal.pause()",
     )
-    start = Policy((), (), tuning=Tuning("plain", answers={"harmless": True}))
+    start = Policy((), (), config=Configuration("plain", answers={"harmless": True}))
     record = late(tmp_path / "run", recursive, clang22, check=check, start=start)
     # The baseline's run, the candidate's, and the second try that any failing step gets.
     assert runs.read_text() == "xxx" and record.best.linked_reduction == 0

@@ -18,7 +18,7 @@ from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
 from mlcompopt.toolchains.functions import places_of
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.tuning import Tuning
+from mlcompopt.toolchains.configuration import Configuration
 from tests.optimizers.gradient.runs import lines
 from tests.programs import crowded
 from tests.projects import Project, size
@@ -80,7 +80,7 @@ def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kin
     assert not project.build(tmp_path / "run" / "best_policy").count("mlcompopt")
     assert size(project.app) == best["policy_linked_size"] < size(original.app)
     assert project.result() == original.result()
-    assert any(name.startswith("crowd") for name in policy.tuning.eviction)
+    assert any(name.startswith("crowd") for name in policy.config.eviction)
     with pytest.raises(UserError, match="advises the register allocator"):
         export(policy, "flags", tmp_path / "flags")
 
@@ -93,17 +93,17 @@ def test_an_lto_build_shrinks_and_runs(built, clang22, tmp_path, kind, firmware)
     project = Project(tmp_path / "source", kind, firmware=firmware)
     project.build(tmp_path / "run" / "best_policy")
     assert size(project.app) == best["policy_linked_size"] < size(original.app)
-    assert project.result() == original.result() and policy.tuning.build == kind
+    assert project.result() == original.result() and policy.config.build == kind
 
 
 def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, caplog):
     corpus = built("plain").corpus
     free, _ = search(tmp_path / "free", corpus, clang22, levers=["answers"])
-    symbol = next(name for name, inline in free.tuning.answers.items() if inline)
+    symbol = next(name for name, inline in free.config.answers.items() if inline)
     check = script(tmp_path, f"sys.exit({symbol.encode()!r} not in binary)")
     policy, best = search(tmp_path / "run", corpus, clang22, levers=["answers"], check=check)
     assert f"The check fails with inlining {symbol}" in caplog.text
-    assert policy.tuning.answers.get(symbol) is not True and best["linked_reduction"] > 0
+    assert policy.config.answers.get(symbol) is not True and best["linked_reduction"] > 0
 
 
 def test_a_check_that_hangs_is_killed_with_its_children(built, clang22, tmp_path, monkeypatch):
@@ -132,7 +132,7 @@ def test_an_option_that_clang_lacks_is_skipped(built, clang22, tmp_path):
     options = ["-no-such-option"]
     check = script(tmp_path, "")
     policy, best = search(tmp_path, built("full").corpus, clang22, options=options, check=check)
-    assert best["linked_reduction"] > 0 and "-no-such-option" not in policy.tuning.options
+    assert best["linked_reduction"] > 0 and "-no-such-option" not in policy.config.options
 
 
 @pytest.mark.parametrize("kind", ["plain", "full"])
@@ -151,7 +151,7 @@ def test_exempt_code_stays_as_it_is_even_after_an_earlier_run(built, clang22, tm
     exempt = {"exempt_functions": [name], "exempt_files": ["*/support.c"]}
     policy, _ = search(root, original.corpus, clang22, **exempt)
     assert lengths()[name] == before[name]
-    assert policy.tuning.exempt_files == ("support.c",) or policy.tuning == Tuning(kind)
+    assert policy.config.exempt_files == ("support.c",) or policy.config == Configuration(kind)
 
 
 def test_a_kill_keeps_the_best_and_an_edit_keeps_the_answers(clang22, tmp_path):
@@ -167,7 +167,7 @@ def test_a_kill_keeps_the_best_and_an_edit_keeps_the_answers(clang22, tmp_path):
             process.send_signal(signal.SIGKILL)
     kept = [r for r in lines(root / "validation.jsonl") if r["best"]][-1]
     policy, best = search(root, corpus, clang22, rounds=2)
-    assert best["policy_linked_size"] <= kept["policy_linked_size"] and policy.tuning.answers
+    assert best["policy_linked_size"] <= kept["policy_linked_size"] and policy.config.answers
     steps = [line["step"] for line in lines(root / "training.jsonl")]
     assert steps == sorted(set(steps))
 

@@ -87,7 +87,7 @@ def test_an_allocator_is_trained_on_a_node_as_it_is_here(
     train(remote := tmp_path / "remote", train_corpus, *flags, **settings)
     ours, theirs = (lines(root / "validation.jsonl")[-1] for root in (local, remote))
     assert [ours[name] for name in FIGURES] == [theirs[name] for name in FIGURES]
-    assert latest(remote) == latest(local) and Policy.load(remote / "latest_policy").tuning.priority
+    assert latest(remote) == latest(local) and Policy.load(remote / "latest_policy").config.priority
 
 
 def test_a_program_is_shrunk_and_checked_on_a_node(cluster, head, built, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from mlcompopt.pool.cluster import placement
 from mlcompopt.pool.cluster.file_cache import FileCache
 from mlcompopt.pool.cluster.messages import DropFile, StoreFile
-from mlcompopt.pool.cluster.runtime import Node
+from mlcompopt.pool.cluster.runtime import ClusterNode
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from mlcompopt.pool.cluster.runtime import Node
     ],
 )
 def test_room_is_a_whole_number_that_ray_can_grant(cpus, free, reserved, room):
-    assert placement.room(Node("id", "address", cpus, free), reserved) == room
+    assert placement.room(ClusterNode("id", "address", cpus, free), reserved) == room
 
 
 def test_workers_spread_over_uneven_nodes():

@@ -119,7 +119,7 @@ class Outlining(NamedTuple):
     shared: tuple[tuple[str, ...], ...] = ()
 
 
-class Tuning(NamedTuple):
+class Configuration(NamedTuple):
     """Files go by the end of their path. Options are GCC's, or LLVM's as they follow `-mllvm`."""
 
     build: Kind | None = None
@@ -183,7 +183,7 @@ class Tuning(NamedTuple):
         passes = [*filter(None, self.pipeline.split(",")), *(self.outlining or [()])[0]]
         return sum(map(len, (*lists, *own, *tables, passes)))
 
-    def for_symbols(self, kept: Container[str]) -> "Tuning":
+    def for_symbols(self, kept: Container[str]) -> "Configuration":
         """Less its choices for all other functions."""
         tables = {
             name: {s: each for s, each in getattr(self, name).items() if not s or s in kept}
@@ -198,11 +198,11 @@ class Tuning(NamedTuple):
         """Whether it is for certain programs, and not for any source."""
         return bool(self.verification.programs)
 
-    def without_choices(self) -> "Tuning":
+    def without_choices(self) -> "Configuration":
         """What is left for code that must be compiled as the build's owner would compile it."""
-        return Tuning(self.build, gcc=self.gcc, extra=self.extra)
+        return Configuration(self.build, gcc=self.gcc, extra=self.extra)
 
-    def surveying(self) -> "Tuning":
+    def surveying(self) -> "Configuration":
         """Makes no choice, and has GCC's script note a source's fingerprint and its functions."""
         return self.without_choices()._replace(units={ANY_SOURCE: Unit(digest="survey")})
 
@@ -229,8 +229,9 @@ class Tuning(NamedTuple):
         programs = self.verification.programs.values()
         return not programs or any(ends_in(output, end) for each in programs for end in each.links)
 
-    def narrower(self) -> Callable[[Sequence[str]], "Tuning"]:
-        """Gives a quick function from some units' names to a policy that does just the same to them.
+    def narrower(self) -> Callable[[Sequence[str]], "Configuration"]:
+        """Gives a quick function from some units' names to a policy that does just the same to
+        them.
 
         It lacks the other units, so that it changes only if their own choices do.
         """
@@ -242,7 +243,7 @@ class Tuning(NamedTuple):
         inlined = [name for name, inline in self.answers.items() if inline and self.has_lto]
         exempt, general = set(self.exempt_files), self.for_symbols(())
 
-        def narrowed(names: Sequence[str]) -> Tuning:
+        def narrowed(names: Sequence[str]) -> Configuration:
             units = {name: self.units[name] for name in names if name in self.units}
             functions = {f for unit in units.values() for f in unit.functions if f in symbols}
             own = sorted({*(s for f in functions for s in symbols[f]), *inlined[:1]})
@@ -260,7 +261,7 @@ class Tuning(NamedTuple):
 
         return narrowed if self.units else lambda _: self
 
-    def for_units(self, names: Sequence[str], trusted: Collection[str]) -> "Tuning":
+    def for_units(self, names: Sequence[str], trusted: Collection[str]) -> "Configuration":
         """What reaches one command that compiles these. Only those `trusted` get their own choices.
 
         The result names no file, and so holds for whatever source it is applied to.
@@ -287,7 +288,7 @@ class Tuning(NamedTuple):
             own = self.without_choices()._replace(prelink_options=self.prelink_options)
         return own._for_any_source(self.is_fitted and len(units) == len(names))
 
-    def for_link(self, trusted: Collection[str]) -> "Tuning":
+    def for_link(self, trusted: Collection[str]) -> "Configuration":
         """What reaches an LTO link. Only the units that are `trusted` keep their own choices.
 
         `ANY_SOURCE` among those stands for all.
@@ -298,11 +299,11 @@ class Tuning(NamedTuple):
         own = own._replace(answers={} if self.gcc else own.answers)
         return own._for_any_source(self.is_fitted and ANY_SOURCE in trusted)
 
-    def _for_functions(self, functions: Collection[str]) -> "Tuning":
+    def _for_functions(self, functions: Collection[str]) -> "Configuration":
         kept = {s for s in self.symbols if s in functions or stem(s) in functions}
         return self.for_symbols(kept)
 
-    def _for_any_source(self, is_guarded: bool) -> "Tuning":
+    def _for_any_source(self, is_guarded: bool) -> "Configuration":
         return self._replace(
             file_options={},
             exempt_files=(),

@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class RunFrame:
+class RunContext:
     """Use it in a `with` block, on a folder that is claimed."""
 
     folder: RunFolder
