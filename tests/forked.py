@@ -12,7 +12,12 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["mlcompopt.api", "mlcompopt.run.reporting.charts", "mlcompopt.optimizers.gradient.network"]
+    [
+        "mlcompopt.api.runs",
+        "mlcompopt.api.policies",
+        "mlcompopt.run.reporting.charts",
+        "mlcompopt.optimizers.gradient.network",
+    ]
 )
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 
-from mlcompopt.measure.evaluators import Evaluators
+from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.work import Executor
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.lending import Scheduler
 
@@ -16,7 +16,7 @@ def evaluators_on(pool, corpus, toolchain, scratch):
 @contextlib.contextmanager
 def measuring(corpus, toolchain, scratch):
     """Yields a function from trials to their measurements, on a real worker."""
-    with LocalWorkerPool(InliningCompiler.factory(toolchain), 1) as pool:
+    with LocalWorkerPool(BuildWorker, 1) as pool:
         yield evaluators_on(pool, corpus, toolchain, scratch).measure
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import DatabaseCapture
-from mlcompopt.toolchains.configuration import Kind, Configuration
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
 from tests.support import require

@@ -6,8 +6,8 @@ import pytest
 
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests.deploy.helpers import LAUNCHER, run
 from tests.support import require
 
@@ -99,7 +99,9 @@ def test_an_earlier_link_of_the_same_code_gets_the_policy_too(tmp_path):
         add_executable(apart ${{CMAKE_SOURCE_DIR}}/p].c)
         target_link_options(apart PRIVATE -Wl,-e,run_p,-z,undefs -nostdlib)"""
     build(tmp_path, lists, policy_for("full", answers={"big_a": True, "big_p": True}))
-    first, second = (BinaryFacts.of((tmp_path / "build" / n).read_bytes()) for n in ("first", "app"))
+    first, second = (
+        BinaryFacts.of((tmp_path / "build" / n).read_bytes()) for n in ("first", "app")
+    )
     assert [(n.names, n.start) for n in first.nodes] == [(n.names, n.start) for n in second.nodes]
     assert "big_a" not in callees(tmp_path / "build/app")
     assert "big_p" in callees(tmp_path / "build/apart")

@@ -9,14 +9,14 @@ import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import export
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.evaluation import evaluate
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Configuration
 from tests import programs, projects
 from tests.deploy.helpers import LAUNCHER, run
 from tests.projects import KINDS, Project, network_policy, size
@@ -35,7 +35,7 @@ _LIBRARY = "add_library(units unit2.cpp unit3.cpp unit4.cpp)\nadd_library(my::un
 
 def foretold(project, policy):
     toolchain = find_toolchain(project.clang)
-    with LocalWorkerPool(InliningCompiler.factory(toolchain), 1) as pool:
+    with LocalWorkerPool(BuildWorker, 1) as pool:
         report = evaluate(pool, toolchain, [project.corpus], policy)
     assert not report.failed, report.failures
     assert report.sizes.default_linked_size == size(project.app)

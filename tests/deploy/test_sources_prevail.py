@@ -10,10 +10,10 @@ from mlcompopt import api
 from mlcompopt.deploy import scanning
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm import remarks
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, compiler_of, run
 from tests.projects import KINDS

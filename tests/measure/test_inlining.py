@@ -7,7 +7,7 @@ import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Exploration, Job
 from mlcompopt.pool import SharedFile
 from tests import programs
 
@@ -19,7 +19,7 @@ def bench(toolchain, tmp_path_factory):
     policy = programs.random_policy(toolchain.features)
     policy.save(folder)
     return SimpleNamespace(
-        compiler=InliningCompiler(toolchain.request),
+        compiler=BuildWorker(toolchain.request),
         job=Job.of(corpus.modules[0]),
         policy=policy,
         file=SharedFile(folder / "policy.json"),
@@ -80,7 +80,7 @@ def test_forced_inlinings_do_not_shift_the_names(toolchain, tmp_path, monkeypatc
     monkeypatch.setattr(programs, "source", lambda _: source)
     job = Job.of(open_corpus(programs.make_corpus(tmp_path / "c", toolchain, [0])).modules[0])
     programs.cost_policy(-1000).save(tmp_path)
-    episode = InliningCompiler(toolchain.request).explore(
+    episode = BuildWorker(toolchain.request).explore(
         job, SharedFile(tmp_path / "policy.json"), Exploration()
     )
     [(caller, callee)] = episode.sites.tolist()
@@ -90,7 +90,7 @@ def test_forced_inlinings_do_not_shift_the_names(toolchain, tmp_path, monkeypatc
 
 def test_another_build_of_the_compiler_is_refused():
     with pytest.raises(UserError, match="same compiler"):
-        InliningCompiler("wheel", identity="another")
+        BuildWorker("wheel", identity="another")
 
 
 def test_a_worker_imports_neither_tensorflow_nor_gin():

@@ -5,18 +5,18 @@ import subprocess
 
 import gin
 import pytest
+from mlcompopt.measure.stack import StackDepth
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.limits import Limits
-from mlcompopt.measure.stack import StackDepth
 from mlcompopt.measure.trial import Build
 from mlcompopt.measure.worker.checking import Check, CheckFailedError
 from mlcompopt.measure.worker.counting import count_instructions
 from mlcompopt.pool import SharedFile
 from mlcompopt.run.reporting.record import RunRecord
-from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.configuration import Configuration
+from mlcompopt.toolchains.policy import Policy
 from tests.projects import BOARD, CORTEX_M
 from tests.support import require
 

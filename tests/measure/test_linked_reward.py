@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from mlcompopt.measure.trial import Trial
-from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Exploration, Job
 from mlcompopt.measure.worker.episodes import key_of
 from mlcompopt.toolchains.functions import functions_of, places_of, weigh
 from tests import programs, projects
@@ -74,7 +74,7 @@ def test_an_episode_has_the_functions_that_the_link_keeps(built, clang22, tmp_pa
     assert episode.flipped.any() and episode.sites.all()
 
     job = dataclasses.replace(Job.of(unit), kind="plain")
-    names = functions_of(InliningCompiler("clang-22").compile_plain(job).object_file)
+    names = functions_of(BuildWorker("clang-22").compile_plain(job).object_file)
     unused = {key_of(name) for name in names if "f3_3" in name}
     assert "f3_3" in programs.source(3) and unused
     assert episode.functions and not unused & episode.functions.keys()

@@ -9,9 +9,9 @@ import numpy as np
 from mlcompopt.measure.trial import Build, Measurement, Problem
 from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import Decisions, Episode
-from mlcompopt.measure.worker.survey import Survey
 from mlcompopt.optimizers.protocol import Budget, Stop
 from mlcompopt.toolchains.functions import Function, LinkedFunction
+from mlcompopt.toolchains.survey import Survey
 
 
 def budget(seconds=1e6):
@@ -90,7 +90,9 @@ class Program:
             0,
             trial.policy,
             survey=Survey(functions, inlined, refused, frozenset(), {}),
-            weights={name: LinkedFunction(size, 1, at) for at, (name, size) in enumerate(sizes.items())},
+            weights={
+                name: LinkedFunction(size, 1, at) for at, (name, size) in enumerate(sizes.items())
+            },
         )
         fails = trial.check and self._breaks_check in (*options, *answers)
         return Measurement(

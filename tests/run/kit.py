@@ -9,7 +9,7 @@ import sys
 import time
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import CancellationManager
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import ToolError
@@ -52,7 +52,7 @@ def task(method, *arguments):
     return lambda worker: worker.submit(method, *arguments)
 
 
-class Faulty(InliningCompiler):
+class Faulty(BuildWorker):
     """The real compiler, with the faults that files in the folder `faults` ask for."""
 
     def __init__(self, faults):

@@ -8,11 +8,11 @@ import pytest
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.measure.objective import Objective
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.optimizers.protocol import Budget
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.context import RunContext
+from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import print_next_step, print_summary
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.policy import Policy
@@ -29,7 +29,7 @@ print(run.collection.rounds, run.collection.modules_per_round, "tensorflow" in s
 """
 
 
-class NoRoom(InliningCompiler):
+class NoRoom(BuildWorker):
     def compile(self, job, policy):
         raise OSError(28, "No space left on device", "/scratch")
 
@@ -38,14 +38,16 @@ class NoRoom(InliningCompiler):
 def search(wheel, tmp_path):
     """Publishes one policy in a run, and gives the round that is then the best."""
 
-    def run(policy, held_out, compiler=InliningCompiler):
+    def run(policy, held_out, compiler=BuildWorker):
         def make_pool(*_):
             return LocalWorkerPool(compiler.factory(wheel), count=1)
 
         corpora = [open_corpus(path) for path in held_out]
         with (
             RunFolder(tmp_path).claim() as folder,
-            RunContext(folder, make_pool, wheel, None, corpora, Budget(0, time.monotonic())) as frame,
+            RunContext(
+                folder, make_pool, wheel, None, corpora, Budget(0, time.monotonic())
+            ) as frame,
         ):
             if corpora:
                 frame.validate(corpora, Objective())

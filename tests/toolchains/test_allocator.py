@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from mlcompopt.deploy.exporting import export
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.functions import functions_of
 from mlcompopt.toolchains.llvm.allocator import SIZES, Eviction, Priority
 from mlcompopt.toolchains.llvm.channel import advised_compile
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Configuration
 from tests.programs import crowded
 
 _MAIN = (

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mlcompopt.deploy.targets import triple_of
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import FORMATS
-from mlcompopt.deploy.targets import triple_of
-from mlcompopt.measure.worker import InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Job
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.catalogue import options_for
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
-from mlcompopt.toolchains.configuration import Kind
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_programs import copy_of, foretold
 from tests.optimizers.gradient.runs import lines, train
@@ -182,7 +182,7 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
     done = train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=0, **settings)
     assert "Starting from the builtin policy" in done.stderr
     first = Policy.load(tmp_path / "latest_policy")
-    asked = InliningCompiler("clang-22").demonstrate(Job.of(corpus.modules[0]))
+    asked = BuildWorker("clang-22").demonstrate(Job.of(corpus.modules[0]))
     logits = (each.logits(asked.observations, asked.features) for each in (first, shipped))
     np.testing.assert_allclose(*logits, rtol=1e-4, atol=1e-3)
     assert lines(tmp_path / "validation.jsonl")[-1]["linked_reduction"] > 0

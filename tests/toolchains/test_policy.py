@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.configuration import Configuration
+from mlcompopt.toolchains.policy import Policy
 from tests.programs import random_policy
 
 FEATURES = ("callee_users", "cost_estimate", "num_loops")

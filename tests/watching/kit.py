@@ -7,9 +7,9 @@ from pathlib import Path
 
 from mlcompopt import api
 from mlcompopt.corpus import open_corpus
+from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
 from mlcompopt.toolchains.memory import loaded_bytes
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import ForGcc, Kind, Configuration
 from tests.support import mlcompopt, require
 
 BOARD = Path(__file__).parents[2] / "tools" / "programs" / "firmware"

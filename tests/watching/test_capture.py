@@ -9,7 +9,7 @@ from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import toolchain_for
-from mlcompopt.measure.evaluators import evaluator_for
+from mlcompopt.measure.evaluator import evaluator_for
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
 from mlcompopt.run.lending import Scheduler

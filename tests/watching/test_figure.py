@@ -3,15 +3,15 @@
 import re
 
 import pytest
+from mlcompopt.toolchains.linker_script import Relaxation
 
 from mlcompopt import api
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import toolchain_for
 from mlcompopt.measure.trial import Trial
 from mlcompopt.toolchains import linker_script
-from mlcompopt.toolchains.linker_script import Relaxation
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests.measuring import measuring
 from tests.support import require
 from tests.watching import kit

@@ -8,11 +8,11 @@ import pytest
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.gcc import flags
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.gcc.driver import names_in
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Kind
 from tests.deploy.helpers import LAUNCHER
 from tests.support import MLCOMPOPT, require
 from tests.watching import kit

@@ -4,8 +4,8 @@ import pytest
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
-from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.configuration import Configuration
+from mlcompopt.toolchains.policy import Policy
 from tests.deploy.test_sources_prevail import callees
 from tests.watching import kit
 

@@ -17,10 +17,10 @@ from typing import Any
 
 from mlcompopt import api
 from mlcompopt.corpus import Corpus
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind
 from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind
 from tools.builtin.data import program_of
 from tools.programs.debian import source_of
 from tools.programs.recipes import build

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
-from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Exploration, Job
 from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.inliner import REPLIES, Inliner
@@ -45,7 +45,7 @@ def main() -> None:
     toolchain = find_toolchain(args.clang_path)
     corpus = open_corpus(args.data_path or demo_corpora(toolchain)[1])
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    compiler, policy = InliningCompiler(args.clang_path), SharedFile(args.policy_path.absolute())
+    compiler, policy = BuildWorker(args.clang_path), SharedFile(args.policy_path.absolute())
 
     modules: list[dict[str, Callable[[], object]]] = []
     decisions = 0

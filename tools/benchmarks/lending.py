@@ -152,10 +152,10 @@ def compare(load: Workload, share: float) -> tuple[Outcome, Outcome, Outcome]:
 def measure_demo() -> dict[str, list[float]]:
     from mlcompopt.corpus import open_corpus
     from mlcompopt.corpus.demo import demo_corpora
-    from mlcompopt.measure.worker import InliningCompiler, Job
+    from mlcompopt.measure.worker import BuildWorker, Job
     from mlcompopt.toolchains.llvm.clang import find_toolchain
 
-    compiler, seconds = InliningCompiler("wheel"), []
+    compiler, seconds = BuildWorker("wheel"), []
     for folder in demo_corpora(find_toolchain("wheel")):
         for module in open_corpus(folder).modules:
             start = time.monotonic()

@@ -19,7 +19,7 @@ from opentuner.search.manipulator import ConfigurationManipulator, EnumParameter
 
 from mlcompopt import api
 from mlcompopt.corpus import Corpus, open_corpus
-from mlcompopt.measure.evaluators import Evaluators
+from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor, OutOfTimeError
 from mlcompopt.optimizers.search.choices import Key, policy_of

@@ -24,7 +24,7 @@ import psutil
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
-from mlcompopt.measure.worker import Compiler, Exploration, InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Compiler, Exploration, Job
 from mlcompopt.pool import LocalWorkerPool, SharedFile, plan_cpus
 from mlcompopt.run.lending.scheduler import Scheduler
 from mlcompopt.run.validation import ValidationRunner
@@ -130,7 +130,7 @@ def main() -> None:
     flags = parser.parse_args()
     toolchain = find_toolchain("wheel")
     train, held_out = map(open_corpus, demo_corpora(toolchain))
-    make_pool = functools.partial(LocalWorkerPool, InliningCompiler.factory(toolchain))
+    make_pool = functools.partial(LocalWorkerPool, BuildWorker)
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -17,16 +17,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt.corpus.program import INPUTS, Program, for_kind
+
 from mlcompopt.corpus import Corpus, Module, open_corpus
 from mlcompopt.corpus.database import Entry
 from mlcompopt.corpus.extract import extract
-from mlcompopt.corpus.program import INPUTS, Program, for_kind
 from mlcompopt.corpus.reader import DESCRIPTION, Layout
 from mlcompopt.corpus.writer import write_description
 from mlcompopt.toolchains.builtin import Target, target_of
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
 from mlcompopt.toolchains.llvm.lld import Recipe
-from mlcompopt.toolchains.configuration import Kind
 from tools.programs.debian import source_of
 from tools.programs.recipes import CORTEX_M4F, LEAN, SECTIONS, cortex_flags, run
 

@@ -17,23 +17,23 @@ from pathlib import Path
 import numpy as np
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.evaluators import Evaluators
+from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.optimizers.search.choices import name_of
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.evaluation import evaluate
 from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import HOSTED, Target
+from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
 from mlcompopt.toolchains.gcc.driver import version_of
 from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
-from mlcompopt.toolchains.configuration import ForGcc, Kind, Configuration
 from tools.builtin import options as choosing
 from tools.builtin.data import TRAINING, VALIDATION, among, program_of
 
@@ -169,7 +169,9 @@ class Maker:
             measure = Evaluators(small, self.toolchain, Path(scratch), executor).measure
 
             def sizes(options: Sequence[str]) -> np.ndarray:
-                config = Configuration(Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline)
+                config = Configuration(
+                    Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline
+                )
                 # With no module to compile, a trial links the stored objects.
                 trials = [Trial(c.path, Policy((), (), config=config), modules=()) for c in small]
                 return np.array([each.build.size for each in measure(trials)])
@@ -177,7 +179,7 @@ class Maker:
             return choosing.chosen(known.options, start, sizes, name_of)
 
     def _pool(self) -> LocalWorkerPool:
-        return LocalWorkerPool(InliningCompiler.factory(self.toolchain), count=self.workers)
+        return LocalWorkerPool(BuildWorker, count=self.workers)
 
 
 def _leaning(policy: Policy, margin: float) -> Policy:

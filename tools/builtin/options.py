@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.gcc import catalogue
 from mlcompopt.toolchains.gcc.compiler import Gcc
-from mlcompopt.toolchains.configuration import Kind
 from tools.builtin.data import gcc_commands
 from tools.programs.recipes import run
 

@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlcompopt.deploy import applying, caches, hosting, inference, launcher, quiet, targets  # noqa: F401
 from mlcompopt.measure.guards.comparison import compare
+
+from mlcompopt.deploy import applying, caches, hosting, inference, launcher, quiet, targets  # noqa: F401
 from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, Configuration, Kind
 from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind, Configuration
 from tools.differential.programs import Program, from_csmith, generated
 
 _BOARD = Path(__file__).parents[1] / "programs" / "firmware"
@@ -95,7 +96,9 @@ def examine(seed: int, clang: str = "clang-22", seconds: float = 1) -> Outcome:
     return outcome
 
 
-def _random_tuning(rng: random.Random, kind: Kind, triple: str, names: Sequence[str]) -> Configuration:
+def _random_tuning(
+    rng: random.Random, kind: Kind, triple: str, names: Sequence[str]
+) -> Configuration:
     catalogue = catalogue_for(kind, triple)
 
     def some(groups: Sequence[Sequence[str]], share: float) -> tuple[str, ...]:

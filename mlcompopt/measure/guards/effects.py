@@ -76,12 +76,13 @@ class Effects:
     def tail_calls(self) -> Iterator[Breach]:
         """A chain of jumps through pointers takes no stack, however long it runs."""
         old, new = self._pair.old, self._pair.new
-        old_tails, new_tails = _leaving_by_pointer(old), _leaving_by_pointer(new)
-        for host in (each for each in self._hosts if old_tails.intersection(each.old)):
-            taken = self._old_closure(host)
-            before = _nesting(old, taken, old_tails)
-            has_lost = new_tails.isdisjoint(host.new) and not old.isa
-            if has_lost or _nesting(new, host.new, new_tails) > before:
+        before, after = _Tails(old, self._old), _Tails(new, self._new)
+        for host in (each for each in self._hosts if before.leaving.intersection(each.old)):
+            uses = self._pair.old_uses(host)
+            held = sum(map(before.holds, host.old))
+            held += sum(uses[callee] * before.holds(callee) for callee in self._taken_in(host))
+            has_fewer = sum(map(after.exits, host.new)) < sum(map(before.exits, host.old))
+            if has_fewer and (sum(map(after.holds, host.new)) > held or not old.isa):
                 message = (
                     "it turns a tail call through a pointer into a call in "
                     f"{title(new, host.new[0])}"
@@ -124,7 +125,9 @@ class Effects:
         if amount and _WIPING_NAME.search(names):
             return True
         least = _LEAST_WIPE_IN_CXX if names.startswith("_Z") else _LEAST_WIPE
-        if amount >= least and not _STARTING_NAME.search(names):
+        if _STARTING_NAME.search(names):
+            return False
+        if amount >= least:
             return True
         callees = facts.nodes[node].uses.keys() - {node} if depth and 0 < len(own) <= _THIN else ()
         return any(self._wipes(callee, depth - 1) for callee in callees)
@@ -166,24 +169,29 @@ def _tally(facts: BinaryFacts, code: Code, nodes: Sequence[int]) -> Counter[str]
     return found
 
 
-def _leaving_by_pointer(facts: BinaryFacts) -> set[int]:
-    """The nodes that can jump through a pointer, by themselves or by way of other jumps."""
-    found = [
-        number
-        for number, node in enumerate(facts.nodes)
-        if POINTER in node.jumps
-        or (facts.machine == branches.AVR and branches.avr_tail_calls(node.code))
-    ]
-    seen = {*found}
-    for node in found:
-        fresh = {user for user in facts.users[node] if node in facts.nodes[user].jumps} - seen
-        seen |= fresh
-        found += fresh
-    return seen
+class _Tails:
+    """A build's tail calls through pointers."""
 
+    def __init__(self, facts: BinaryFacts, code: Code) -> None:
+        self._facts, self._own = facts, Counter[int]()
+        for number, node in enumerate(facts.nodes):
+            if facts.machine == branches.AVR:
+                self._own[number] = branches.avr_tail_calls(node.code)
+            elif POINTER in node.jumps:
+                own = (each for key in facts.keys[number] for each in code.listings(key))
+                self._own[number] = sum(map(semantics.tail_jumps, own))
+        pending = [*+self._own]
+        self.leaving = {*pending}
+        """The nodes that can make one, by themselves or by way of other jumps."""
+        for target in pending:
+            fresh = {user for user in facts.users[target] if target in facts.nodes[user].jumps}
+            pending += fresh - self.leaving
+            self.leaving |= fresh
 
-def _nesting(facts: BinaryFacts, nodes: Iterable[int], tails: set[int]) -> int:
-    """At how many places these hold their frames while code runs that a pointer leads to."""
-    own = [facts.nodes[node] for node in nodes]
-    direct = sum(node.uses[target] for node in own for target in node.calls & tails)
-    return direct + sum(node.pointer_calls for node in own)
+    def exits(self, number: int) -> int:
+        return self._own[number] + len(self._facts.nodes[number].jumps & self.leaving - {number})
+
+    def holds(self, number: int) -> int:
+        """At how many places it holds its frame while code runs that a pointer leads to."""
+        node = self._facts.nodes[number]
+        return node.pointer_calls + sum(node.uses[target] for target in node.calls & self.leaving)

@@ -21,6 +21,13 @@ _X86_STORE = re.compile(r"v?mov\w* (\w+) ptr [^,]*, (\w+)")
 _OTHER_STORE = re.compile(r"(?:c\.)?(v?st\w*?|s[bhwd])(?:\.\w+)? \{?([^[(}]*)")
 _X86_WIDTHS = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32}
 _BRANCHES_BACK = re.compile(r"-\d+$")
+_TAKES_FRAME = re.compile(r"v?push|sub\S* [re]?sp|st[rp] .*\[sp, #-.*!|(c\.)?addi\S* sp, (sp, )?-")
+_RELEASES_FRAME = re.compile(r"v?pop|leave|(c\.)?add\S* [re]?sp|ld[rp]\S* .*\[sp\], #")
+_POINTER_JUMP = re.compile(
+    r"(notrack )?jmp (\w+ ptr .*|[er]\w+)|bx(..)? (r\d+|ip|sb|sl|fp)|br x\d+|(c\.)?jr [ast]\d+"
+)
+_ADDS_TABLE = re.compile(r"add (r\w\w, r\w\w|r\d+, r\w+|r\w+, r\d+|x\d+, x\d+, [wx]\d+.*)")
+_LEAVES_BLOCK = re.compile(r"ret|jmp |b(\.w)? |bx |(c\.)?jr? ")
 _ZEROS = frozenset({"0", "zero", "wzr", "xzr"})
 _LOOP_BYTES = 32
 
@@ -34,6 +41,25 @@ def float_operations(instructions: Iterable[Instruction]) -> Counter[str]:
             {sort: count for sort, each in _FLOAT_OPERATIONS.items() if each.fullmatch(mnemonic)}
         )
     return found
+
+
+def tail_jumps(instructions: Sequence[Instruction]) -> int:
+    """How many of a function's jumps through a pointer leave it. The others serve a `switch`."""
+    count, has_frame, is_released = 0, False, False
+    for at, (mnemonic, operands, _) in enumerate(instructions):
+        text = f"{mnemonic} {operands}"
+        if _TAKES_FRAME.match(text):
+            has_frame, is_released = True, False
+        elif _RELEASES_FRAME.match(text):
+            is_released = True
+        elif _POINTER_JUMP.fullmatch(text):
+            before = instructions[at - 1] if at else instructions[at]
+            is_in_table = _ADDS_TABLE.fullmatch(f"{before.mnemonic} {before.operands}")
+            count += (is_released or not has_frame) and not is_in_table
+            is_released = False
+        elif _LEAVES_BLOCK.match(text):
+            is_released = False
+    return count
 
 
 def zeroed_bytes(instructions: Sequence[Instruction]) -> int:

@@ -4,8 +4,8 @@ import pickle
 import subprocess
 
 import pytest
-
 from mlcompopt.measure.guards.comparison import applicable, compare
+
 from mlcompopt.measure.guards.facts import BinaryFacts
 from tests.support import require
 

@@ -11,8 +11,8 @@ from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Build, Measurement, Problem
 from mlcompopt.optimizers.evolution.genomes import genome_of
 from mlcompopt.optimizers.evolution.optimizer import Evolution, EvolutionState, EvolutionStrategies
-from mlcompopt.toolchains.policy import empty_policy
 from mlcompopt.toolchains.configuration import Kind
+from mlcompopt.toolchains.policy import empty_policy
 from tests.optimizers.made_up import budget, run
 from tests.programs import cost_policy
 

@@ -10,7 +10,7 @@ import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits, open_corpus
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.optimizers.gradient.collector import Collector
 from mlcompopt.optimizers.gradient.failures import Failures
 from mlcompopt.optimizers.gradient.languages import select_modules
@@ -23,7 +23,7 @@ from tests.programs import cost_policy
 from tests.run.kit import corpus_of, files_of
 
 
-class Troubled(InliningCompiler):
+class Troubled(BuildWorker):
     """The real compiler, but for modules whose names ask for trouble. It marks each time."""
 
     def __init__(self):

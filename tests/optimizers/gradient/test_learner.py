@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.worker import InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Job
 from mlcompopt.optimizers.gradient import rules as guards
 from mlcompopt.optimizers.gradient.learner import Learner
 from mlcompopt.optimizers.gradient.settings import Learning
@@ -16,7 +16,7 @@ from tests.programs import make_corpus
 
 @pytest.fixture(scope="module")
 def shown(train_corpus):
-    compiler = InliningCompiler("wheel")
+    compiler = BuildWorker("wheel")
     return [
         compiler.demonstrate(Job.of(module), 25) for module in open_corpus(train_corpus).modules
     ]
@@ -65,7 +65,7 @@ def test_the_veto_overrules_a_network_that_always_inlines(shapes, cost, users, a
 
 def test_the_margin_leans_to_the_answers_of_oz(clone, wheel, tmp_path):
     corpus = open_corpus(make_corpus(tmp_path / "c", wheel, [], c_seeds=range(4)))
-    by_oz = [InliningCompiler("wheel").demonstrate(Job.of(module)) for module in corpus.modules]
+    by_oz = [BuildWorker("wheel").demonstrate(Job.of(module)) for module in corpus.modules]
     rows = np.concatenate([each.observations for each in by_oz])
     answers = np.concatenate([each.actions for each in by_oz])
     assert 0 < answers.mean() < 1

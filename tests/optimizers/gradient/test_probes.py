@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.worker import Exploration, InliningCompiler, Job
+from mlcompopt.measure.worker import BuildWorker, Exploration, Job
 from mlcompopt.optimizers.gradient.credit import assign_credit
 from mlcompopt.optimizers.gradient.probes import plan
 from mlcompopt.optimizers.gradient.settings import Collection
@@ -20,7 +20,7 @@ def explore(train_corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policy")
     cost_policy(40).save(folder)
     module = max(open_corpus(train_corpus).modules, key=lambda module: module.byte_size())
-    compiler, policy = InliningCompiler("wheel"), SharedFile(folder / "policy.json")
+    compiler, policy = BuildWorker("wheel"), SharedFile(folder / "policy.json")
     return lambda exploration: compiler.explore(Job.of(module), policy, exploration)
 
 

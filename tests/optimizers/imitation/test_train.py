@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy, empty_policy
-from mlcompopt.toolchains.configuration import Kind, Configuration
 from tests.optimizers.gradient.runs import lines, train
 from tests.programs import small_helpers
 from tests.projects import Project, size
@@ -16,7 +16,9 @@ COLD = ["WarmStart.thresholds=[]", "WarmStart.last_call_bonus=0", "WarmStart.bui
 
 def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22, tmp_path):
     original, root = built("full", more_c=small_helpers()), tmp_path / "run"
-    found = Configuration(Kind.FULL, ("-disable-machine-licm",), {f"help{n}": True for n in range(16)})
+    found = Configuration(
+        Kind.FULL, ("-disable-machine-licm",), {f"help{n}": True for n in range(16)}
+    )
     start = dataclasses.replace(empty_policy(clang22.version, Kind.FULL), config=found)
     start.save(tmp_path / "found")
     flags = root, original.corpus.path, "--clang_path=clang-22"

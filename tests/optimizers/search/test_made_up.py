@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+from mlcompopt.optimizers.search.mending import Mender
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.objective import Objective, Violation
@@ -15,16 +16,15 @@ from mlcompopt.optimizers.search.choices import choices_of, policy_of
 from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
 from mlcompopt.optimizers.search.lever import Candidate, Proposal, Solution, Subject
-from mlcompopt.optimizers.search.mending import Mender
 from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.optimizer import LocalSearch
 from mlcompopt.optimizers.search.options import OptionLever
 from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.optimizers.search.registers import RegisterLever
 from mlcompopt.optimizers.search.state import SearchState
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.policy import empty_policy
 from mlcompopt.toolchains.protocols import Catalogue
-from mlcompopt.toolchains.configuration import Kind
 from tests.optimizers.made_up import Program, budget, measure, run
 from tests.run.reporting.kit import report
 

@@ -12,9 +12,9 @@ from mlcompopt.optimizers.search.choices import changed, choices_of, name_of, po
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
 from mlcompopt.optimizers.search.lever import Solution, Subject
 from mlcompopt.optimizers.search.optimizer import culprit
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.llvm import catalogue
 from mlcompopt.toolchains.policy import Policy, empty_policy
-from mlcompopt.toolchains.configuration import Configuration
 from tests.deploy.helpers import run
 from tests.measuring import drive, measuring
 from tests.projects import Project

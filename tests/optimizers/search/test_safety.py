@@ -11,17 +11,17 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import DatabaseCapture
 from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.objective import Objective
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.measure.worker.checking import CheckFailedError, run_check
 from mlcompopt.optimizers.protocol import Budget
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
-from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.context import RunContext
+from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import findings
 from mlcompopt.run.reporting.record import RunRecord
-from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.configuration import Configuration
+from mlcompopt.toolchains.policy import Policy
 from tests import programs
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_sources_prevail import callees
@@ -92,7 +92,7 @@ def test_an_option_is_overruled_for_the_function_concerned(recursive, clang22, t
 
 def test_so_is_a_network_in_training(recursive, clang22, tmp_path):
     def pool(*_):
-        return LocalWorkerPool(InliningCompiler.factory(clang22), 1)
+        return LocalWorkerPool(BuildWorker, 1)
 
     eager = programs.cost_policy(500)
     eager = Policy(eager.features, eager.layers, config=Configuration("plain"))
@@ -182,7 +182,7 @@ def late(root, program, toolchain, **more):
         **more,
     }
     request = Shrinking(root, toolchain, program.corpus, 30, plan_cpus(1), **settings)
-    shrink(request, lambda *_: LocalWorkerPool(InliningCompiler.factory(toolchain), 1))
+    shrink(request, lambda *_: LocalWorkerPool(BuildWorker, 1))
     return RunRecord.read(root)
 
 

@@ -12,13 +12,13 @@ import pytest
 from mlcompopt.api.shrinking import Shrinking, shrink
 from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import export
-from mlcompopt.measure.worker import InliningCompiler
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.functions import places_of
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.configuration import Configuration
 from tests.optimizers.gradient.runs import lines
 from tests.programs import crowded
 from tests.projects import Project, size
@@ -31,7 +31,7 @@ def search(
     settings = Search(levers, more.pop("options", ()), switches=False, rounds=rounds)
     more.setdefault("builtin", False)
     request = Shrinking(root, toolchain, corpus, 1e6, plan_cpus(2), search=settings, **more)
-    shrink(request, lambda *_: LocalWorkerPool(InliningCompiler.factory(toolchain), 2))
+    shrink(request, lambda *_: LocalWorkerPool(BuildWorker, 2))
     best = [line for line in lines(root / "validation.jsonl") if line["best"]][-1]
     return Policy.load(root / "best_policy"), best
 
