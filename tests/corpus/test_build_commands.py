@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from mlcompopt.base.errors import MachineError, UserError
-from mlcompopt.corpus import Command, FlagEdits
+from mlcompopt.corpus import FlagEdits
+from mlcompopt.corpus.command import Command
 from mlcompopt.corpus.database import Entry, read_database
 from mlcompopt.corpus.frontend import FrontEnd
 from mlcompopt.toolchains import faults

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus import Command, FlagEdits
+from mlcompopt.corpus import FlagEdits
+from mlcompopt.corpus.command import Command
 
 
 def edited(line, **edits):

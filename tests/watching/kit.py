@@ -8,7 +8,7 @@ from pathlib import Path
 from mlcompopt import api
 from mlcompopt.corpus import open_corpus
 from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
-from mlcompopt.toolchains.memory import loaded_bytes
+from mlcompopt.toolchains.elf import loaded_bytes
 from mlcompopt.toolchains.policy import Policy
 from tests.support import mlcompopt, require
 

@@ -14,7 +14,7 @@ from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
 from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.gcc.compiler import Gcc
-from mlcompopt.toolchains.memory import loaded_bytes
+from mlcompopt.toolchains.elf import loaded_bytes
 from mlcompopt.toolchains.policy import Policy
 from tests.support import require
 from tests.watching import kit
