@@ -1,12 +1,18 @@
 """Ways to run trials and optimizers without a run around them."""
 
 import contextlib
+import dataclasses
 
+from mlcompopt.base.folders import scratch_folder
+from mlcompopt.corpus.tools import toolchain_of
+from mlcompopt.measure import fitting
 from mlcompopt.measure.evaluator import Evaluators
+from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.lending import Scheduler
+from mlcompopt.toolchains.configuration import Verification
 
 
 def evaluators_on(pool, corpus, toolchain, scratch):
@@ -18,6 +24,31 @@ def measuring(corpus, toolchain, scratch):
     """Yields a function from trials to their measurements, on a real worker."""
     with LocalWorkerPool(BuildWorker, 1) as pool:
         yield evaluators_on(pool, corpus, toolchain, scratch).measure
+
+
+@contextlib.contextmanager
+def builds_of(corpus, *policies):
+    """Yields the program's build under each policy. None stands for the baseline."""
+    with scratch_folder() as scratch:
+        with measuring(corpus, toolchain_of(corpus.graph), scratch) as measure:
+            results = measure([Trial(corpus.path, each) for each in policies])
+        assert not [failure for result in results for failure in result.failures]
+        yield [result.build for result in results]
+
+
+def fitted(policy, corpus, is_verified=False):
+    """The same choices, in a policy that knows this program and its sources as `shrink`'s does.
+
+    With `is_verified` it also knows the binary, which `run` then takes to have passed the guards.
+    """
+    with builds_of(corpus, policy.start()) as (start,):
+        units = fitting.units_of(corpus, start, policy.config.has_lto)
+    own = dataclasses.replace(policy, config=fitting.rebased(policy.config, corpus, units))
+    own = fitting.fitted_to(own, [(corpus, units)], Verification())
+    if not is_verified:
+        return own
+    with builds_of(corpus, None, own) as (baseline, build):
+        return fitting.with_results(own, [baseline], [build])
 
 
 def drive(steps, measure):

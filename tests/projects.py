@@ -84,9 +84,9 @@ class Project:
         self.link = [*self.common, *objects, "-L.", "-lunits", *self.link_flags, "-o", "app"]
         self.app = self.folder / "app"
 
-    def build(self, policy=None, compile_flags=(), link_flags=(), check=True):
+    def build(self, policy=None, compile_flags=(), link_flags=(), check=True, script=None):
         """Builds from clean, through the launcher if there is a policy. Returns what was said."""
-        start, said, entries = [LAUNCHER] if policy else [], "", []
+        start, said, entries = [LAUNCHER] if policy else [script] if script else [], "", []
         members = [f"lib/unit{seed}.cpp" for seed in (2, 3, 4)]
         for source in (*self.sources, *members):
             argv = [*self.common, "-c", source, "-o", f"{source}.o"]

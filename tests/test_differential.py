@@ -2,13 +2,23 @@
 
 import pytest
 
+from mlcompopt.measure.worker import BuildWorker
+from mlcompopt.pool import LocalWorkerPool
 from tests.support import require
 from tools.differential.trial import examine
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 11, 201])
-def test_a_random_program_behaves_alike_under_any_policy(seed):
-    for program in ("csmith", "qemu-system-arm", "arm-none-eabi-gcc", "clang-22"):
+@pytest.fixture(scope="module")
+def pool():
+    with LocalWorkerPool(BuildWorker, 1) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("compiler", "seed"), [("gcc", 0), ("gcc", 1), ("gcc", 2), ("clang-22", 1)]
+)
+def test_a_random_program_behaves_alike_under_any_policy(pool, compiler, seed):
+    for program in ("csmith", "qemu-system-arm", "qemu-system-riscv32", "arm-none-eabi-gcc"):
         require(program)
-    outcome = examine(seed, seconds=60)
-    assert outcome.ran and not outcome.faults
+    outcome = examine(seed, compiler, pool, seconds=60)
+    assert outcome.ran and outcome.choices and not outcome.faults

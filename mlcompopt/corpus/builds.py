@@ -116,7 +116,9 @@ class DatabaseCapture:
             graph = watch_listed(selection, commands, scratch, store, workers or usable_cpu_count())
             graphs = programs_in(graph, commands, [each.output for each in links], store)
             result = store_programs(graphs, store, folder, workers, progress, translated)
-        causes = ["yours was compiled by GCC, and this one by clang"] if translated else []
+        causes = (
+            ["yours was compiled by GCC, and this one by clang without LTO"] if translated else []
+        )
         programs = [
             _beside_own(each, graph.program, newest, causes)
             for each, graph in zip(result.programs, graphs, strict=True)

@@ -17,7 +17,7 @@ from mlcompopt.corpus.command import FlagEdits, Option, action_for
 from mlcompopt.corpus.database import Entry, Invocation, invocation_of
 from mlcompopt.corpus.planning import Translator, words_of
 from mlcompopt.corpus.runner import Runner
-from mlcompopt.toolchains.configuration import kind_of
+from mlcompopt.toolchains.configuration import Kind, kind_of
 from mlcompopt.toolchains.faults import retry
 from mlcompopt.toolchains.llvm.clang import Clang
 from mlcompopt.toolchains.process import Spawner
@@ -72,12 +72,15 @@ class FrontEnd:
         return extracted
 
     def translated(self, entry: Entry, output: str, spawn: Spawner) -> tuple[list[str], Extracted]:
-        """The command by which this clang makes `output` as the entry's own compiler would."""
+        """The command by which this clang makes `output` as the entry's own compiler would.
+
+        That is never for LTO, since GCC's link can't read clang's bitcode.
+        """
         invocation = invocation_of(entry)
         with scratch_folder() as scratch:
             plan = self._planner.plan(entry.file, Runner(invocation, scratch, spawn))
         words = words_of(_headers_as_text(plan.job.options, entry, invocation.directory))
-        action = action_for(kind_of(invocation.flags))
+        action = action_for(Kind.NO_LTO)
         argv = [*self._toolchain.clang, "-cc1", *action, *words, "-o", output]
         argv += ["-x", plan.job.language, plan.job.source]
         return argv, Extracted(tuple(argv), plan.dropped_flags, plan.translated_flags, ())

@@ -122,6 +122,8 @@ class BuildGraph(msgspec.Struct):
     """The ends of the paths that the program's links write, the last one's last."""
     policies: list[str] = []
     """The paths of the policies that the build applies itself. The steps are without them."""
+    generated: list[str] = []
+    """The steps' inputs that the build writes itself, in some way that is no step."""
 
     @property
     def is_gccs(self) -> bool:

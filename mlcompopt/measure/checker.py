@@ -4,16 +4,15 @@ import dataclasses
 import time
 from pathlib import Path
 
-from mlcompopt.measure.speed import WORKLOAD, instructions_by_function
+from mlcompopt.measure.speed import instructions_by_function
 from mlcompopt.measure.store import digest
-from mlcompopt.measure.trial import Build, Measurement, Problem
+from mlcompopt.measure.trial import CHECK, WORKLOAD, Build, Measurement, Problem
 from mlcompopt.measure.work import Plan, Work, task
 from mlcompopt.measure.worker import Builder
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.pool import Call, Worker
 from mlcompopt.toolchains.elf import program_digest
 
-CHECK = "the check"
 SLOWEST = 10
 """How many times as long as on the user's own build a run may take, with a second to spare."""
 _SLOWEST_WHEN_LATE = 2

@@ -97,7 +97,8 @@ def _build(
 
 def _require_fresh(corpora: Sequence[Corpus]) -> None:
     """What an edit saves or costs must not be put down to a policy."""
-    for path in (path for corpus in corpora for path in changed_sources(corpus)):
+    generated = {path for each in corpora if each.program for path in each.program.generated}
+    for path in (p for corpus in corpora for p in changed_sources(corpus) if p not in generated):
         raise UserError(
             f"{path} has changed since the build was watched, so the build no longer makes what "
             "was measured. Run the same command again, and leave the sources alone meanwhile."

@@ -11,7 +11,7 @@ from mlcompopt.measure.worker.checking import Check
 from mlcompopt.measure.worker.counting import Counts
 from mlcompopt.toolchains.gcc.callees import source_name
 
-WORKLOAD, SPEED = "the workload", "speed"
+SPEED = "speed"
 _ALLOWANCE_WORTH = 0.01
 """The share of the program's bytes for which all of the allowed slowdown may be spent."""
 _LEAST_ALLOWANCE = 0.002

@@ -2,8 +2,7 @@
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.speed import WORKLOAD
-from mlcompopt.measure.trial import Build, Measurement
+from mlcompopt.measure.trial import WORKLOAD, Build, Measurement
 from mlcompopt.toolchains.configuration import Configuration, ForGcc
 
 

@@ -15,6 +15,9 @@ from mlcompopt.toolchains.memory import RegionUsage
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.survey import NO_SURVEY, Survey
 
+CHECK, WORKLOAD = "the check", "the workload"
+"""In place of a module's name, where the user's own command has failed."""
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -30,7 +33,9 @@ class Problem:
 
     @property
     def subject(self) -> str:
-        return f"{self.corpus}/{self.module}" if self.module else f"the link of {self.corpus}"
+        if self.module in (None, CHECK, WORKLOAD):
+            return f"{self.module or 'the link'} of {self.corpus}"
+        return f"{self.corpus}/{self.module}"
 
 
 @dataclass(frozen=True, eq=False)

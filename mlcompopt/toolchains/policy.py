@@ -49,7 +49,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.config.build:  # Callers may name the kind by its string.
-            object.__setattr__(self, "tuning", self.config._replace(build=Kind(self.config.build)))
+            object.__setattr__(self, "config", self.config._replace(build=Kind(self.config.build)))
 
     def columns(self, offered: Iterable[str]) -> list[int]:
         """Where each of this policy's features stands among those that a compiler offers."""

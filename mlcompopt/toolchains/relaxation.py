@@ -123,7 +123,7 @@ def other_fault(output: str, scripts: Collection[str]) -> str | None:
 def relaxed(text: str, relaxation: Relaxation) -> bytes:
     """No expression is read. A new region starts right before the old length, and so takes it."""
     for name, length in relaxation.lengths.items():
-        rest = f" {length} {OWN_LENGTH}{name} (!rwxai) : ORIGIN = 0, LENGTH ="
+        rest = f" {length} {OWN_LENGTH}{name} (!rwxa) : ORIGIN = 0, LENGTH ="
         text = re.sub(_LENGTH.format(re.escape(name)), rf"\g<0>{rest}", text)
     return text.encode("latin-1")
 

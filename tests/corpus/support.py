@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlcompopt.corpus.database import read_database
 from mlcompopt.corpus.extract import extract
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.elf import object_size
 
 
@@ -28,7 +29,8 @@ def compiled(module, toolchain):
     start = toolchain.clang if command.is_cc1 else toolchain.driver
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "out.o")
-        run(*start, *command.argv(module.bitcode, module.thinlto_index, output), cwd=scratch)
+        paths = str(module.bitcode), str(module.thinlto_index or ""), str(output)
+        run(*start, *command.argv(*paths, Kind.NO_LTO), cwd=scratch)
         assert list(Path(scratch).iterdir()) == [output]
         return output.read_bytes()
 

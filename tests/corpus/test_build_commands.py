@@ -12,6 +12,7 @@ from mlcompopt.corpus.command import Command
 from mlcompopt.corpus.database import Entry, read_database
 from mlcompopt.corpus.frontend import FrontEnd
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.process import spawn
 from tests.corpus.support import run, snapshot
@@ -38,7 +39,8 @@ def extracted(build, front_end, command, file="a.c", spawner=spawn):
 
 def object_of(build, toolchain, result):
     output = build.parent / "module.o"
-    argv = Command.parse(result.command, FlagEdits()).argv(output.with_suffix(".bc"), None, output)
+    paths = str(output.with_suffix(".bc")), "", str(output)
+    argv = Command.parse(result.command, FlagEdits()).argv(*paths, Kind.NO_LTO)
     run(*toolchain.clang, *argv, cwd=build.parent)
     return output.read_bytes()
 

@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 
 import pytest
@@ -66,13 +65,23 @@ def test_other_formats_mixed_targets_and_the_longest_name(tmp_path, wheel):
     }
 
 
+def failing_clang(folder, fault):
+    """A real clang, until it is given the corpus's module."""
+    path = folder / "clang"
+    path.write_text(
+        f'#!/bin/sh\ncase "$*" in *unit0*) {fault} ;; esac\nexec {require("clang-22")} "$@"\n'
+    )
+    path.chmod(0o755)
+    return find_toolchain(str(path))
+
+
 def test_a_full_disk_is_no_finding(tmp_path, wheel, train_corpus, monkeypatch):
     shutil.copy(train_corpus / "unit0.bc", tmp_path)
     describe(tmp_path, ["unit0"], global_command_override=["-Oz"])
     monkeypatch.setattr(faults, "RETRY_SECONDS", 0)
-    full = ("sh", "-c", "echo error: No space left on device; exit 1")
+    full = failing_clang(tmp_path, "echo error: No space left on device >&2; exit 1")
     with pytest.raises(MachineError, match="No space left"):
-        problems(tmp_path, dataclasses.replace(wheel, driver=full))
+        problems(tmp_path, full)
 
 
 def test_bitcode_from_a_newer_compiler(held_out_corpus):
@@ -83,7 +92,7 @@ def test_bitcode_from_a_newer_compiler(held_out_corpus):
 def test_a_compile_that_hangs_is_a_finding(tmp_path, wheel, train_corpus):
     shutil.copy(train_corpus / "unit0.bc", tmp_path)
     describe(tmp_path, ["unit0"], global_command_override=["-Oz"])
-    hanging = dataclasses.replace(wheel, driver=("sh", "-c", "exec sleep 600"))
+    hanging = failing_clang(tmp_path, "exec sleep 600")
     assert problems(tmp_path, hanging, timeout=0.5) == {("unit0", Flaw.FAILS)}
 
 

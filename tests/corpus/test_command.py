@@ -1,11 +1,11 @@
 import pickle
-from pathlib import Path
 
 import pytest
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import FlagEdits
 from mlcompopt.corpus.command import Command
+from mlcompopt.toolchains.configuration import Kind
 
 
 def edited(line, **edits):
@@ -63,7 +63,7 @@ def test_other_outputs_and_other_advisors_are_taken_out(flags):
 def test_placeholders_are_filled_and_the_input_is_given_once():
     override = ["{context.module_full_path}", "-fprofile-use={context.module_full_path}.p", "-D{a}"]
     override.append("-fthinlto-index={context.thinlto_full_path}")
-    argv = Command.parse(override, FlagEdits()).argv(Path("/m.bc"), Path("/i.bc"), Path("o"))
+    argv = Command.parse(override, FlagEdits()).argv("/m.bc", "/i.bc", "o", Kind.NO_LTO)
     assert " ".join(argv) == (
         "-c -fprofile-use=/m.bc.p -D{a} -fthinlto-index=/i.bc -mllvm -thinlto-assume-merged "
         "-x ir /m.bc -o o"

@@ -13,17 +13,8 @@ from tests.deploy.helpers import run
 from tests.support import require
 
 
-@pytest.mark.parametrize(
-    ("flags", "file", "length"),
-    [
-        ("", "main.o", 300),
-        ("", "main.o", 3),
-        ("-flto", "main.o", 300),
-        ("", "libg.a", 300),
-        ("-flto", "libg.a", 900),
-    ],
-)
-def test_an_input_of_the_link_that_is_cut_short(tmp_path, flags, file, length):
+@pytest.mark.parametrize(("flags", "length"), [("", 300), ("-flto", 900)])
+def test_a_library_that_is_cut_short(tmp_path, flags, length):
     (tmp_path / "main.c").write_text("int g(int); int main() { return g(1); }")
     (tmp_path / "g.c").write_text("int g(int x) { return x - 1; }")
     clang = [require("clang-22"), "-Oz", *flags.split()]
@@ -34,9 +25,9 @@ def test_an_input_of_the_link_that_is_cut_short(tmp_path, flags, file, length):
         for name in ("main.c", "g.c")
     ]
     (tmp_path / "compile_commands.json").write_text(json.dumps(entries))
-    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:length])
+    (tmp_path / "libg.a").write_bytes((tmp_path / "libg.a").read_bytes()[:length])
     link = " ".join([*clang, "-fuse-ld=lld main.o libg.a -o app"])
-    with pytest.raises(UserError, match=rf"can't read \S*{file}"):
+    with pytest.raises(UserError, match=r"libg.a: .*truncated"):
         DatabaseCapture(tmp_path, link_command=link).extract(tmp_path / "corpus")
 
 

@@ -143,7 +143,7 @@ def test_each_skipped_entry_has_its_reason(build, wheel):
         assert skipped.file == str(build / file)
         assert reason in skipped.reason
     record = json.loads((build.parent / "corpus" / "extraction.json").read_text())
-    assert record == {"version": 1, **dataclasses.asdict(result)}
+    assert record == {"version": 1, **dataclasses.asdict(result), "programs": []}
 
 
 def test_the_level_is_warned_of_and_can_be_overridden(build, wheel):
@@ -152,7 +152,7 @@ def test_the_level_is_warned_of_and_can_be_overridden(build, wheel):
     done = mlcompopt("extract", *flags, "--clang_path=wheel")
     assert "1 of 1 at -O2" in done.stderr
     done = mlcompopt("extract", *flags, "--clang_path=wheel", "--opt_level=Oz")
-    assert "warning" not in done.stderr
+    assert "-O2" not in done.stderr and "GCC can't use a policy" in done.stderr
     assert size_of(modules(build)["a.cpp"], wheel) == own_size(build, wheel, "-Oz", "a.cpp")
 
 

@@ -63,7 +63,7 @@ def test_finds_the_links_of_a_cmake_build(tmp_path, generator):
         assert names(open_corpus(tmp_path / "corpus")) == modules
     assert before == {path: path.stat().st_mtime_ns for path in build.rglob("*")}
     with pytest.raises(UserError, match=r"Nothing in the build .* --link_command"):
-        DatabaseCapture(build, build / "libunits.a").extract(tmp_path / "corpus")
+        DatabaseCapture(build, [build / "libunits.a"]).extract(tmp_path / "corpus")
 
 
 def test_finds_the_link_of_a_meson_build_through_a_thin_library(tmp_path):
@@ -74,7 +74,7 @@ def test_finds_the_link_of_a_meson_build_through_a_thin_library(tmp_path):
     run(require("ninja"), "-Cbuild", cwd=tmp_path)
     build = tmp_path / "build"
     assert (build / "libunits.a").read_bytes().startswith(b"!<thin>")
-    program = DatabaseCapture(build, build / "app").extract(tmp_path / "corpus").program
+    (program,) = DatabaseCapture(build, [build / "app"]).extract(tmp_path / "corpus").programs
     assert program.size == program.own_size == projects.size(build / "app")
     assert names(open_corpus(tmp_path / "corpus")) == MODULES
 
@@ -85,9 +85,9 @@ def test_says_how_and_why_a_gcc_build_differs(tmp_path):
     project.build()
     flags = f"--compile_commands={project.folder}", f"--link_command={shlex.join(project.link)}"
     done = mlcompopt("extract", *flags, f"--output_dir={tmp_path / 'corpus'}", "--clang_path=wheel")
-    size = json.loads((tmp_path / "corpus" / "extraction.json").read_text())["program"]["size"]
+    size = json.loads((tmp_path / "corpus" / "extraction.json").read_text())["programs"][0]["size"]
     assert f"That is {abs(size - projects.size(project.app)):,} bytes" in done.stderr
-    assert "compiled by GCC" in done.stderr and "linked by GNU ld" in done.stderr
+    assert "compiled by GCC" in done.stderr
 
 
 def test_measures_an_image_that_overflows_its_flash(tmp_path):
@@ -98,17 +98,17 @@ def test_measures_an_image_that_overflows_its_flash(tmp_path):
     script.write_text(script.read_text().replace("256K", "512"))
     assert "will not fit" in project.build(check=False)
     project.extract(tmp_path / "corpus")
-    program = project.extraction.program
-    assert (program.size, program.own_size) == (size, None)
-    assert size - 512 <= program.overflow["FLASH"] <= size - 512 + 8  # Padding isn't in the size.
+    (program,) = project.extraction.programs
+    assert size <= program.size <= size + 8 and program.own_size is None  # It counts padding.
+    assert program.overflow["FLASH"] == program.size - 512
 
 
 @pytest.mark.parametrize(
     ("link", "message"),
     [
         ("clang-22 main.cpp.o missing.o -o app", "can't be replayed: .*missing.o"),
-        ("clang-22 main.cpp.o -lmissing -o app", "unable to find library -lmissing"),
-        ("clang-22 main.cpp.o -o app", "undefined symbol"),
+        ("clang-22 main.cpp.o -lmissing -o app", "cannot find -lmissing"),
+        ("clang-22 main.cpp.o -o app", "undefined reference"),
         ("clang-22 main.cpp -o app", "would compile as well"),
         ("clang-22 -r main.cpp.o -o all.o", "would not link a program"),
         ("no-such-linker main.cpp.o", "no-such-linker can't be run"),
@@ -120,7 +120,7 @@ def test_a_link_that_cant_be_replayed_leaves_the_old_corpus(built, tmp_path, lin
     corpus = shutil.copytree(built("plain").corpus.path, tmp_path / "corpus")
     with pytest.raises(UserError, match=message):
         DatabaseCapture(built("plain").folder, link_command=link).extract(corpus)
-    assert open_corpus(corpus).program.digest == built("plain").corpus.program.digest
+    assert open_corpus(corpus).link_digest == built("plain").corpus.link_digest
 
 
 @pytest.mark.parametrize("flag", ["-fwhole-program-vtables", "-fsanitize=cfi"])
@@ -149,7 +149,7 @@ def test_tells_when_it_is_stale_and_outlives_its_sources(tmp_path):
     entry = {"directory": str(project.folder), "file": "main.cpp", "command": "cc -c main.cpp"}
     (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
     assert mlcompopt("extract", *flags, check=False).returncode == 1
-    assert open_corpus(corpus.path).program.digest == corpus.program.digest
+    assert open_corpus(corpus.path).link_digest == corpus.link_digest
     assert all(module.bitcode.exists() for module in corpus.modules)
 
 
@@ -179,9 +179,10 @@ def test_finds_the_link_of_any_configuration_behind_a_pre_link_command(tmp_path)
     configure += ("-DCMAKE_CONFIGURATION_TYPES=Debug;MinSizeRel",)
     run(require("cmake"), *configure, cwd=tmp_path, env={**_CLANG, "LDFLAGS": "-fuse-ld=lld"})
     run("cmake", "--build", "build", "--config", "MinSizeRel", cwd=tmp_path)
-    capture = DatabaseCapture(tmp_path / "build", tmp_path / "build/MinSizeRel/app")
+    capture = DatabaseCapture(tmp_path / "build", [tmp_path / "build/MinSizeRel/app"])
     result = capture.extract(tmp_path / "corpus")
-    assert result.levels == {"-Os": 1} and result.program.size == result.program.own_size
+    (program,) = result.programs
+    assert result.levels == {"-Os": 1} and program.size == program.own_size
 
 
 def extract_alone(folder, name, text, flags, link=None):
@@ -192,7 +193,7 @@ def extract_alone(folder, name, text, flags, link=None):
     for command in filter(None, [argv, link]):
         run(*command, cwd=folder)
     link_command = link and shlex.join(link)
-    return DatabaseCapture(folder, None, link_command, clang_path="clang-22").extract(folder / "c")
+    return DatabaseCapture(folder, (), link_command, clang_path="clang-22").extract(folder / "c")
 
 
 def test_secure_entries_and_their_veneers_are_measured(tmp_path):
@@ -202,7 +203,7 @@ def test_secure_entries_and_their_veneers_are_measured(tmp_path):
     flags = ["--target=thumbv8m.main-none-eabi", "-mcmse", "-ffunction-sections"]
     link = [require("ld.lld-22"), "unit.o", "--gc-sections", "--cmse-implib", "--out-implib=gate.o"]
     link += ["--section-start=.gnu.sgstubs=0x80000", "-o", "app"]
-    program = extract_alone(tmp_path, "unit.c", source, flags, link).program
+    (program,) = extract_alone(tmp_path, "unit.c", source, flags, link).programs
     assert program.size == projects.size(tmp_path / "app") > 32
 
 

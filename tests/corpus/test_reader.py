@@ -5,7 +5,8 @@ import tracemalloc
 import pytest
 
 from mlcompopt.base.errors import UserError
-from mlcompopt.corpus import FlagEdits, open_corpus, reader
+from mlcompopt.corpus import FlagEdits, open_corpus
+from mlcompopt.corpus.description import MAX_MODULES
 from tests.corpus.support import describe
 
 
@@ -75,7 +76,7 @@ def test_a_bad_description_is_refused_with_its_cause(tmp_path, description, mess
 
 def test_too_many_modules_are_refused(tmp_path):
     with pytest.raises(UserError, match="past the limit of 2,000,000"):
-        open_corpus(describe(tmp_path, ["a"] * (reader.MAX_MODULES + 1)))
+        open_corpus(describe(tmp_path, ["a"] * (MAX_MODULES + 1)))
 
 
 def test_a_wrong_path_is_explained(tmp_path):

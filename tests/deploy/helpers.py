@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from mlcompopt.toolchains.policy import Policy
 from tests import programs
 
 LAUNCHER = str(Path(sysconfig.get_path("scripts")) / "mlcompopt-cc")
+TRUSTING = (sys.executable, "-c", "from mlcompopt.deploy.launcher import main; exit(main(True))")
+"""The launcher as `run` starts it, which gives any source the choices for single functions."""
 
 
 def environment(policy, **more):

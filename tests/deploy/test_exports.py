@@ -1,14 +1,18 @@
 """The CMake file builds what the launcher does, however CMake is told; exports stay small."""
 
+import dataclasses
 import re
 
 import pytest
 
+from mlcompopt import api
+from mlcompopt.corpus import open_corpus
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.guards.facts import BinaryFacts
-from mlcompopt.toolchains.configuration import Configuration, Kind
+from mlcompopt.toolchains.configuration import Configuration, Kind, Unit
 from mlcompopt.toolchains.policy import Policy
 from tests.deploy.helpers import LAUNCHER, run
+from tests.measuring import fitted
 from tests.support import require
 
 _PIPELINES = {"plain": "", "thin": "forceattrs,thinlto<Oz>", "full": "default<Oz>"}
@@ -39,9 +43,10 @@ def build(folder, lists, policy, into="build", generator="Ninja", clang="clang-2
         (folder / f"{name}.c").write_text(_SOURCE.format(name))
     (folder / "p].c").write_text(_SOURCE.format("p"))
     (folder / "main.c").write_text(_MAIN)
-    export(policy, "cmake", folder)
-    policy.save(folder / "policy")
-    applying = "" if launcher else "include(mlcompopt.cmake)\nmlcompopt_apply(app)\n"
+    if policy:
+        export(policy, "cmake", folder)
+        policy.save(folder / "policy")
+    applying = "include(mlcompopt.cmake)\nmlcompopt_apply(app)\n" if policy and not launcher else ""
     (folder / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.21)\nset(CMAKE_C_COMPILER_WORKS ON)\nproject(app C)\n"
         f"add_compile_options(-Oz)\nadd_link_options(-fuse-ld=lld)\n{lists}\n{applying}"
@@ -51,6 +56,13 @@ def build(folder, lists, policy, into="build", generator="Ninja", clang="clang-2
     said = run(require("cmake"), "-G", generator, "-B", into, *settings, cwd=folder, env=env).stderr
     done = run("cmake", "--build", into, "-j1", cwd=folder, policy=folder / "policy")
     return said + done.stdout + done.stderr
+
+
+def fitted_in(folder, lists, policy, into="build", *how):
+    """The policy, as if it had been made for this build."""
+    build(folder, f"set(CMAKE_EXPORT_COMPILE_COMMANDS ON)\n{lists}", None, into, *how)
+    corpus = api.extract(folder / into, folder / "corpus", program=folder / into / "app")
+    return fitted(policy, open_corpus(corpus))
 
 
 def callees(binary):
@@ -82,12 +94,13 @@ def callees(binary):
     ids=["unity", "interface", "inactive", "active", "ipo", "mixed"],
 )
 def test_the_cmake_file_builds_what_the_launcher_does(tmp_path, kind, lists):
-    said = build(tmp_path, lists, policy_for(kind))
+    policy = fitted_in(tmp_path, lists, policy_for(kind))
+    said = build(tmp_path, lists, policy)
     assert "mlcompopt" not in said and "CSV" not in said
     made = (tmp_path / "build/app").read_bytes()
     left = callees(tmp_path / "build/app") & {"big_a", "big_b", "tiny_a", "tiny_b"}
     assert left == ({"big_b"} if "native" in lists else set())
-    build(tmp_path, lists, policy_for(kind), launcher=LAUNCHER)
+    build(tmp_path, lists, policy, launcher=LAUNCHER)
     assert (tmp_path / "build/app").read_bytes() == made
 
 
@@ -98,7 +111,7 @@ def test_an_earlier_link_of_the_same_code_gets_the_policy_too(tmp_path):
         add_executable(app table.c)\ntarget_link_libraries(app code)
         add_executable(apart ${{CMAKE_SOURCE_DIR}}/p].c)
         target_link_options(apart PRIVATE -Wl,-e,run_p,-z,undefs -nostdlib)"""
-    build(tmp_path, lists, policy_for("full", answers={"big_a": True, "big_p": True}))
+    build(tmp_path, lists, policy_for("full", options=("-inline-threshold=900",)))
     first, second = (
         BinaryFacts.of((tmp_path / "build" / n).read_bytes()) for n in ("first", "app")
     )
@@ -116,13 +129,17 @@ def test_names_and_paths_stay_text(tmp_path, generator, clang):
     lists = "add_executable(app)" + "".join(f'\ntarget_sources(app PRIVATE "{s}")' for s in sources)
     own = {"it's $(x) *.c": ("-no-such-option",), "a.c": ("-inline-threshold=-20000",)}
     answers = {"a;b": True, "a]=]b": False, "big_b": True, "big_p": True}
-    policy = policy_for("plain", file_options=own, answers=answers)
-    build(tmp_path, lists, policy, "k.b>x", generator, clang)
+    how = "k.b>x", generator, clang
+    policy = fitted_in(
+        tmp_path, lists, policy_for("plain", file_options=own, answers=answers), *how
+    )
+    units = {**policy.config.units, "it's $(x) *.c": Unit(digest="1-2", functions=("a;b", "a]=]b"))}
+    config = policy.config._replace(units=units, file_options=own, answers=answers)
+    build(tmp_path, lists, dataclasses.replace(policy, config=config), *how)
     left = callees(tmp_path / "k.b>x/app") & {"big_b", "big_p", "tiny_a", "tiny_b"}
     assert left == ({"tiny_a"} if clang == "clang-22" else set())
     (folder,) = (tmp_path / "k.b>x/mlcompopt").iterdir()
-    assert "a;b," in (folder / "answers.csv").read_text()
-    assert "a]=]b:noinline" in (folder / "answers.flags").read_text()
+    assert Policy.load(folder).config.answers == answers
 
 
 def test_two_policies_for_one_library_are_refused(tmp_path):

@@ -2,23 +2,21 @@
 
 import dataclasses
 import json
-import re
 import shutil
 
 import pytest
 
+from mlcompopt import api
 from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import open_corpus
 from mlcompopt.deploy.exporting import export
-from mlcompopt.measure.worker import BuildWorker
-from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.llvm.allocator import SIZES
-from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
 from tests import programs, projects
 from tests.deploy.helpers import LAUNCHER, run
+from tests.measuring import builds_of, fitted
 from tests.projects import KINDS, Project, network_policy, size
 from tests.support import mlcompopt, require
 
@@ -34,12 +32,9 @@ _LIBRARY = "add_library(units unit2.cpp unit3.cpp unit4.cpp)\nadd_library(my::un
 
 
 def foretold(project, policy):
-    toolchain = find_toolchain(project.clang)
-    with LocalWorkerPool(BuildWorker, 1) as pool:
-        report = evaluate(pool, toolchain, [project.corpus], policy)
-    assert not report.failed, report.failures
-    assert report.sizes.default_linked_size == size(project.app)
-    return report.sizes.policy_linked_size
+    with builds_of(project.corpus, None, policy) as (own, build):
+        assert own.size - own.padding <= size(project.app) <= own.size
+        return size(build.program.binary.path)
 
 
 def flags_policy(kind, inline=True):
@@ -81,6 +76,7 @@ def test_the_launcher_builds_what_evaluate_foretold(built, tmp_path, kind, firmw
     allocators = {name: {"": (0.5,) * count} for name, count in SIZES.items()}
     answers = {"_ZN3VecIlE4pushEl": False}
     policy = network_policy(kind, options=("-disable-lsr",), answers=answers, **allocators)
+    policy = fitted(policy, project.corpus)
     policy.save(tmp_path / "policy")
     again = copy_of(project, tmp_path / "source")
     assert "mlcompopt" not in again.build(tmp_path / "policy")
@@ -89,21 +85,25 @@ def test_the_launcher_builds_what_evaluate_foretold(built, tmp_path, kind, firmw
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_flag_files_give_the_launchers_bytes(built, tmp_path, kind):
-    policy, project = flags_policy(kind), copy_of(built(kind), tmp_path / "source")
-    policy.save(tmp_path / "policy")
-    project.build(tmp_path / "policy")
+def test_the_script_gives_the_launchers_bytes_and_so_do_flag_files_for_options(
+    built, tmp_path, kind
+):
+    original, folder = built(kind), tmp_path / "flags"
+    policy, project = fitted(flags_policy(kind), original.corpus), copy_of(original, tmp_path / "a")
+    export(policy, "flags", folder)
+    project.build(folder)
     expected = project.app.read_bytes()
-    assert size(project.app) == foretold(built(kind), policy) != size(built(kind).app)
-
-    export(policy, "flags", tmp_path / "flags")
+    assert size(project.app) == foretold(original, policy) != size(original.app)
+    assert project.build(script=folder / "mlcompopt-apply") == ""
+    assert project.app.read_bytes() == expected
 
     def own(source):
-        special = tmp_path / "flags" / "files" / f"{source}.flags"
-        return [f"@{special if special.exists() else tmp_path / 'flags' / 'compile.flags'}"]
+        special = folder / "files" / f"{source}.flags"
+        return [f"@{special if special.exists() else folder / 'compile.flags'}"]
 
-    project.build(None, own, [f"@{tmp_path / 'flags' / 'link.flags'}"])
-    assert project.app.read_bytes() == expected
+    assert project.build(None, own, [f"@{folder / 'link.flags'}"]) == ""
+    options = dataclasses.replace(policy, config=policy.config.for_symbols(()))
+    assert size(project.app) == foretold(original, options) != foretold(original, policy)
 
 
 @pytest.mark.parametrize("kind", ["thin", "full"])
@@ -177,12 +177,14 @@ def test_the_cmake_file_applies_a_policy_and_follows_it(built, tmp_path, kind, g
     flags = " ".join(original.common[1:])
     env = {"CC": "clang-22", "CXX": "clang-22", "CFLAGS": flags, "CXXFLAGS": flags}
     env["LDFLAGS"] = " ".join(projects.COLLECTED)
-    sizes = []
+    export(Policy((), (), config=Configuration(kind)), "cmake", source / "size $x")
+    settings = ["-G", generator, f"-DMLCOMPOPT_CC={LAUNCHER}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+    run(require("cmake"), "-Bbuild", *settings, cwd=source, env=env)
+    run("cmake", "--build", "build", cwd=source)
+    extracted = api.extract(source / "build", tmp_path / "corpus", program=source / "build/app")
+    corpus, sizes = open_corpus(extracted), []
     for policy in (flags_policy(kind), flags_policy(kind, inline=False), network_policy(kind)):
-        export(policy, "cmake", source / "size $x")
-        if not sizes:
-            settings = ["-G", generator, "-Bbuild", f"-DMLCOMPOPT_CC={LAUNCHER}"]
-            run(require("cmake"), *settings, cwd=source, env=env)
+        export(fitted(policy, corpus), "cmake", source / "size $x")
         commands = run("cmake", "--build", "build", "--verbose", cwd=source).stdout
         assert ("mlcompopt-cc" in commands) == bool(policy.layers)
         sizes.append(size(source / "build" / "app"))
@@ -190,19 +192,20 @@ def test_the_cmake_file_applies_a_policy_and_follows_it(built, tmp_path, kind, g
     assert len(set(sizes)) == 3
 
 
-def test_the_cmake_file_knows_the_kind_of_build(tmp_path):
-    projects.write_sources(tmp_path)
-    (tmp_path / "CMakeLists.txt").write_text(_CMAKE)
-    (tmp_path / "lib" / "CMakeLists.txt").write_text(_LIBRARY)
-    env = {"CC": require("gcc"), "CXX": require("clang++-22")}
+def test_the_cmake_file_steps_aside_in_another_kind_of_build(tmp_path):
+    (tmp_path / "main.c").write_text("int main(void) { return 0; }")
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(app C)\nadd_executable(app main.c)\n"
+        "include(mlcompopt.cmake)\nmlcompopt_apply(app)\n"
+    )
+    env = {"CC": require("clang-22"), "LDFLAGS": "-fuse-ld=lld"}
 
     def fits(kind, *settings):
-        export(flags_policy(kind), "cmake", tmp_path / "size $x")
-        said = run(require("cmake"), "-Bbuild", *settings, cwd=tmp_path, env=env).stderr
-        return not re.search(r"steps\s+aside", said)
+        export(flags_policy(kind), "cmake", tmp_path)
+        run(require("cmake"), "-Bbuild", *settings, cwd=tmp_path, env=env)
+        return "steps aside" not in run("cmake", "--build", "build", cwd=tmp_path).stderr
 
     assert fits("plain") and not fits("full")
-    assert fits("full", "-DCMAKE_BUILD_TYPE=MinSizeRel", "-DCMAKE_CXX_FLAGS_MINSIZEREL=-flto")
     assert fits("thin", "-DCMAKE_INTERPROCEDURAL_OPTIMIZATION=ON") and not fits("plain")
 
 
@@ -234,7 +237,7 @@ def test_evaluate_gates_on_size_loss_and_staleness(tmp_path):
 
 def test_a_corpus_without_its_link_gives_estimates_with_a_warning(built, tmp_path):
     corpus = shutil.copytree(built("full").corpus.path, tmp_path / "corpus")
-    (corpus / "program.json").unlink()
+    (corpus / "build.json").unlink()
     programs.cost_policy(30).save(tmp_path / "policy")
     flags = f"--data_path={corpus}", f"--policy_path={tmp_path / 'policy'}", "--num_workers=1"
     said = " ".join(mlcompopt("evaluate", *flags).stdout.split())

@@ -7,15 +7,15 @@ import subprocess
 import pytest
 
 from mlcompopt import api
-from mlcompopt.deploy import scanning
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.guards.facts import BinaryFacts
 from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm import remarks
+from mlcompopt.toolchains.llvm.scanning import Scanner
 from mlcompopt.toolchains.policy import Policy
 from tests import programs
-from tests.deploy.helpers import LAUNCHER, compiler_of, run
+from tests.deploy.helpers import TRUSTING, compiler_of, run
 from tests.projects import KINDS
 from tests.support import require
 
@@ -62,7 +62,7 @@ def store(folder, kind, network=None, **config):
 def test_an_answer_overrides_no_attribute(tmp_path, kind, clang):
     (tmp_path / "a.c").write_text(_CALLEES)
     store(tmp_path, kind, answers=dict.fromkeys([*_ATTRIBUTES, "absent"], True))
-    found = linked(tmp_path, LAUNCHER, require(clang), *KINDS[kind], policy="policy")
+    found = linked(tmp_path, *TRUSTING, require(clang), *KINDS[kind], policy="policy")
     # An LTO link knows that nothing overrides the weak function.
     assert found | {"weak"} == _ATTRIBUTES.keys() - {"usual"}
     assert "weak" in found or kind != "plain"
@@ -80,7 +80,7 @@ def test_an_answer_overrides_no_attribute(tmp_path, kind, clang):
 )
 def test_cxx_is_parsed_first_only_if_it_may_place_a_function(tmp_path, start, is_placed):
     (source := tmp_path / "a.cpp").write_text(f"{start}\nint f() {{ return 1; }}\n")
-    found = scanning.of_compile([require("clang-22"), "-Oz", "-c", str(source)])
+    found = Scanner([require("clang-22"), "-Oz", "-c", str(source)]).of_compile()
     assert found.placed == found.defined == ({"_Z1fv"} if is_placed else set())
 
 
@@ -93,7 +93,7 @@ def test_a_network_overrides_none_either_and_obeys_answers(tmp_path, toolchain):
         (timid, {"usual": True}, True),
     ):
         store(tmp_path, "plain", network, answers=answers)
-        argv = LAUNCHER, compiler_of(toolchain), "-Oz", "-fPIE", "-c", "a.c"
+        argv = *TRUSTING, compiler_of(toolchain), "-Oz", "-fPIE", "-c", "a.c"
         assert run(*argv, cwd=tmp_path, policy="policy").stderr == ""
         run(require("ld.lld-22"), "-shared", "-Bsymbolic", "a.o", cwd=tmp_path)
         called = callees(tmp_path / "a.out", "top") - {"use"}
@@ -102,10 +102,7 @@ def test_a_network_overrides_none_either_and_obeys_answers(tmp_path, toolchain):
 
 def test_nor_does_the_plugin_whose_flags_change_with_its_network(tmp_path):
     (tmp_path / "a.c").write_text(_CALLEES)
-    answers = dict.fromkeys(_ATTRIBUTES, True)
-    export(
-        store(tmp_path, "plain", programs.cost_policy(-5000), answers=answers), "plugin", tmp_path
-    )
+    export(store(tmp_path, "plain", programs.cost_policy(5000)), "plugin", tmp_path)
     require("llvm-config-22")
     run(tmp_path / "build.sh", "clang-22", cwd=tmp_path)
     found = linked(tmp_path, "clang-22", "-fpass-plugin=./plugin.so", "@compile.flags")
@@ -121,7 +118,7 @@ def test_nor_does_the_plugin_whose_flags_change_with_its_network(tmp_path):
 
 def test_thinltos_cache_notices_other_answers(tmp_path):
     (tmp_path / "a.c").write_text(_CALLEES)
-    argv = LAUNCHER, require("clang-22"), "-flto=thin", "-Wl,--thinlto-cache-dir=cache"
+    argv = *TRUSTING, require("clang-22"), "-flto=thin", "-Wl,--thinlto-cache-dir=cache"
     for inline in (True, False):
         store(tmp_path, "thin", answers={"usual": inline})
         assert ("usual" not in linked(tmp_path, *argv, policy="policy")) == inline
@@ -133,7 +130,7 @@ def test_a_call_answer_yields_to_always_inline(tmp_path, kind):
         _CALLEES.replace(" int usual", "__attribute__((always_inline)) int usual")
     )
     store(tmp_path, kind, answers={"usual": False})
-    found = linked(tmp_path, LAUNCHER, require("clang-22"), *KINDS[kind], policy="policy")
+    found = linked(tmp_path, *TRUSTING, require("clang-22"), *KINDS[kind], policy="policy")
     assert "usual" not in found
 
 
@@ -146,12 +143,12 @@ def test_a_librarys_hook_can_still_be_overridden(tmp_path, kind, policy):
     )
     store(tmp_path, kind, answers={"hook": True})
     argv = require("clang++-22"), "-Oz", "-fPIC", "-shared", "-fuse-ld=lld", *KINDS[kind], "a.cpp"
-    run(LAUNCHER, *argv, cwd=tmp_path, policy=policy)
+    run(*TRUSTING, *argv, cwd=tmp_path, policy=policy)
     assert callees(tmp_path / "a.out", "top") == {"hook"}
 
 
 @pytest.mark.parametrize(
-    ("target", "size", "tuning"),
+    ("target", "size", "config"),
     [
         ("x86_64-linux-gnu", 256, None),
         ("x86_64-linux-gnu", 256, {"levels": {"memset": "Os"}}),
@@ -168,7 +165,7 @@ def test_memset_doesnt_come_to_call_itself(tmp_path, target, size, config):
     store(tmp_path, "plain", **config or {})
     argv = require("clang-22"), f"--target={target}", "-Oz", "-ffreestanding", "-nostdlib"
     policy = "policy" if config else "builtin"
-    run(LAUNCHER, *argv, "-static", "-fuse-ld=lld", "a.c", cwd=tmp_path, policy=policy)
+    run(*TRUSTING, *argv, "-static", "-fuse-ld=lld", "a.c", cwd=tmp_path, policy=policy)
     assert callees(tmp_path / "a.out", "memset") == set()
 
 
@@ -183,7 +180,7 @@ def test_builtin_puts_no_buffer_into_a_recursion(tmp_path, kind, callee):
         __attribute__((noinline)) int format(char *t, int v) { return *(volatile char *)t = v & 7; }
         __attribute__((noinline)) int other(int n) { return walk(n) ^ 1; }""")
     argv = require("clang++-22"), "-Oz", "-fuse-ld=lld", *KINDS[kind], "a.cpp", "b.cpp"
-    run(LAUNCHER, *argv, cwd=tmp_path, policy="builtin")
+    run(*TRUSTING, *argv, cwd=tmp_path, policy="builtin")
     run("./a.out", cwd=tmp_path)
 
 
@@ -206,7 +203,7 @@ def test_a_cautious_network_steps_aside_without_unwind_tables_by_every_route(tmp
         (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
         corpus = api.extract(tmp_path, tmp_path / f"corpus{number}")
         (scored,) = api.evaluate(corpus, tmp_path / "policy").corpora.values()
-        launched = size(LAUNCHER, *argv, policy="policy")
+        launched = size(*TRUSTING, *argv, policy="policy")
         assert launched == size(*argv, "-fpass-plugin=./plugin.so") == scored.policy_size
         assert (launched == size(*argv)) == (flags is bare)
 
@@ -219,7 +216,7 @@ def test_fortifys_checks_stay(tmp_path, policy):
         int main(int n, char **) { put(to, 50 * n); return *(volatile char *)to; }""")
     store(tmp_path, "full", prelink_options=("-inline-threshold=-20000",))
     argv = require("clang++-22"), "-Oz", "-fuse-ld=lld", "-flto", "-D_FORTIFY_SOURCE=2", "a.cpp"
-    run(LAUNCHER, *argv, cwd=tmp_path, policy=policy)
+    run(*TRUSTING, *argv, cwd=tmp_path, policy=policy)
     assert "buffer overflow" in run("./a.out", cwd=tmp_path, check=False).stderr
 
 
@@ -228,7 +225,7 @@ def test_a_compilers_own_messages_and_status_pass_the_filter(tmp_path):
     store(tmp_path, "plain", answers={"absent": True})
     argv = require("clang-22"), "-Oz", "-c", "a.c"
     own = run(*argv, cwd=tmp_path, check=False)
-    done = run(LAUNCHER, *argv, cwd=tmp_path, policy="policy", check=False)
+    done = run(*TRUSTING, *argv, cwd=tmp_path, policy="policy", check=False)
     assert (done.returncode, done.stderr) == (1, own.stderr)
 
 
@@ -240,4 +237,4 @@ def test_an_odd_symbol_is_read_from_remarks_and_gets_its_answer(tmp_path, symbol
     subprocess.run([require("clang-22"), "-Oz", "-c", "a.c", *flags], cwd=tmp_path, check=True)
     assert symbol in {each.callee for each in remarks.calls((tmp_path / "remarks").read_bytes())}
     store(tmp_path, "plain", answers={symbol: True})
-    assert len(linked(tmp_path, LAUNCHER, "clang-22", policy="policy")) == len(_ATTRIBUTES) - 1
+    assert len(linked(tmp_path, *TRUSTING, "clang-22", policy="policy")) == len(_ATTRIBUTES) - 1

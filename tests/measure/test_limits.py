@@ -5,12 +5,12 @@ import subprocess
 
 import gin
 import pytest
-from mlcompopt.measure.stack import StackDepth
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
+from mlcompopt.measure.guards.stack import StackDepth
 from mlcompopt.measure.limits import Limits
-from mlcompopt.measure.trial import Build
+from mlcompopt.measure.trial import Build, Program
 from mlcompopt.measure.worker.checking import Check, CheckFailedError
 from mlcompopt.measure.worker.counting import count_instructions
 from mlcompopt.pool import SharedFile
@@ -57,6 +57,19 @@ def test_a_longer_loop_adds_exactly_its_instructions(tmp_path, firmware, command
     assert counts[1] - counts[0] == 2 * 5000 * runs
 
 
+def test_what_ran_before_a_fork_counts_once(tmp_path):
+    require("valgrind")
+    source = """#include <unistd.h>
+        int main(int n) { for (volatile int i = 0; i < 500000; i++);
+          while (--n) if (!fork()) _exit(0); }"""
+    app = program(tmp_path, source, "-w")
+    alone, forking = (
+        sum(count_instructions(Check.parse(command, "workload"), app, "app", tmp_path, 60).values())
+        for command in ("{program}", "{program} 1 2 3")
+    )
+    assert alone <= forking < 1.1 * alone
+
+
 def test_a_workload_that_never_runs_the_program_is_refused(tmp_path):
     require("valgrind")
     app = program(tmp_path, "int main() {}")
@@ -91,7 +104,7 @@ def test_only_growth_that_can_add_to_the_peak_breaks_the_stack_limit(tmp_path, c
         app = program(
             tmp_path / name, _CHAIN, *(f"-D{k}={v}" for k, v in sizes.items()), firmware=True
         )
-        return Build(0, {}, 0, binary=SharedFile(app))
+        return Build(0, {}, 0, program=Program(SharedFile(app), None, (), True, False))
 
     stack, before, after = StackDepth(64), build("before"), build("after", **change)
     assert 1000 < stack.cost(before) < 1064

@@ -2,16 +2,29 @@
 
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
 
 from mlcompopt.measure.trial import Build, Measurement, Problem
+from mlcompopt.measure.trial import Program as LinkedProgram
 from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import Decisions, Episode
 from mlcompopt.optimizers.protocol import Budget, Stop
+from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains.functions import Function, LinkedFunction
+from mlcompopt.toolchains.memory import Footprint
 from mlcompopt.toolchains.survey import Survey
+
+# Any ELF file will do for the digest that a fitted policy records.
+_PROGRAM = LinkedProgram(
+    SharedFile(Path("/bin/true")),
+    SimpleNamespace(footprint=Footprint(0, 0, (), 0)),
+    (),
+    False,
+    False,
+)
 
 
 def budget(seconds=1e6):
@@ -48,6 +61,7 @@ class Program:
     """Any other function grows by 4 bytes."""
     COLD: ClassVar = {"main": -30}
     """Any other function grows by 6 bytes."""
+    FUNCTIONS = ("main", *INLINED, *(f"calls_{name}" for name in INLINED))
     BASELINE = 10_000 + 3 * 1000 + 3 * 100
     BEST = BASELINE - 300 - 40 - 90 - 90 - 50 - 16
 
@@ -89,6 +103,7 @@ class Program:
             {},
             0,
             trial.policy,
+            program=_PROGRAM,
             survey=Survey(functions, inlined, refused, frozenset(), {}),
             weights={
                 name: LinkedFunction(size, 1, at) for at, (name, size) in enumerate(sizes.items())

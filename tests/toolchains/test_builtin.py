@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mlcompopt.deploy.targets import triple_of
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
+from mlcompopt.deploy.choosing import BuildCommand, Chooser
 from mlcompopt.deploy.exporting import FORMATS
-from mlcompopt.measure.worker import BuildWorker, Job
+from mlcompopt.measure.trial import Trial
+from mlcompopt.measure.worker import Exploration
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.llvm.catalogue import options_for
@@ -20,6 +21,7 @@ from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
 from tests.deploy.helpers import LAUNCHER, run
 from tests.deploy.test_programs import copy_of, foretold
+from tests.measuring import measuring
 from tests.optimizers.gradient.runs import lines, train
 from tests.optimizers.search.test_shrink import search
 from tests.programs import sparse_switches
@@ -73,7 +75,8 @@ def test_a_commands_target_is_found_however_it_is_named(tmp_path, monkeypatch, w
     monkeypatch.chdir(tmp_path)
     (tmp_path / "flags").write_text("--target=armv7m-none-eabi")
     (tmp_path / "arm-none-eabi-clang").symlink_to(shutil.which(require("clang-22")))
-    assert builtin.target_of(triple_of([*words, "-c", "a.c"])) == target
+    chosen = Chooser("builtin", print).file_for(BuildCommand.of([*words, "-c", "a.c"], "."))
+    assert chosen == builtin.file_of(Kind.NO_LTO, target)
 
 
 def test_ccache_is_looked_past(tmp_path, monkeypatch):
@@ -170,9 +173,10 @@ def test_a_wrong_name_gets_the_right_ones(name):
 def test_every_export_takes_it(tmp_path, form):
     flags = "--policy_path=builtin", f"--format={form}", f"--output_dir={tmp_path}"
     assert "builtin policy for a build with no LTO" in mlcompopt("export", *flags).stdout
-    name = {"saved_model": "saved_model.pb", "tflite": "model.tflite", "cmake": "mlcompopt.cmake"}
+    name = {"saved_model": "saved_model.pb", "tflite": "model.tflite"}
+    name |= {"cmake": "mlcompopt.cmake", "make": "mlcompopt.mk"}
     content = (tmp_path / name.get(form, "compile.flags")).read_bytes()
-    assert (b"-disable-machine-licm" in content) == (form in ("plugin", "cmake", "flags"))
+    assert (b"-disable-machine-licm" in content) == (form not in ("saved_model", "tflite"))
 
 
 def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_path):
@@ -182,7 +186,9 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
     done = train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=0, **settings)
     assert "Starting from the builtin policy" in done.stderr
     first = Policy.load(tmp_path / "latest_policy")
-    asked = BuildWorker("clang-22").demonstrate(Job.of(corpus.modules[0]))
+    with measuring(corpus, clang22, tmp_path) as measure:
+        trial = Trial(corpus.path, modules=corpus.modules[:1], trace=Exploration())
+        asked = measure([trial])[0].decisions
     logits = (each.logits(asked.observations, asked.features) for each in (first, shipped))
     np.testing.assert_allclose(*logits, rtol=1e-4, atol=1e-3)
     assert lines(tmp_path / "validation.jsonl")[-1]["linked_reduction"] > 0

@@ -72,4 +72,4 @@ def test_a_link_keeps_one_copy_of_a_template(wheel, tmp_path):
         build(wheel, path, f"{body} void f{n}() {{ big<1>(); }}") for n, path in enumerate(paths)
     ]
     assert all(object_size(path.read_bytes()) > 4000 for path in paths)
-    assert 4000 < linked_size(wheel, paths, tmp_path) < 4400
+    assert 4000 < linked_size(paths, tmp_path) < 4400

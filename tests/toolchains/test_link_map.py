@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from mlcompopt.toolchains.functions import places_of
-from mlcompopt.toolchains.link_map import own_map, pieces_in
+from mlcompopt.toolchains.link_map import own_map, read_map
 from tests.support import require
 
 
@@ -21,8 +21,11 @@ def test_each_linkers_map_gives_the_members_that_were_taken(tmp_path, linker):
     subprocess.run(steps, shell=True, cwd=tmp_path, check=True)
     binary = (tmp_path / "app").read_bytes()
     ((address, length),) = places_of(binary)[name]
-    (piece,) = pieces_in((tmp_path / "map").read_bytes(), binary)
-    assert piece[:3] == ("libx.a", "used.o", address) and length - 8 <= piece.size <= length
+    sections = read_map((tmp_path / "map").read_bytes()).sections
+    (code,) = (each for each in sections if each.name == f".text.{name}")
+    assert (code.member, code.output, code.address) == (("libx.a", "used.o"), ".text", address)
+    assert length - 8 <= code.size <= length
+    assert not any("idle.o" in each.file for each in sections)
 
 
 @pytest.mark.parametrize(

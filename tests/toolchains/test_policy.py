@@ -92,6 +92,13 @@ def test_a_wrong_edit_is_refused_with_its_key(tmp_path, change, message):
 
 def test_edits_that_can_mean_only_one_thing_are_taken(tmp_path):
     policy = Policy((), (), "22", 3, config=Configuration("full"))
-    edits = {"step": "3", "compiler": 22, "answers": [], "note": "mine"}
+    edits = {"step": "3", "compiler": 22, "answers": []}
     (tmp_path / "policy.json").write_text(json.dumps(json.loads(policy.to_bytes()) | edits))
     assert Policy.load(tmp_path).to_bytes() == policy.to_bytes()
+
+
+def test_a_misspelt_key_is_named(tmp_path):
+    stored = json.loads(Policy((), (), config=Configuration("full")).to_bytes())
+    (tmp_path / "policy.json").write_text(json.dumps(stored | {"answer": {"f": True}}))
+    with pytest.raises(UserError, match="answer"):
+        Policy.load(tmp_path)

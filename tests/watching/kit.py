@@ -1,5 +1,6 @@
 """Tiny C programs with their own Makefiles, for GCC here and for a Cortex-M4."""
 
+import dataclasses
 import random
 import re
 import subprocess
@@ -7,9 +8,9 @@ from pathlib import Path
 
 from mlcompopt import api
 from mlcompopt.corpus import open_corpus
-from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
+from mlcompopt.corpus.tools import toolchain_of
 from mlcompopt.toolchains.elf import loaded_bytes
-from mlcompopt.toolchains.policy import Policy
+from tests.measuring import fitted
 from tests.support import mlcompopt, require
 
 BOARD = Path(__file__).parents[2] / "tools" / "programs" / "firmware"
@@ -58,7 +59,8 @@ def write_sources(folder):
     (folder / "main.c").write_text(
         "".join(f"unsigned {name}(unsigned *, unsigned);\n" for name in names)
         + "volatile unsigned seed = 7; static unsigned total, v[8];\n"
-        + "void note(unsigned x) { total = total * 31 + x; }\nint main(void) {\n"
+        + "void note(unsigned x) { total = total * 31 + x; }\n"
+        + "__attribute__((noinline)) int main(void) {\n"
         + "".join(f"  note({name}(v, seed));\n" for name in names)
         + "  return total >> 8 & 63; }\n"
     )
@@ -97,15 +99,16 @@ def watch(folder, monkeypatch, program="app", build="make", clean="make clean"):
     monkeypatch.chdir(folder)
     output = folder.with_name(f"{folder.name}.corpus")
     api.extract(output_dir=output, build_command=build, clean_command=clean, program=program)
-    return open_corpus(output, watched=True)
+    return open_corpus(output)
 
 
-def gcc_policy(corpus, options=("-fno-move-loop-invariants", "-fno-tree-loop-im"), **choices):
-    build = corpus.watched
-    sources = {name: tuple(own) for name, own in build.callees.items()}
-    config = Configuration(Kind(build.kind), options, gcc=ForGcc(build.target, sources), **choices)
-    policy = Policy((), (), build.compiler_version, config=config)
-    policy.save(path := corpus.path.with_suffix(".policy"))
+def gcc_policy(
+    corpus, options=("-fno-move-loop-invariants", "-fno-tree-loop-im"), is_verified=False, **choices
+):
+    """Stores a policy beside the corpus that is fitted to its program, and returns its path."""
+    empty = toolchain_of(corpus.graph).empty_policy(corpus.kind)
+    policy = dataclasses.replace(empty, config=empty.config._replace(options=options, **choices))
+    fitted(policy, corpus, is_verified).save(path := corpus.path.with_suffix(".policy"))
     return path
 
 

@@ -8,14 +8,9 @@ import pytest
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.builds import toolchain_for
-from mlcompopt.measure.evaluator import evaluator_for
-from mlcompopt.measure.trial import Trial
-from mlcompopt.measure.work import Executor
-from mlcompopt.run.lending import Scheduler
-from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.elf import loaded_bytes
 from mlcompopt.toolchains.policy import Policy
+from tests.measuring import builds_of
 from tests.support import require
 from tests.watching import kit
 
@@ -26,32 +21,27 @@ CHOICES = {
 }
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with api.Workers(1).open(Gcc(("gcc",))) as opened:
-        yield opened
-
-
 @pytest.fixture
-def agree(pool, tmp_path, monkeypatch):
+def agree(monkeypatch):
     """Watches a build, and compares a replay under a policy with that build under the policy."""
 
     def agree(folder, program="app", build="make", clean="make clean", replays=True):
         corpus = kit.watch(folder, monkeypatch, program, build, clean)
-        assert (not corpus.watched.obstacle) == replays, corpus.watched.obstacle
-        plain, policy = (folder / program).read_bytes(), kit.gcc_policy(corpus, **CHOICES)
+        assert (not corpus.program.obstacle) == replays, corpus.program.obstacle
+        plain, policy = (
+            (folder / program).read_bytes(),
+            kit.gcc_policy(corpus, is_verified=True, **CHOICES),
+        )
         dates = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-        evaluator = evaluator_for(corpus, toolchain_for([corpus], None), tmp_path)
-        plan = evaluator.measure(Trial(corpus.path, Policy.load(policy)))
-        (result,) = Executor(Scheduler(pool, None).run).carry_out([plan])
-        assert not result.failures
+        with builds_of(corpus, Policy.load(policy)) as (replay,):
+            replayed = replay.image.path.read_bytes()
         assert not replays or dates == {p: p.stat().st_mtime_ns for p in folder.rglob("*")}
         kit.shell(folder, clean)
         kit.run_under(policy, folder, "sh", "-c", build)
-        real, replayed = (folder / program).read_bytes(), result.build.image.path.read_bytes()
+        real = (folder / program).read_bytes()
         essence = loaded_bytes if real.startswith(b"\x7fELF") else bytes
         assert essence(replayed) == essence(real) != essence(plain)
-        return corpus.watched
+        return corpus.program
 
     return agree
 
@@ -73,6 +63,32 @@ def test_a_compiler_that_is_named_by_its_absolute_path(tmp_path, agree, flags):
     assert (tmp_path / "a b/one.d").read_text().split() == ["one.o:", "one.c"]
 
 
+def test_include_folders_prefix_maps_a_piped_source_and_one_that_is_compiled_twice(tmp_path, agree):
+    folder = kit.hosted(tmp_path / "p")
+    (folder / "empty").mkdir()
+    (folder / "name.c").write_text("const char *NAME(void) { return __FILE__; }\n")
+    gcc = f"gcc -Os -Werror -Wmissing-include-dirs -Iempty -fmacro-prefix-map={folder}=TOP"
+    commands = script(
+        folder,
+        f"{gcc} -c main.c one.c two.c",
+        *(f"{gcc} -DNAME={name} -c {folder}/name.c -o {name}.o" for name in ("first", "second")),
+        f"echo 'int version = 7;' | {gcc} -xc -c - -o version.o",
+        "gcc main.o one.o two.o first.o second.o version.o -o app",
+    )
+    assert {"name.c", "name.c~2"} < {step.module for step in agree(folder, **commands).steps}
+    assert b"TOP/name.c" in (folder / "app").read_bytes()
+
+
+def test_a_library_that_cleaning_leaves_and_a_limit_that_a_later_rule_checks(tmp_path, agree):
+    folder = kit.hosted(tmp_path / "p")
+    (folder / "Makefile").write_text(
+        "CFLAGS = -Os\nall: app\n\ttest `size app | awk 'END { print $$1 }'` -lt 99999\n"
+        "app: main.o one.o libtwo.a\n\t$(CC) $^ -o $@\nlibtwo.a: two.o\n\tar rcs $@ $^\n"
+        "clean:\n\trm -f app main.o one.o\n"
+    )
+    assert "two.c" in {step.module for step in agree(folder).steps}
+
+
 def test_a_warm_ccache_in_a_cleared_environment(tmp_path, agree):
     ccache = f"env -i PATH=/usr/bin:/bin CCACHE_DIR={tmp_path}/cache {require('ccache')} gcc"
     folder = kit.hosted(tmp_path / "p", ccache)
@@ -86,7 +102,7 @@ def test_a_warm_ccache_in_a_cleared_environment(tmp_path, agree):
 def test_one_command_that_compiles_and_links(tmp_path, agree):
     folder = kit.hosted(tmp_path / "p")
     build = agree(folder, **script(folder, "gcc -Os -s main.c one.c two.c -o app"))
-    assert len(build.steps) == 1
+    assert [step.module for step in build.steps] == ["main.c", "one.c", "two.c", ""]
 
 
 def test_a_two_pass_link_whose_table_comes_through_a_pipe(tmp_path, agree):
@@ -145,10 +161,8 @@ def test_ninja_multi_config_with_unity_and_a_pre_link_command(tmp_path, agree):
     configure = "-G 'Ninja Multi-Config' -DCMAKE_CONFIGURATION_TYPES=MinSizeRel"
     kit.shell(folder, f"{require('cmake')} -B build {configure} -DCMAKE_C_COMPILER=gcc")
     build = agree(folder, "build/MinSizeRel/app", "ninja -C build", "ninja -C build clean")
-    assert sorted(source.rpartition("/")[2] for source in build.sources) == [
-        "main.c",
-        "unity_0_c.c",
-    ]
+    sources = (source for step in build.steps for source in step.sources)
+    assert sorted(source.rpartition("/")[2] for source in sources) == ["main.c", "unity_0_c.c"]
 
 
 def test_secure_entries_keep_their_veneers(tmp_path, agree):
@@ -184,7 +198,7 @@ def test_a_step_with_a_path_written_into_it_never_touches_the_tree(tmp_path, mon
     folder = kit.hosted(tmp_path / "p")
     (folder / "stamp.sh").write_text(f"cat app > app.bin; echo once >> {folder}/app.bin\n")
     commands = script(folder, "gcc -Os main.c one.c two.c -o app", "sh stamp.sh")
-    build = kit.watch(folder, monkeypatch, "app.bin", **commands).watched
+    build = kit.watch(folder, monkeypatch, "app.bin", **commands).program
     assert f"`sh stamp.sh` has the path {folder}/app.bin written into it" in build.obstacle
     assert (folder / "app.bin").read_bytes().count(b"once\n") == 1
 
@@ -214,18 +228,17 @@ def test_a_build_that_is_of_no_use_gets_its_step_named(
 def test_a_damaged_record_is_refused_by_name(tmp_path, monkeypatch):
     folder = kit.hosted(tmp_path / "p")
     corpus = kit.watch(folder, monkeypatch)
-    with pytest.raises(UserError, match="has no bitcode"):
-        api.check(corpus.path)
+    assert api.check(corpus.path) == 3
     text = (record := corpus.path / "build.json").read_text()
     stored = json.loads(text)
     stored["steps"][0]["inputs"][0][0] = "/../../escape"
     record.write_text(json.dumps(stored))
     with pytest.raises(UserError, match=re.escape('build.json: "steps[0].inputs[0]')):
-        open_corpus(corpus.path, watched=True)
+        open_corpus(corpus.path)
     record.write_text(text)
-    (corpus.path / ".files" / corpus.watched.steps[0].inputs[0].digest).unlink()
+    (corpus.path / ".files" / corpus.program.steps[0].inputs[0].digest).unlink()
     with pytest.raises(UserError, match=r"lost its copy of .*\.c"):
-        open_corpus(corpus.path, watched=True)
+        open_corpus(corpus.path)
 
 
 def test_odd_bytes_in_a_sources_name(tmp_path, agree):

@@ -8,7 +8,7 @@ from tests.watching import kit
 def test_a_node_replays_a_build_whose_tree_is_gone(cluster, tmp_path, monkeypatch):  # noqa: F811
     folder = kit.firmware(tmp_path / "p", "-flto")
     corpus = kit.watch(folder, monkeypatch, "app.bin")
-    policy = kit.gcc_policy(corpus, answers={"one_mix0": False})
+    policy = kit.gcc_policy(corpus, is_verified=True, answers={"one_mix0": False})
     kit.shell(folder, "make clean")
     kit.run_under(policy, folder, "make")
     expected = kit.size(folder / "app.elf")

@@ -3,16 +3,15 @@
 import re
 
 import pytest
-from mlcompopt.toolchains.linker_script import Relaxation
 
 from mlcompopt import api
+from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
-from mlcompopt.corpus.builds import toolchain_for
+from mlcompopt.corpus.tools import toolchain_for
 from mlcompopt.measure.trial import Trial
-from mlcompopt.toolchains import linker_script
 from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy
-from tests.measuring import measuring
+from tests.measuring import builds_of, measuring
 from tests.support import require
 from tests.watching import kit
 
@@ -58,15 +57,15 @@ def flash(build):
     return next(each for each in build.usage if each.name == "FLASH")
 
 
-def test_padding_counts_in_the_region_and_not_in_the_steering(measure):
+def test_padding_counts_in_the_size_and_not_in_the_steering(measure):
     aligned = ".table : ALIGN(512) { LONG(1) } > FLASH"
     room = -flash(measure()).used % 512
     before, after = (
         measure(sections=aligned, padding=room),
         measure(sections=aligned, padding=room + 28),
     )
-    assert after.size - before.size == 28
-    assert flash(after).used - flash(before).used == 512
+    assert (after.size - after.padding) - (before.size - before.padding) == 28
+    assert after.size - before.size == flash(after).used - flash(before).used == 512
 
 
 def test_a_fill_is_not_counted_even_where_the_image_overflows(measure):
@@ -77,11 +76,33 @@ def test_a_fill_is_not_counted_even_where_the_image_overflows(measure):
     assert measure(flash(bare).used - 40, f"{fill} > FLASH").overflow == {"FLASH": 48}
 
 
-def test_the_shortfall_of_a_region_or_an_assert_is_the_true_one(measure):
+def test_the_linker_says_what_overflows(measure):
     used = flash(measure()).used
     assert measure(used - 12).overflow == {"FLASH": 12}
     limit = f'ASSERT(LOADADDR(.data) + SIZEOF(.data) < {used - 12}, "no room")'
-    assert measure(sections=limit).overflow == {'ASSERT "no room"': 13}
+    assert measure(sections=limit).overflow == {'ASSERT "no room"': 1}
+
+
+@pytest.mark.parametrize("length", ["DEFINED(limit) ? limit : 1024", "1 << 10"])
+def test_a_region_may_be_included_and_have_any_expression(tmp_path, monkeypatch, length):
+    folder = kit.firmware(tmp_path / "p")
+    kit.shell(folder, "make")
+    used, script = (folder / "app.bin").stat().st_size, (folder / "board.ld").read_text()
+    (folder / "board.ld").write_text(re.sub(r"FLASH \(rx\).*", "INCLUDE flash.ld", script))
+    (folder / "flash.ld").write_text(f"FLASH (rx) : ORIGIN = 0, LENGTH = {length}\n")
+    with builds_of(kit.watch(folder, monkeypatch, "app.bin"), None) as (build,):
+        assert build.overflow == {"FLASH": used - 1024}
+
+
+def test_a_region_of_the_toolchains_own_script(tmp_path, monkeypatch):
+    (folder := tmp_path / "p").mkdir()
+    (folder / "a.c").write_text(
+        "const __flash char table[8200] = {1}; int main(int n) { return table[n]; }"
+    )
+    build = f"{require('avr-gcc')} -Os -mmcu=attiny85 a.c -o app"
+    excess = re.search(r"overflowed by (\d+)", kit.shell(folder, build, check=False).stderr)[1]
+    with builds_of(kit.watch(folder, monkeypatch, "app", build, "true"), None) as (replayed,):
+        assert replayed.overflow == {"text": int(excess)}
 
 
 def test_regions_are_what_gnu_ld_prints(tmp_path, monkeypatch):
@@ -95,9 +116,12 @@ def test_regions_are_what_gnu_ld_prints(tmp_path, monkeypatch):
     assert [(each.name, str(each.used)) for each in usage] == printed and len(printed) == 2
 
 
-@pytest.mark.parametrize(
-    "condition", ["(a & 3) == 0", "a <= b && c <= d", "DEFINED(a) ? a < 1 : 1", "a << 1"]
-)
-def test_an_assert_that_is_no_limit_stays_in_force(condition):
-    script = f'ASSERT({condition}, "wrong")'
-    assert linker_script.widened(Relaxation(), "ld: wrong", [script]) is None
+def test_a_policy_may_not_break_an_assert(tmp_path, monkeypatch):
+    folder = kit.firmware(tmp_path / "p")
+    kit.shell(folder, "make")
+    exact = f'ASSERT(LOADADDR(.data) + SIZEOF(.data) == {kit.size(folder / "app.elf")}, "moved")'
+    kit.write_script(folder, sections=exact)
+    corpus = kit.watch(folder, monkeypatch, "app.bin")
+    policy = kit.gcc_policy(corpus, exempt_files=("startup.c",))
+    with pytest.raises(UserError, match='fails the linker script.s ASSERT "moved"'):
+        api.evaluate(corpus.path, policy, must_build=True, workers=api.Workers(1))

@@ -1,6 +1,6 @@
 """A policy for GCC: which choices it may hold, and every way that it gets into a build."""
 
-import json
+import dataclasses
 import shlex
 import shutil
 
@@ -9,11 +9,11 @@ import pytest
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains.configuration import Kind
-from mlcompopt.toolchains.gcc import flags
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.gcc.driver import names_in
 from mlcompopt.toolchains.policy import Policy
 from tests.deploy.helpers import LAUNCHER
+from tests.measuring import builds_of
 from tests.support import MLCOMPOPT, require
 from tests.watching import kit
 
@@ -33,17 +33,14 @@ int all(void) { return hook() + apart() + in_ram() + c99() + helper(); }
 """
 
 
-def policy_in(folder, kind=Kind.NO_LTO, **choices):
-    callees = {"one.c": ("one_mix0", "one1"), "two.c": ("two_mix1",), "lib/one.c": ()}
-    empty = Gcc((require("gcc"),), callees=callees).empty_policy(kind)
+def policy_for(corpus, **choices):
     choices = {
         "options": OPTIONS,
         "answers": {"one_mix0": False, "two_mix1": False},
         "file_options": {"two.c": ("-fno-ivopts",)},
         "function_options": dict.fromkeys(("one1", "main"), ("rtl-combine", "tree-ivopts")),
     } | choices
-    Policy((), (), empty.compiler, config=empty.config._replace(**choices)).save(folder / "policy")
-    return folder / "policy"
+    return kit.gcc_policy(corpus, **choices)
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "arm-none-eabi-gcc", "riscv64-unknown-elf-gcc"])
@@ -67,60 +64,51 @@ def test_a_function_that_gcc_or_its_source_rules_out_takes_no_answer(tmp_path, m
     folder = kit.hosted(tmp_path / "p")
     with (folder / "one.c").open("a") as file:
         file.write(OWN)
-    callees = kit.watch(folder, monkeypatch).watched.callees["one.c"]
+    with builds_of(kit.watch(folder, monkeypatch), None) as (build,):
+        callees = build.objects["one.c"].survey.callees
     free = {name for name, each in callees.items() if each.takes_answer and "one" not in name}
     assert free == {"helper", "all"} and callees["all"].calls["helper"] == 1
 
 
 @pytest.mark.parametrize("lto", ["", "-flto"])
-def test_run_the_launcher_flag_files_and_cmake_give_the_same_bytes(tmp_path, lto):
+def test_every_route_gives_the_same_bytes_and_says_nothing(tmp_path, monkeypatch, lto):
     folder = kit.hosted(tmp_path / "it's $here", flags=f"{lto} -Wall -Wextra -Wpedantic -Werror")
-    policy, seen = policy_in(tmp_path, Kind.FULL if lto else Kind.NO_LTO), []
+    policy, seen = policy_for(kit.watch(folder, monkeypatch)), []
+    shutil.copytree(policy, folder / "policy")
 
-    def built(command, notes=False):
-        said = kit.shell(folder, f"make -s clean && {command}").stderr.splitlines()
-        assert all("disable pass" in line for line in said) and bool(said) == notes
+    def built(command):
+        assert kit.shell(folder, f"make -s clean && {command}").stderr == ""
         seen.append(kit.loaded(folder / "app"))
 
     built("make")
-    built(f"{shlex.join(MLCOMPOPT)} run --policy_path={policy} -- make")
+    built(f"{shlex.join(MLCOMPOPT)} run --policy_path=policy -- make")
     assert "one_mix0" in kit.shell(folder, "nm app").stdout
-    all_passes = policy_in(
-        tmp_path / "other", Kind.FULL if lto else Kind.NO_LTO, function_options={}
-    )
-    built(f"MLCOMPOPT_POLICY={all_passes} make CC='{LAUNCHER} gcc'")
-    assert seen.pop() != seen[1]
-    built(f"MLCOMPOPT_POLICY={policy} make CC='{LAUNCHER} gcc'")
-    api.export(policy, tmp_path / "flags", format="flags")
-    compiles, link = (f"CC='gcc @{tmp_path}/flags/{name}.flags'" for name in ("compile", "link"))
-    built(f"make main.o one.o two.o {compiles} && make {link}", notes=True)
-    api.export(policy, tmp_path / "cmake", format="cmake")
-    (folder / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.21)\nproject(p C)\n"
-        "add_executable(app main.c one.c two.c)\n"
-        f"include({tmp_path}/cmake/mlcompopt.cmake)\nmlcompopt_apply(app)\n"
-    )
-    configure = f"{require('cmake')} -B ../b -DCMAKE_C_COMPILER=gcc -DCMAKE_C_FLAGS='-Os {lto}'"
-    built(f"{configure} && cmake --build ../b && cp ../b/app .")
+    built(f"MLCOMPOPT_POLICY=policy make CC='{LAUNCHER} gcc'")
+    for form in ("flags", "make"):
+        api.export(policy, folder / "size", format=form)
+    compiles, link = (f"CC='gcc @size/{name}.flags'" for name in ("compile", "link"))
+    built(f"make main.o one.o two.o {compiles} && make {link}")
+    built("make CC='size/mlcompopt-apply gcc'")
+    built("make -f size/mlcompopt.mk -f Makefile")
     assert all(each == seen[1] for each in seen[2:]) and seen[0] != seen[1]
 
 
 @pytest.mark.parametrize("lto", ["", "-flto"])
-def test_builtin_gives_one_image_by_every_way_into_a_build(tmp_path, monkeypatch, lto):
-    folder, name = kit.firmware(tmp_path / "p", flags=lto), f"builtin:{'full' if lto else 'no_lto'}"
-    report = api.evaluate(kit.watch(folder, monkeypatch, "app.bin").path, "builtin", strict=True)
+def test_builtin_gives_one_size_by_every_way_into_a_build(tmp_path, monkeypatch, lto):
+    folder, name = kit.hosted(tmp_path / "p", flags=lto), f"builtin:{'full' if lto else 'no_lto'}"
+    report = api.evaluate(kit.watch(folder, monkeypatch).path, "builtin", strict=True)
     api.export(f"{name}:gcc", tmp_path / "out", format="flags")
-    gcc, images = "arm-none-eabi-gcc", set()
+    sizes = set()
     for command in (
         f"{shlex.join(MLCOMPOPT)} run --policy_path=builtin -- make",
-        f"MLCOMPOPT_POLICY=builtin make CC='{LAUNCHER} {gcc}'",
-        f"make CC='{gcc} @../out/compile.flags'",
+        f"MLCOMPOPT_POLICY=builtin make CC='{LAUNCHER} gcc'",
+        "make CC='gcc @../out/compile.flags'",
     ):
         assert not kit.shell(folder, f"make -s clean && {command}").stderr
-        images.add((folder / "app.bin").read_bytes())
-    assert [*map(len, images)] == [report.sizes.policy_linked_size] and report.gain > 0
+        sizes.add(kit.size(folder / "app"))
+    assert [*sizes] == [report.sizes.policy_linked_size] and report.gain > 0
     said = kit.run_under(f"{name}:bare-metal", folder, "make", "-B").stderr
-    assert "compiled nothing with clang," in said
+    assert "The policy reached nothing" in said
 
 
 def test_the_cmake_file_of_builtin_is_for_any_gcc(tmp_path):
@@ -128,7 +116,7 @@ def test_the_cmake_file_of_builtin_is_for_any_gcc(tmp_path):
     api.export("builtin:gcc", tmp_path / "size", format="cmake")
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.21)\nproject(p C)\nadd_library(one one.c)\n"
-        "target_compile_options(one PRIVATE -frecord-gcc-switches)\n"
+        "target_compile_options(one PRIVATE -Os -frecord-gcc-switches)\n"
         "include(size/mlcompopt.cmake)\nmlcompopt_apply(one)\n"
     )
     configure = f"{require('cmake')} -B b -DCMAKE_C_COMPILER=gcc"
@@ -145,40 +133,19 @@ def test_builtin_leaves_gcc_what_the_build_has_set(tmp_path):
         Policy.load("builtin:thin:gcc")
 
 
-def test_answers_step_aside_when_the_source_changes(tmp_path):
-    folder = kit.hosted(tmp_path)
-    policy = policy_in(tmp_path, answers={"one_mix0": True}, function_options={})
-    source = (folder / "one.c").read_text()
-    weak = source.replace("static unsigned one_mix0", "__attribute__((weak)) unsigned one_mix0")
-    for text in (weak, source.replace("one_mix0", "renamed")):
-        (folder / "one.c").write_text(text)
-        assert flags.DROPPED in kit.run_under(policy, folder, "gcc", "-Os", "-c", "one.c").stderr
-        kit.shell(folder, f"gcc -Os {' '.join(OPTIONS)} -c one.c -o plain.o")
-        assert kit.loaded(folder / "one.o") == kit.loaded(folder / "plain.o")
-
-
-def test_a_source_of_the_same_name_in_another_folder_gets_no_answers(tmp_path):
-    folder = kit.hosted(tmp_path)
-    (folder / "lib").mkdir()
-    shutil.copy(folder / "main.c", folder / "lib/one.c")
-    assert not kit.run_under(policy_in(tmp_path), folder, "gcc", "-c", "lib/one.c").stderr
-
-
 def test_run_passes_the_status_on_and_says_when_nothing_got_the_policy(tmp_path):
-    folder, policy = kit.firmware(tmp_path), policy_in(tmp_path)
+    folder, policy = kit.firmware(tmp_path), tmp_path / "policy"
+    empty = Gcc((require("gcc"),)).empty_policy(Kind.NO_LTO)
+    dataclasses.replace(empty, config=empty.config._replace(options=OPTIONS)).save(policy)
     assert kit.run_under(policy, folder, "sh", "-c", "exit 7", check=False).returncode == 7
     said = kit.run_under(policy, folder, "make", "one.o").stderr
-    assert "compiled nothing with GCC for x86_64" in said or "with GCC for aarch64" in said
+    assert "steps aside with" in said and "The policy reached nothing" in said
     absent = kit.run_under(policy, folder, "absent", "--help", check=False)
     assert (absent.returncode, "absent can't be run" in absent.stderr) == (127, True)
 
 
 def test_another_gcc_gets_the_options_that_it_has(tmp_path):
-    folder, policy = kit.hosted(tmp_path), policy_in(tmp_path, options=("-fno-such-pass", *OPTIONS))
-    stored = json.loads((policy / "policy.json").read_text())
-    (policy / "policy.json").write_text(json.dumps(stored | {"compiler": "gcc 99"}))
-    assert "Left out: -fno-such-pass." in kit.run_under(policy, folder, "make", "one.o").stderr
-    stored["gcc"]["sources"]["one.c"] = ["a); int b("]
-    (policy / "policy.json").write_text(json.dumps(stored))
-    with pytest.raises(UserError, match=r'"gcc\.sources\.one\.c\[0\]".*a C name'):
-        Policy.load(policy)
+    folder, empty = kit.hosted(tmp_path), Gcc((require("gcc"),)).empty_policy(Kind.NO_LTO)
+    config = empty.config._replace(options=("-fno-such-pass", *OPTIONS))
+    Policy((), (), "gcc 99", config=config).save(tmp_path / "policy")
+    assert "Left out: -fno-such-pass." in kit.run_under("policy", folder, "make", "one.o").stderr

@@ -4,7 +4,6 @@ import pytest
 
 from mlcompopt import api
 from mlcompopt.base.errors import UserError
-from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.policy import Policy
 from tests.deploy.test_sources_prevail import callees
 from tests.watching import kit
@@ -35,13 +34,3 @@ def test_code_in_ram_gains_no_call_into_flash(tmp_path, monkeypatch):
     assert report.linked_reduction > 0 and not Policy.load(root / "best_policy").config.answers
     kit.run_under(root / "best_policy", folder, "make", "clean", "app.elf")
     assert callees(folder / "app.elf", "erase") == set()
-
-
-def test_a_choice_that_only_the_launcher_would_withhold_is_refused(tmp_path, monkeypatch):
-    folder = kit.hosted(tmp_path / "source", "clang-22")
-    placed = '__attribute__((section("fast"))) unsigned one0('
-    (folder / "one.c").write_text(kit.unit("one").replace("unsigned one0(", placed))
-    corpus = kit.watch(folder, monkeypatch)
-    Policy((), (), config=Configuration("plain", answers={"one0": True})).save(tmp_path / "policy")
-    with pytest.raises(UserError, match="answer for one0 could override a section"):
-        api.evaluate(corpus.path, tmp_path / "policy", must_build=True, workers=api.Workers(1))

@@ -106,7 +106,7 @@ def test_a_firmwares_c_library_is_laid_to_the_function_that_uses_it(tmp_path, mo
 def test_a_rung_that_fails_the_check_is_no_advice_and_no_start(tmp_path, monkeypatch):
     folder = kit.hosted(tmp_path / "source")
     check = "sh -c 'readelf -h $0 | grep -q DYN' {program}"
-    with pytest.raises(UserError, match=r"With -fno-pie -no-pie, app fails"):
+    with pytest.raises(UserError, match=r"With -fno-pie -no-pie, the check of corpus fails"):
         shrink(folder, monkeypatch, "app", check_command=check, rungs=["no-pie"])
     rows = json.loads((folder / "run/run.json").read_text())["switches"]
     assert rows[1][:2] == ["no-pie", None]

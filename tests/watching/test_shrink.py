@@ -48,8 +48,7 @@ def test_a_firmware_that_does_not_fit_is_shrunk_until_it_does(tmp_path, flags, l
     script, objects = (folder / "board.ld").read_bytes(), kit.loaded(folder / "main.o")
 
     said = shrink(folder, "--program=app.bin", check)
-    name = "FLASH" if limit == "region" else 'ASSERT "too big"'
-    assert f"It overflows {name} by 8 bytes" in said
+    assert ("It overflows FLASH by 8 bytes" if limit == "region" else 'ASSERT "too big"') in said
     assert "With the policy, app.bin fits." in said
     assert "and that app.bin passed the check" in said
     # The tree is as its own build leaves it, which fails in the link.
@@ -64,7 +63,7 @@ def test_a_firmware_that_does_not_fit_is_shrunk_until_it_does(tmp_path, flags, l
     assert re.search(rf"FLASH {capacity + 8:,} {length:,} of", said) and length <= capacity
     report = api.evaluate(folder / "run/corpus", folder / "run/best_policy", workers=api.Workers(1))
     assert [program.overflow for program in report.programs.values()] == [{}]
-    assert json.loads((folder / "run/best_policy/policy.json").read_text())["version"] == 3
+    assert json.loads((folder / "run/best_policy/policy.json").read_text())["version"] == 4
 
 
 @pytest.mark.parametrize("lto", ["", "-flto -fuse-ld=lld -Wno-unused-command-line-argument"])
@@ -114,5 +113,20 @@ def test_a_generated_source_that_differs_each_time_is_named_at_the_end(tmp_path)
     with (folder / "Makefile").open("a") as file:
         file.write("LDFLAGS = -Wl,-u,builds\napp.elf: count.o\ncount.c: main.o\n\tsh count.sh\n")
     said = shrink(folder, "--program=app.bin", check=False)
-    assert "The build isn't repeatable: `sh count.sh` leaves another" in said
+    assert re.search(r"isn't repeatable: it leaves another \S*count.c", said)
     assert "Confirmed" not in said
+
+
+def test_a_binary_that_has_failed_the_check_is_never_delivered(tmp_path):
+    folder = kit.hosted(tmp_path)
+    kit.shell(folder, "make && cp app own")
+    # It fails on a new binary, and passes if it is asked again.
+    (folder / "test.sh").write_text(
+        'mkdir busy || touch overlapped; seen=seen-$(objcopy -O binary "$1" /dev/stdout | md5sum)\n'
+        'rmdir busy; [ "$(size < /dev/null "$1" | cut -f1)" = "$(size own | cut -f1)" ] && exit\n'
+        '[ -e "$seen" ] && exit; touch "$seen"; exit 1\n'
+    )
+    said = shrink(folder, "--program=app", "--check_command=sh test.sh {program}", rounds=3)
+    assert list(folder.glob("seen-*")) and not (folder / "overlapped").exists()
+    assert "Confirmed" not in said
+    assert not Policy.load(folder / "run/best_policy").config.count_entries()

@@ -1,172 +1,174 @@
-"""One program, built three ways through the launcher, and run."""
+"""One program: built plainly, under `builtin`, under random choices, and again after an edit."""
 
-import atexit
-import functools
+import contextlib
 import os
 import random
 import re
-import shutil
+import shlex
 import subprocess
 import sys
+import sysconfig
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlcompopt.measure.guards.comparison import compare
-
-from mlcompopt.deploy import applying, caches, hosting, inference, launcher, quiet, targets  # noqa: F401
-from mlcompopt.measure.guards.facts import BinaryFacts
-from mlcompopt.toolchains.configuration import ANY_FUNCTION, Configuration, Kind
-from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
-from mlcompopt.toolchains.llvm.catalogue import catalogue_for
+from mlcompopt import api
+from mlcompopt.api.repairs import Repairs
+from mlcompopt.corpus import Corpus, open_corpus
+from mlcompopt.corpus.tools import toolchain_of
+from mlcompopt.measure import fitting
+from mlcompopt.measure.evaluator import Evaluators
+from mlcompopt.measure.trial import Measurement, Trial
+from mlcompopt.measure.work import Executor
+from mlcompopt.pool import LocalWorkerPool
+from mlcompopt.run.lending import Scheduler
+from mlcompopt.toolchains.elf import program_digest
 from mlcompopt.toolchains.policy import Policy
-from tools.differential.programs import Program, from_csmith, generated
+from tools.differential.choices import random_policy
+from tools.differential.programs import LEAK, Program, edited, from_csmith, generated
+from tools.differential.targets import Target, targets_for
 
-_BOARD = Path(__file__).parents[1] / "programs" / "firmware"
-_RUNTIME = Path(__file__).parent / "runtime"
 _CHECKSUM = re.compile(rb"(?m)^(checksum = \w+|[0-9a-f]{8})$")
-_LTO = {Kind.NO_LTO: [], Kind.THIN: ["-flto=thin"], Kind.FULL: ["-flto"]}
-_COMMON = ["-Oz", "-w", "-ffunction-sections", "-fdata-sections", "-fuse-ld=lld"]
-_COMMON += ["-Wl,--gc-sections,--icf=safe,--threads=1"]
-_CORTEX = ["-mcpu=cortex-m4", "-mthumb"]
-_QEMU = ["qemu-system-arm", "-M", "mps2-an386", "-display", "none", "-nic", "none", "-semihosting"]
+_SCRIPTS = sysconfig.get_path("scripts")
+_EXPORT = "make -f Makefile -f mlcompopt.mk"
+
+Behaviour = list[tuple[int, bytes]]
+"""Each run's status and output."""
 
 
 @dataclass
 class Outcome:
     seed: int
     family: str
-    target: str
+    machine: str
     kind: str
     ran: bool = True
     faults: list[str] = field(default_factory=list)
-    """Each is a difference in behaviour that no guard foresaw, or a guard that `builtin` broke."""
-    refusals: list[str] = field(default_factory=list)
-    """The guards that random choices broke. Those choices were dropped, as the search would."""
-    refused_and_wrong: bool = False
+    was_repaired: bool = False
+    """Whether the guards made it drop some of the random choices."""
+    was_wrong_unguarded: bool = False
+    """Whether it behaved otherwise with all of them."""
+    choices: int = 0
+    """How many were left."""
 
 
-def examine(seed: int, clang: str = "clang-22", seconds: float = 1) -> Outcome:
-    """The seed settles the program, the target, the kind of build and the choices.
+def examine(seed: int, compiler: str, pool: LocalWorkerPool, seconds: float = 2) -> Outcome:
+    """The seed settles the program, the target, the kind of build, the choices and the edit.
 
-    Some of csmith's programs run for over `seconds`, or crash, without a policy. They are left out.
+    A program that runs for over `seconds` or crashes without a policy is left out.
     """
-    rng = random.Random(seed)
-    bare_metal, is_csmith, kind = seed % 2 == 1, seed % 4 >= 2, rng.choice(list(Kind))
-    outcome = Outcome(
-        seed,
-        "csmith" if is_csmith else "generated",
-        "Thumb" if bare_metal else "x86-64",
-        kind.label,
-    )
+    rng, targets = random.Random(seed), targets_for(compiler)
+    target, is_csmith = targets[seed % len(targets)], seed // len(targets) % 4 == 3
+    kind = rng.choice(target.kinds)
+    outcome = Outcome(seed, "csmith" if is_csmith else "generated", target.machine, kind.label)
     with tempfile.TemporaryDirectory(prefix="differential-") as scratch:
-        folder = Path(scratch)
-        program = from_csmith(seed, folder) if is_csmith else generated(seed, bare_metal)
-        subject = _Subject(program, folder, [clang, *_COMMON, *_LTO[kind]], bare_metal)
-        baseline = subject.build("none")
-        expected = subject.behaviour(seconds)
-        # A compiler may assume that a loop ends, so an endless one can also just print nothing.
-        if expected is None or (is_csmith and not _CHECKSUM.search(expected[0][1])):
-            outcome.ran = False
-            return outcome
-        if expected[0][0] != 0:
-            raise RuntimeError(f"Program {seed} fails without a policy: {expected}")
-
-        def broken(policy: str) -> list[tuple[str, str, frozenset[str]]]:
-            pairs = zip(baseline, subject.build(policy), strict=True)
-            return [(guard, *finding) for pair in pairs for guard, finding in compare(*pair)]
-
-        def behaves() -> bool:
-            return subject.behaviour(20 + seconds) == expected
-
-        outcome.faults += [f"builtin: {message}" for _, message, _ in broken("builtin")]
-        outcome.faults += [] if behaves() else ["builtin: it behaves otherwise"]
-        triple = "thumbv7em-none-eabi" if bare_metal else "x86_64-linux-gnu"
-        config = _random_tuning(rng, kind, triple, program.functions)
-        while True:
-            # The launcher leaves out the options that an older clang lacks.
-            Policy((), (), "clang version 22", config=config).save(folder / "policy")
-            if not (findings := broken(str(folder / "policy"))):
-                break
-            outcome.refusals += sorted({guard for guard, _, _ in findings} - {*outcome.refusals})
-            outcome.refused_and_wrong = outcome.refused_and_wrong or not behaves()
-            config = _without(config, {name for *_, names in findings for name in names})
-        outcome.faults += [] if behaves() else [f"it behaves otherwise under {config}"]
+        (folder := Path(scratch, "source")).mkdir()
+        program = (
+            from_csmith(seed, Path(scratch))
+            if is_csmith
+            else generated(seed, bool(target.board), target.is_gcc)
+        )
+        target.write(program, kind, folder)
+        _Examination(program, target, folder, outcome, seconds).run(rng, pool)
     return outcome
 
 
-def _random_tuning(
-    rng: random.Random, kind: Kind, triple: str, names: Sequence[str]
-) -> Configuration:
-    catalogue = catalogue_for(kind, triple)
-
-    def some(groups: Sequence[Sequence[str]], share: float) -> tuple[str, ...]:
-        chosen = [option for group in groups if rng.random() < share for option in group]
-        return tuple({option.partition("=")[0]: option for option in chosen}.values())
-
-    def weights(advisor: str) -> dict[str, tuple[float, ...]]:
-        return {
-            name: tuple(rng.gauss(0, 2 * STEPS[advisor]) for _ in range(SIZES[advisor]))
-            for name in [ANY_FUNCTION, *names]
-        }
-
-    attributes = [[each] for each in catalogue.function_options]
-    if pipeline := rng.choice([*catalogue.pipelines, ""]):
-        pipeline = ",".join([pipeline, *rng.sample(list(catalogue.passes), rng.randrange(4))])
-    return Configuration(
-        kind,
-        options=some(list(catalogue.options), rng.choice([0.05, 0.2, 0.5])),
-        answers={name: rng.random() < 0.6 for name in names if rng.random() < 0.4},
-        levels={name: "Os" for name in [*names, "memset", "memcpy"] if rng.random() < 0.2},
-        pipeline=f"forceattrs,{pipeline}" if pipeline and kind is Kind.THIN else pipeline,
-        prelink_options=some(list(catalogue.prelink_options), 0.3),
-        function_options={name: some(attributes, 0.3) for name in names},
-        **{advisor: weights(advisor) for advisor in SIZES if rng.random() < 0.7},
-    )
-
-
-def _without(config: Configuration, concerned: set[str]) -> Configuration:
-    """Drops the choices for those functions, or failing that, ever more of the rest."""
-    answers = {name: each for name, each in config.answers.items() if name not in concerned}
-    steps = (
-        config._replace(answers=answers),
-        config._replace(answers={}, levels={}, function_options={}),
-        config._replace(eviction={}, priority={}),
-        config._replace(prelink_options=(), pipeline=""),
-        config._replace(options=config.options[: len(config.options) // 2]),
-    )
-    return next(step for step in steps if step != config)
-
-
 @dataclass
-class _Subject:
+class _Examination:
     program: Program
+    target: Target
     folder: Path
-    clang: list[str]
-    bare_metal: bool
+    outcome: Outcome
+    seconds: float
+    expected: Behaviour = field(default_factory=list)
 
-    def build(self, policy: str) -> list[BinaryFacts]:
-        """Of the program, and of its library."""
-        program, made = self.program, ["app"]
-        argv = [*self.clang, *program.flags]
-        for name, text in ((program.name, program.source), ("hooked.c", program.library)):
-            (self.folder / name).write_text(text)
-        inputs = [program.name, *_runtime(tuple(self.clang), self.bare_metal)]
-        if program.library:
-            self._launch([*argv, "-fPIC", "-shared", "hooked.c", "-o", "libhooked.so"], policy)
-            made.append("libhooked.so")
-            inputs += ["-L.", "-lhooked", "-Wl,-rpath,$ORIGIN"]
-        self._launch([*argv, *inputs, "-o", "app"], policy)
-        return [BinaryFacts.of((self.folder / name).read_bytes()) for name in made]
+    def run(self, rng: random.Random, pool: LocalWorkerPool) -> None:
+        if not self._runs_plainly():
+            self.outcome.ran = False
+            return
+        launcher = shlex.quote(f"CC=mlcompopt-cc {self.target.compiler}")
+        self._compare("builtin", f"MLCOMPOPT_POLICY=builtin make {launcher}")
+        tuned = "libhooked.so" if self.program.library else "app"
+        with contextlib.chdir(self.folder):
+            commands = {"build_command": "make", "clean_command": "make clean"}
+            path = api.extract(
+                None,
+                self.folder.with_name("corpus"),
+                program=tuned,
+                workers=api.Workers(1),
+                **commands,
+            )
+        policy = self._verified(open_corpus(path), tuned, rng, pool)
+        policy.save(self.folder / "policy")
+        api.export(self.folder / "policy", self.folder, format="make")
+        self._compare("the export", _EXPORT)
+        (verified,) = policy.config.verification.programs.values()
+        if program_digest((self.folder / tuned).read_bytes()) != verified.digest:
+            self.outcome.faults.append("the export doesn't build what was verified")
 
-    def behaviour(self, seconds: float) -> list[tuple[int, bytes]] | None:
-        """Each run's status and output, or None if one doesn't end."""
-        start = [*_QEMU, "-kernel", "app"] if self.bare_metal else ["./app"]
+        (self.folder / self.program.name).write_text(edited(self.program.source, rng))
+        run = shlex.join([sys.executable, "-m", "mlcompopt", "run", "--policy_path=policy"])
+        if self._runs_plainly():
+            self._compare("`run` after an edit", f"{run} -- make")
+
+    def _verified(
+        self, corpus: Corpus, tuned: str, rng: random.Random, pool: LocalWorkerPool
+    ) -> Policy:
+        """Random choices, less those that the guards refuse."""
+        toolchain, scratch = toolchain_of(corpus.graph), self.folder.with_name("scratch")
+        scratch.mkdir()
+        evaluators = Evaluators([corpus], toolchain, scratch, Executor(Scheduler(pool, None).run))
+
+        def measure(policy: Policy | None) -> Measurement:
+            return evaluators.measure([Trial(corpus.path, policy)])[0]
+
+        wild, remarks = random_policy(rng, toolchain, corpus, self.program.functions), []
+        baseline, unguarded = measure(None).build, measure(wild).build
+        build = Repairs(evaluators[corpus.path], measure, remarks).run(wild, may_repair=True)
+        self.outcome.was_repaired = any("dropped" in remark for remark in remarks)
+        self.outcome.choices = build.policy.config.count_entries()
+        if unguarded and self.outcome.was_repaired:
+            (self.folder / tuned).write_bytes(unguarded.image.path.read_bytes())
+            self.outcome.was_wrong_unguarded = not self._behaves(5 * self.seconds)
+        return fitting.with_results(build.policy, [baseline], [build])
+
+    def _runs_plainly(self) -> bool:
+        if failure := self._build("make"):
+            raise RuntimeError(f"Program {self.outcome.seed} doesn't build: {failure}")
+        self.expected = self._behaviour(self.seconds) or []
+        if not self.expected or self.expected[0][0] != 0:
+            return False
+        # A compiler may assume that a loop ends, so an endless one can also just print nothing.
+        return self.outcome.family != "csmith" or bool(_CHECKSUM.search(self.expected[0][1]))
+
+    def _compare(self, route: str, command: str) -> None:
+        if failure := self._build(command):
+            self.outcome.faults.append(f"it doesn't build under {route}: {failure}")
+        elif not self._behaves(20 + self.seconds):
+            self.outcome.faults.append(f"it behaves otherwise under {route}")
+
+    def _build(self, command: str) -> str:
+        """Returns what a build that failed has said."""
+        done = subprocess.run(
+            f"make clean && {command}",
+            shell=True,
+            cwd=self.folder,
+            env=os.environ | {"PATH": f"{_SCRIPTS}:{os.environ['PATH']}"},
+            capture_output=True,
+            text=True,
+        )
+        return done.stderr[-600:] if done.returncode else ""
+
+    def _behaves(self, seconds: float) -> bool:
+        found = self._behaviour(seconds)
+        return found is not None and all(map(_is_as_good, found, self.expected))
+
+    def _behaviour(self, seconds: float) -> Behaviour | None:
+        """None if a run doesn't end."""
         try:
             runs = [
                 subprocess.run(
-                    [*start, *arguments],
+                    [*self.target.command(), *arguments],
                     cwd=self.folder,
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
@@ -178,40 +180,10 @@ class _Subject:
             return None
         return [(run.returncode, run.stdout + run.stderr) for run in runs]
 
-    def _launch(self, argv: list[str], policy: str) -> None:
-        """Runs `mlcompopt-cc` in a fork, which spares the start of Python."""
-        log = self.folder / "log"
-        if (child := os.fork()) == 0:
-            try:
-                os.chdir(self.folder)
-                os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
-                os.environ["MLCOMPOPT_POLICY"], sys.argv = policy, ["mlcompopt-cc", *argv]
-                os._exit(launcher.main())
-            finally:
-                os._exit(1)
-        if os.waitpid(child, 0)[1]:
-            raise RuntimeError(f"{' '.join(argv)} fails under {policy}:\n{log.read_text()}")
 
-
-@functools.cache
-def _runtime(clang: tuple[str, ...], bare_metal: bool) -> list[str]:
-    """The flags and inputs that all programs share. What can be is compiled only once."""
-    sources, flags, inputs = [_RUNTIME / "other.c"], [], []
-    if bare_metal:
-        libc = Path(_from_gcc("-print-file-name=libc.a")).resolve()
-        root = next(each for each in libc.parents if (each / "include/math.h").exists())
-        flags = ["--target=thumbv7em-none-eabi", *_CORTEX, "-ffreestanding", "-nostdlib"]
-        flags += [f"-isystem{root / 'include'}", f"-T{_BOARD / 'board.ld'}"]
-        sources.append(_BOARD / "startup.c")
-        # A policy must reach this `memset`. With LTO it does so in the link.
-        (sources if clang[-1].startswith("-flto") else inputs).append(_RUNTIME / "board.c")
-        inputs.append(Path(_from_gcc("-print-libgcc-file-name")))
-    folder = Path(tempfile.mkdtemp(prefix="differential-"))
-    atexit.register(shutil.rmtree, folder)
-    hardened = [] if bare_metal else ["-fcf-protection"]
-    subprocess.run([*clang, *flags, *hardened, "-c", *sources], cwd=folder, check=True)
-    return [*flags, *map(str, [*sorted(folder.glob("*.o")), *inputs])]
-
-
-def _from_gcc(flag: str) -> str:
-    return subprocess.check_output(["arm-none-eabi-gcc", *_CORTEX, flag], text=True).strip()
+def _is_as_good(run: tuple[int, bytes], own: tuple[int, bytes]) -> bool:
+    """The same status and lines, but a key that the plain build leaves may be gone."""
+    lines, own_lines = run[1].split(b"\n"), own[1].split(b"\n")
+    pairs = zip(lines, own_lines, strict=False)
+    is_alike = all(line == wanted or wanted == b"%x" % LEAK for line, wanted in pairs)
+    return run[0] == own[0] and len(lines) == len(own_lines) and is_alike

@@ -58,6 +58,7 @@ def select(
             f"{program} is built with {flag}, which needs passes that a link under a policy "
             "doesn't run. Build without it, or extract its modules without the link."
         )
+    fixed = {each.path for step in steps for each in step.inputs if each.producer is None}
     found = BuildGraph(
         commands=commands,
         program=program,
@@ -74,6 +75,7 @@ def select(
         target=driver.ask(*compiler, "-dumpmachine").strip().rpartition("\n")[2],
         obstacle=obstacle,
         links=[_linked_output(unit, store) for unit in own_links],
+        generated=sorted(filter(graph.is_written, fixed)),
     )
     return found, [*kept, *passes]
 

@@ -210,14 +210,13 @@ class FirstReplay:
         links = [step for step in graph.steps if step.links]
         if len(trace) >= _LONGEST_OUTPUT // 2 or links[1:] or graph.obstacle:
             return
-        taken = set(re.findall(r"[^\s/()]+", trace))
         users = {(e.producer, e.path): step for step in graph.steps for e in step.inputs}
         for number, step in enumerate(graph.steps):
             path, digest = next(iter(step.outputs.items()))
             user = users.get((number, path))
             is_member = user is not None and user.argv[0].endswith(("ar", "zig")) and not user.links
             is_named = any(path == each.path for each in links[0].inputs)
-            is_unused = " " not in path and os.path.basename(path) not in taken
+            is_unused = not re.search(rf"[\s/()]{re.escape(os.path.basename(path))}", f" {trace}")
             is_last = sum(bool(each.module) for each in graph.steps) == 1 if is_unused else False
             if step.module and is_member and is_unused and not (is_named or is_last):
                 self._remove_bitcode(step)

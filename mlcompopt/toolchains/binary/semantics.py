@@ -89,7 +89,7 @@ def _stored_zeros(text: str, zeros: set[str]) -> int | None:
     """None if it is no store."""
     if found := _X86_STORE.fullmatch(text):
         return _X86_WIDTHS.get(found[1], 4) if _whole(found[2]) in zeros else 0
-    if not (found := _OTHER_STORE.match(text)) or not re.search(r"[[({]", text):
+    if not (found := _OTHER_STORE.match(text)) or not re.search(r"[({\[]", text):
         return None
     registers = [each for each in re.findall(r"\b[a-z]\w*", found[2]) if _whole(each) in zeros]
     if narrow := re.search(r"[bh]$", found[1]):

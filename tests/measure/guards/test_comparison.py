@@ -4,9 +4,10 @@ import pickle
 import subprocess
 
 import pytest
-from mlcompopt.measure.guards.comparison import applicable, compare
 
+from mlcompopt.measure.guards import hardening, linking, recursion
 from mlcompopt.measure.guards.facts import BinaryFacts
+from mlcompopt.measure.guards.pairing import Pairing
 from tests.support import require
 
 _HEAD = """
@@ -30,6 +31,20 @@ COMPILERS = {
 HOSTED, BARE = list(COMPILERS)[:2], list(COMPILERS)[2:]
 
 
+def compare(old, new, weak=frozenset()):
+    pair = Pairing(old, new)
+    found = {
+        "placement": linking.placement(pair, set()),
+        "interposition": linking.interposition(pair, weak),
+        "hardening": hardening.hardening(pair),
+        "runtime routines": recursion.self_calls(pair),
+        "recursion": recursion.recursion(pair),
+        "exports": linking.exports(pair),
+        "undefined symbols": linking.definitions(pair),
+    }
+    return [(guard, breach) for guard, breaches in found.items() for breach in breaches]
+
+
 @pytest.fixture
 def broken(tmp_path):
     """Builds with `X` defined as each of two texts. Gives the guards broken, with the symbols."""
@@ -45,7 +60,7 @@ def broken(tmp_path):
     def between(compiler, source, before, after, *flags, then=(), **known):
         old = facts(compiler, source, before, flags)
         new = facts(compiler, source, after, [*flags, *then])
-        assert len(applicable(old)) == 7 and not list(compare(old, old))
+        assert not compare(old, old)
         found = {}
         for guard, finding in compare(old, new, **known):
             found[guard] = found.get(guard, set()) | finding.functions

@@ -4,7 +4,6 @@ import dataclasses
 import json
 
 import pytest
-from mlcompopt.optimizers.search.mending import Mender
 
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.objective import Objective, Violation
@@ -15,15 +14,22 @@ from mlcompopt.optimizers.protocol import Stop
 from mlcompopt.optimizers.search.choices import choices_of, policy_of
 from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
-from mlcompopt.optimizers.search.lever import Candidate, Proposal, Solution, Subject
+from mlcompopt.optimizers.search.lever import Candidate, Proposal, SearchProblem, Solution
 from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.optimizer import LocalSearch
 from mlcompopt.optimizers.search.options import OptionLever
 from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.optimizers.search.registers import RegisterLever
+from mlcompopt.optimizers.search.repairing import Repairer
 from mlcompopt.optimizers.search.state import SearchState
-from mlcompopt.toolchains.configuration import Kind
-from mlcompopt.toolchains.policy import empty_policy
+from mlcompopt.toolchains.configuration import (
+    Configuration,
+    Kind,
+    Unit,
+    Verification,
+    VerifiedProgram,
+)
+from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Catalogue
 from tests.optimizers.made_up import Program, budget, measure, run
 from tests.run.reporting.kit import report
@@ -31,23 +37,27 @@ from tests.run.reporting.kit import report
 CHECK = Check(("{program}",), ".")
 
 
-def search_of(program, rounds=None, width=1, seconds=1e6, starts=(), more=False, **objective):
+def problem_of(program, rounds=None, seconds=1e6, **objective):
     (baseline,) = measure(program, [Trial(program.PATH)])
-    empty, costs = empty_policy("", Kind.FULL), {"a.c": 500_000}
-    subject = Subject(
-        program.PATH, Kind.FULL, Objective(**objective), *[baseline.build] * 2, empty, costs, 1.0
-    )
-    pace = Pace(budget(seconds), rounds, costs, lto=True)
+    units = {"a.c": Unit(functions=program.FUNCTIONS)}
+    verification = Verification({"app": VerifiedProgram(("app",))})
+    empty = Policy((), (), config=Configuration(Kind.FULL, units=units, verification=verification))
+    pace = Pace(budget(seconds), rounds, {"a.c": 500_000}, lto=True)
+    return SearchProblem([program.PATH], Objective(**objective), *[baseline.build] * 2, empty, pace)
+
+
+def search_of(program, rounds=None, width=1, seconds=1e6, starts=(), more=False, **objective):
+    problem = problem_of(program, rounds, seconds, **objective)
     moves = moves_of(Catalogue({(option,): 0.1 for option in (*program.OPTIONS, "-crash")}), {})
     levers = {
-        "options": OptionLever(subject, pace, moves, per_file=False, seed=0),
-        "answers": AnswerLever(subject),
-        "levels": LevelLever(subject, "-Oz"),
+        "options": OptionLever(problem, moves, per_file=False, seed=0),
+        "answers": AnswerLever(problem),
+        "levels": LevelLever(problem, "-Oz"),
     }
     if more:
-        levers["functions"] = FunctionOptionLever(subject, {"cold": 0.1})
-        levers["registers"] = RegisterLever(subject, pace, seed=0)
-    return LocalSearch(subject, levers, pace, width, starts)
+        levers["functions"] = FunctionOptionLever(problem, {"cold": 0.1}, seed=0)
+        levers["registers"] = RegisterLever(problem, seed=0)
+    return LocalSearch(problem, levers, width, starts)
 
 
 def size_of(program, policy):
@@ -106,7 +116,7 @@ def test_a_run_by_rounds_takes_no_notice_of_measured_time():
     asked = []
     for program in (Program(), Erratic()):
         reason, rounds = run(search_of(program, rounds=9), program)
-        assert (reason, len(rounds)) == ("rounds", 1 + 9)
+        assert (reason, len(rounds)) == ("rounds", 1 + 9 + 1)  # The start, and the audit.
         asked.append([trial.policy.to_bytes() for trial in program.trials[1:]])
     assert asked[0] == asked[1]
 
@@ -152,26 +162,23 @@ def test_false_promises_do_not_keep_a_true_one_waiting():
 
         def propose(self, best):
             self.proposals += 1
-            return [Proposal({("option", "-idle"): "-idle"}, whole=False)]
+            return [Proposal({("option", "-idle"): f"-idle={self.proposals}"}, whole=False)]
 
         def judge(self, proposal, before, after, seconds):
             return self.found.pop()
 
     program = Program()
-    (baseline,) = measure(program, [Trial(program.PATH)])
-    about = *[baseline.build] * 2, empty_policy("", Kind.FULL), {}, 1.0
-    subject = Subject(program.PATH, Kind.FULL, Objective(), *about)
-    levers = {"scripted": Scripted(subject, "-Oz")}
-    run(search := LocalSearch(subject, levers, Pace(budget(), 3, {}, lto=True), 2, ()), program)
+    problem = problem_of(program, rounds=3)
+    run(search := LocalSearch(problem, {"scripted": Scripted(problem, "-Oz")}, 2), program)
     assert size_of(program, search.best()) == Program.BASELINE - 300
 
 
-def test_no_mending_is_made_twice():
+def test_no_repair_is_made_twice():
     (baseline,) = measure(Program(), [Trial(Program.PATH)])
-    mender = Mender(baseline.build, per_file=False)
+    repairer = Repairer(baseline.build, Configuration(Kind.FULL))
     broken = Solution({("level", "once"): "Os"}, baseline.build)
     violations = [Violation("made up", "once has changed", frozenset(["once"]))]
-    assert [mender.mended({}, broken, violations) for _ in range(2)] == [{}, None]
+    assert [repairer.repaired({}, broken, violations) for _ in range(2)] == [{}, None]
 
 
 @pytest.mark.parametrize(("choice", "loss"), [("-good", 300), ("tiny", 90)])

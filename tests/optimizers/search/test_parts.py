@@ -10,13 +10,15 @@ from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Trial
 from mlcompopt.optimizers.search.choices import changed, choices_of, name_of, policy_of
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
-from mlcompopt.optimizers.search.lever import Solution, Subject
+from mlcompopt.optimizers.search.lever import SearchProblem, Solution
 from mlcompopt.optimizers.search.optimizer import culprit
+from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.llvm import catalogue
 from mlcompopt.toolchains.policy import Policy, empty_policy
 from tests.deploy.helpers import run
-from tests.measuring import drive, measuring
+from tests.measuring import drive, fitted, measuring
+from tests.optimizers.made_up import budget
 from tests.projects import Project
 
 _OPTIONS = ["-a", "-b=1", "-b=2", "-opt-disable=x", "-opt-disable=y"]
@@ -62,9 +64,9 @@ def test_bisection_finds_the_change_that_breaks_the_check(bad):
 def levers_for(corpus, measure):
     """The levers for single functions, and the baseline that they start from."""
     baseline = measure([Trial(corpus.path)])[0].build
-    empty = empty_policy("", corpus.kind)
-    subject = Subject(corpus.path, corpus.kind, Objective(), baseline, baseline, empty, {}, 1.0)
-    return [AnswerLever(subject), LevelLever(subject, "-Oz")], Solution({}, baseline)
+    empty, pace = fitted(empty_policy("", corpus.kind), corpus), Pace(budget(), None, {}, False)
+    problem = SearchProblem([corpus.path], Objective(), baseline, baseline, empty, pace)
+    return [AnswerLever(problem), LevelLever(problem, "-Oz")], Solution({}, baseline)
 
 
 def test_a_candidate_that_is_never_confirmed_is_not_tried_again(built, clang22, tmp_path):

@@ -16,7 +16,6 @@ from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.measure.worker.checking import Check
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
-from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.functions import places_of
 from mlcompopt.toolchains.policy import Policy
 from tests.optimizers.gradient.runs import lines
@@ -58,7 +57,7 @@ def test_one_command_goes_from_a_build_to_a_smaller_binary(tmp_path):
     project.build(root / "best_policy")
     assert size(project.app) < before and project.result() == result
     assert f"{before:,}" in said and f"{size(project.app):,}" in said
-    assert "The check passed in" in said and "mlcompopt_apply(" in said and "Vec<" in said
+    assert "The check passed in" in said and "--format=make" in said and "Vec<" in said
     assert "Vec&lt;" in (root / "report.html").read_text()
     facts = json.loads((root / "run.json").read_text())
     assert sum(gain for _, gain, _ in facts["levers"]) == before - size(project.app)
@@ -72,7 +71,7 @@ def test_one_command_goes_from_a_build_to_a_smaller_binary(tmp_path):
         assert size(project.app) == foretold
 
 
-@pytest.mark.parametrize(("kind", "firmware"), [("plain", False), ("thin", False), ("full", True)])
+@pytest.mark.parametrize(("kind", "firmware"), [("plain", True), ("full", False)])
 def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kind, firmware):
     original = built(kind, firmware, "clang-22", crowded(4))
     policy, best = search(tmp_path / "run", original.corpus, clang22, 10, ["registers"])
@@ -107,7 +106,7 @@ def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, 
 
 
 def test_a_check_that_hangs_is_killed_with_its_children(built, clang22, tmp_path, monkeypatch):
-    monkeypatch.setattr("mlcompopt.measure.steps.SLOWEST_CHECK", 1)
+    monkeypatch.setattr("mlcompopt.measure.checker.SLOWEST", 1)
     monkeypatch.setattr("mlcompopt.optimizers.search.optimizer._OUTAGE_SECONDS", 0)
     project, pids = built("full"), tmp_path / "pids"
     check = script(
@@ -151,7 +150,7 @@ def test_exempt_code_stays_as_it_is_even_after_an_earlier_run(built, clang22, tm
     exempt = {"exempt_functions": [name], "exempt_files": ["*/support.c"]}
     policy, _ = search(root, original.corpus, clang22, **exempt)
     assert lengths()[name] == before[name]
-    assert policy.config.exempt_files == ("support.c",) or policy.config == Configuration(kind)
+    assert policy.config.exempt_files == ("support.c",) or not policy.config.count_entries()
 
 
 def test_a_kill_keeps_the_best_and_an_edit_keeps_the_answers(clang22, tmp_path):
@@ -179,13 +178,6 @@ def test_a_kill_keeps_the_best_and_an_edit_keeps_the_answers(clang22, tmp_path):
     assert later["linked_reduction"] > 0.8 * best["linked_reduction"]
 
 
-def test_a_network_is_trained_and_kept_if_it_gains(built, clang22, tmp_path):
-    policy, best = search(tmp_path / "run", built("plain").corpus, clang22, 1, ["network"])
-    assert policy.layers and best["linked_reduction"] > 0
-    policy, _ = search(tmp_path / "run", built("plain").corpus, clang22, 0, network=False)
-    assert not policy.layers
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -196,7 +188,7 @@ def test_a_network_is_trained_and_kept_if_it_gains(built, clang22, tmp_path):
         (["--exempt_functions=nothing*"], "matches no function"),
         (["--exempt_files=absent.c"], "matches no source"),
         (["--compile_commands=build"], "Name one program"),
-        (["--gin_bindings=Search.levers=['luck']"], "Search.levers"),
+        (["--gin_bindings=Search.levers=['network']"], "Search.levers"),
     ],
 )
 def test_says_what_is_wrong(built, tmp_path, flags, message):

@@ -1,4 +1,4 @@
-// What a generated program needs on the emulated board, beside the benchmarks' start-up code.
+// What a generated program needs on the emulated boards, beside the benchmarks' start-up code.
 #include <stdarg.h>
 #include <stddef.h>
 
@@ -12,9 +12,13 @@ int printf(const char *format, ...) {
   for (int i = 0; i < 8; ++i) text[i] = "0123456789abcdef"[value >> (28 - 4 * i) & 15];
   text[8] = '\n';
   text[9] = 0;
+#ifdef __riscv
+  for (char *each = text; *each; ++each) *(volatile char *)0x10000000 = *each;
+#else
   register unsigned call __asm__("r0") = 4;  // Semihosting's call for writing a string.
   register char *argument __asm__("r1") = text;
   __asm__ volatile("bkpt 0xab" : "+r"(call) : "r"(argument) : "memory");
+#endif
   return 9;
 }
 
@@ -33,6 +37,7 @@ __attribute__((used)) void *memset(void *to, int value, size_t size) {
   return to;
 }
 
+#ifdef __clang__
 #define ALIGNED(n)                                                                         \
   __attribute__((used)) void __aeabi_memcpy##n(void *to, const void *from, size_t size) {  \
     memcpy(to, from, size);                                                                \
@@ -44,3 +49,4 @@ __attribute__((used)) void *memset(void *to, int value, size_t size) {
 ALIGNED()
 ALIGNED(4)
 ALIGNED(8)
+#endif
