@@ -61,7 +61,7 @@ class _SharingRound(Round):
     def plan(self, candidate: Candidate) -> Plan | None:
         repeat = candidate.repeat
         plan = self.planner.plan(repeat, candidate.links, (), is_shared=True)
-        if not plan or any(step.exit for step in plan.steps):
+        if not plan or len(plan.places) < 2 or any(step.exit for step in plan.steps):
             return None
         plan.benefit -= self.planner.body_size(plan, repeat.size)
         return plan if plan.benefit >= self.program.settings.least_benefit else None
