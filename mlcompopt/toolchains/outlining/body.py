@@ -23,6 +23,7 @@ _SPECIAL = re.compile(r"\t@ (Naked|Interrupt|Fast Interrupt|ARM Exception|Stack 
 _THUMB2_SWITCH = re.compile(r"tbb \[pc, (\w+)\]|tbh \[pc, (\w+), lsl #1\]")
 _THUMB2_WORD_SWITCH = re.compile(r"ldr pc, \[(\w+), (\w+), lsl #2\]")
 _ENTRY = re.compile(r"\.(byte|2byte|word) \(?(\.L\d+)(?:\+1|(-\.L\d+)(?:\)/2)?)?")
+_IN_FOOTER = re.compile(r"\t\.(?!type|inst)|\.L[A-Z]|\s*($|[@#])")
 _WIDTHS = {"byte": 1, "2byte": 2, "word": 4}
 
 
@@ -221,8 +222,10 @@ class _Body:
         while not function.footer or not function.footer[-1].startswith("\t.size\t"):
             function.footer.append(self._peek())
             self.at += 1
-        is_split = any(line.startswith("\t.type") for line in function.footer)
-        if is_split or function.footer[-1] != f"\t.size\t{function.name}, .-{function.name}":
+        has_more_code = not all(map(_IN_FOOTER.match, function.footer))
+        if has_more_code or len(function.nodes) < 2:
+            raise NotUnderstoodError(function.name)
+        if function.footer[-1] != f"\t.size\t{function.name}, .-{function.name}":
             raise NotUnderstoodError(function.name)
         function.has_handlers = any(
             line.startswith((".LLSDA", "\t.personality")) for line in function.footer

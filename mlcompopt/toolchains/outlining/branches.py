@@ -13,6 +13,7 @@ from .thumb import Thumb
 from .thumb_registers import FLAGS
 
 _TEST_OF_ZERO = re.compile(r"cmp (r[0-7]), #0")
+_LARGEST_CLUSTER = 100
 _SLACK = 8
 """The bytes by which a short branch should be within its range, since distances are estimates."""
 
@@ -112,10 +113,11 @@ class _Relays:
             if node.target:
                 by_target.setdefault(node.target, []).append(node)
         for destination, branches in by_target.items():
-            # No branch reaches a relay from another cluster, so each is dealt with alone.
+            # Dealing with each cluster of branches alone keeps the time linear.
             cluster = branches[:1]
             for node in branches[1:]:
-                if self.offsets[node.index] - self.offsets[cluster[0].index] > 2 * NEAR:
+                width = self.offsets[node.index] - self.offsets[cluster[0].index]
+                if width > 2 * NEAR or len(cluster) == _LARGEST_CLUSTER:
                     self._relay(cluster, destination)
                     cluster = []
                 cluster.append(node)

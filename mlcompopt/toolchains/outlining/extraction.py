@@ -45,7 +45,7 @@ def add_function(program: Program, plan: Plan, users: list[Function]) -> Functio
     if plan.falls_through:
         function.precedes = host
         host.ahead.append(function)
-    elif plan.is_ahead:
+    elif plan.is_ahead or host.precedes:
         host.ahead.insert(0, function)
     else:
         host.behind.append(function)
@@ -63,7 +63,7 @@ def replace_places(listing: Listing, plan: Plan, function: Function, removed: se
     exits = [step.exit for step in plan.steps if step.exit]
     for node in exits:
         node.is_entry = True
-    call = None if plan.link is None else _call(plan, target.call(function.name, plan.link), target)
+    call = None if plan.link is None else _call(plan, target.call(function.name, plan.link))
     ends_in_call = call and plan.steps[-1].instruction.flow is Flow.CALL
     for place in plan.places:
         anchor, top, _, _ = place
@@ -108,7 +108,7 @@ def _jump(listing: Listing, place: Place, function: Function) -> Instruction:
     return listing.target.tail_call(function.name)._replace(reads=live)
 
 
-def _call(plan: Plan, call: Instruction, target: Target) -> Instruction:
+def _call(plan: Plan, call: Instruction) -> Instruction:
     """Gives the call of an outlined function the effects of the instructions in it."""
     reads = writes = kills = 0
     is_certain = True
@@ -119,7 +119,5 @@ def _call(plan: Plan, call: Instruction, target: Target) -> Instruction:
         is_certain &= instruction.flow in (Flow.NEXT, Flow.CALL)
         if is_certain:
             kills |= instruction.kills
-    if plan.returns_at_end:
-        kills &= ~target.call_scratch  # A call that kills ip is taken to leave nothing in it.
     link = 1 << call.link
     return call._replace(reads=reads, writes=writes | link, kills=kills | link)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections import deque
+
 from .instruction import Flow, Instruction
 from .model import Frame, Function, Node
 from .target import Target
@@ -17,18 +20,21 @@ def find_frames(function: Function, target: Target) -> None:
     preserved = target.callee_saved | 1 << target.link
     pending = [(0, Frame(target.link))]
     # A call may never return, so what follows one takes its frame from a jump if there is any.
-    after_calls: list[tuple[int, Frame]] = []
-    at_calls: list[Frame] = []
+    after_calls: deque[tuple[int, Frame]] = deque()
+    at_calls: set[Frame] = set()
+    unvisited = list(entries)
 
-    while pending or after_calls or entries:
+    while pending or after_calls or unvisited:
         if pending:
             index, frame = pending.pop()
         elif after_calls:
-            index, frame = after_calls.pop(0)
+            index, frame = after_calls.popleft()
             if frames[index]:
                 continue
         else:
-            index, frame = entries.pop(), _common(at_calls, target)
+            index, frame = unvisited.pop(), _common(at_calls, target)
+            if frames[index]:
+                continue
         while True:
             known = frames[index]
             if known and (frame := _merged(known, frame)) == known:
@@ -40,10 +46,12 @@ def find_frames(function: Function, target: Target) -> None:
                 frame = frame_after(instruction, frame, preserved)
             if instruction.flow is not Flow.NEXT:
                 pending += [(each.index, frame) for each in node.destinations()]
+                if instruction.flow is Flow.INDIRECT:
+                    pending += [(entry, frame) for entry in entries]
                 if not instruction.falls_through:
                     break
                 if instruction.flow is Flow.CALL:
-                    at_calls.append(frame)
+                    at_calls.add(frame)
                     if index + 1 in joins and not known:
                         after_calls.append((index + 1, frame))
                         break
@@ -52,12 +60,9 @@ def find_frames(function: Function, target: Target) -> None:
         node.frame = found or Frame(target.link, None)
 
 
-def _common(frames: list[Frame], target: Target) -> Frame:
-    """A landing pad or a computed jump's target has the frame that the function's calls have."""
-    common = frames[0] if frames else Frame(target.link, None)
-    for frame in set(frames):
-        common = _merged(common, frame)
-    return common
+def _common(frames: set[Frame], target: Target) -> Frame:
+    """A landing pad has the frame that the function's calls have."""
+    return functools.reduce(_merged, frames) if frames else Frame(target.link, None)
 
 
 def _merged(first: Frame, second: Frame) -> Frame:

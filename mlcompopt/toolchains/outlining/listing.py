@@ -37,6 +37,8 @@ class Listing:
         self.reframes = bytearray(len(self.nodes))
         """It changes the frame, which the unwinder's description of the function follows."""
         self.saves = bytearray(len(self.nodes))
+        self.covered = bytearray(len(self.nodes))
+        """It is in a region of its function's exception table."""
         self.taken = bytearray(len(self.nodes))
         """It is part of a site that has been chosen."""
         by_name = {function.name: function for function in functions}
@@ -49,6 +51,10 @@ class Listing:
         nodes, addresses, worth = function.nodes, self.addresses, self.worth
         self.closed[nodes[0].index] = True
         loads: list[Node] = []
+        is_covered = False
+        for node in nodes if function.has_handlers else ():
+            is_covered = node.starts_region or (is_covered and not node.ends_region)
+            self.covered[node.index] = is_covered
         for node, following in zip(nodes, nodes[1:]):
             instruction, index = node.instruction, node.index
             if node.is_entry or node.ends_region:

@@ -25,8 +25,9 @@ def find_liveness(function: Function, target: Target) -> None:
             if instruction.flow is Flow.INDIRECT:
                 destinations = entries
                 # With the frame still there, it is a computed jump and no tail call.
-                if node.frame.link_is_saved and not instruction.text.endswith(" lr"):
-                    reads &= ~(1 << target.link)
+                if node.frame.link_is_saved:
+                    reads &= ~(1 << target.link | target.call_scratch) | function.always_live
+                    reads |= target.register_mask(instruction.text.split()[-1])
         for each in destinations:
             has_loop |= each.index <= node.index
         rows.append((node, reads, ~instruction.kills, instruction.falls_through, destinations))
@@ -42,35 +43,36 @@ def find_liveness(function: Function, target: Target) -> None:
             live = live & survivors | reads
             if live != node.live_in:
                 node.live_in, changed = live, has_loop
-    if target.call_scratch and not function.is_outlined:
-        _forget_unset(function, target.call_scratch & ~function.always_live)
 
 
-def _forget_unset(function: Function, register: int) -> None:
-    """A call may read Thumb's ip as a static chain, but only where something has set it."""
-    nodes = function.nodes
-    pending = [nodes[0]] if function.is_nested else []
-    for node in nodes:
-        instruction = node.instruction
-        is_destroyed = instruction.kills & register and instruction.flow is not Flow.NEXT
-        if instruction.writes & register and not is_destroyed:
-            pending += [nodes[node.index + 1], *node.destinations()]
-    if pending:
-        pending += [node for node in nodes if node.is_entry]
-    reached = set()
+def rule_out_static_chains(function: Function, target: Target) -> None:
+    """A call may read Thumb's ip as a static chain, but not if some path leaves ip unset."""
+    nodes, register = function.nodes, target.call_scratch
+    for index, node in enumerate(nodes):
+        node.index = index
+    joins = {each for node in nodes for each in node.destinations()}
+    entries = [node for node in nodes if node.is_entry]
+    calls = (node for node in nodes if node.instruction.flow is Flow.CALL)
+    # A call that is followed by a label may be one that never returns.
+    pending = [after for node in calls if (after := nodes[node.index + 1]) not in joins]
+    if not function.is_nested:
+        pending.append(nodes[0])
+    unset = set()
     while pending:
         node = pending.pop()
-        if node not in reached:
-            reached.add(node)
-            if not node.instruction.kills & register:
-                pending += node.destinations()
-                if node.instruction.falls_through:
-                    pending.append(nodes[node.index + 1])
-    for node in nodes:
-        if node not in reached:
-            node.live_in &= ~register
-            if not node.instruction.writes & register:
-                node.live_out &= ~register
+        instruction = node.instruction
+        if node in unset:
+            continue
+        unset.add(node)
+        if instruction.flow in (Flow.CALL, Flow.TAIL_CALL, Flow.INDIRECT):
+            if not instruction.text.endswith(" ip"):
+                node.instruction = instruction._replace(reads=instruction.reads & ~register)
+        if instruction.flow is Flow.INDIRECT and node.frame.link_is_saved:
+            pending += entries
+        elif not instruction.writes & register:
+            pending += node.destinations()
+            if instruction.falls_through:
+                pending.append(nodes[node.index + 1])
 
 
 def reserve_registers(program: Program) -> None:

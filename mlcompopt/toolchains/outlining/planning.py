@@ -111,7 +111,7 @@ class Planner:
             if not target.has_far_jump and listing.busy[target.link][top + 1]:
                 return False
             return not live & target.jump_scratch and not starts_region
-        if live & (target.call_scratch | 1 << link):
+        if live & (target.scratch(link) | 1 << link):
             return False
         if nodes[anchor].instruction.flow is Flow.CALL:
             return (
@@ -140,8 +140,12 @@ class Planner:
         size = self.body_size(draft, size)
         callee = self.by_name.get(last.instruction.callee)
         if callee and not has_exits and self._can_precede(callee, draft, size):
-            falls = "fallthrough" in self.passes and not draft.returns_at_end
-            falls = falls and not (callee.ahead and callee.ahead[-1].precedes)
+            falls = (
+                "fallthrough" in self.passes
+                and len(draft.steps) > 1
+                and not draft.returns_at_end
+                and not (callee.ahead and callee.ahead[-1].precedes)
+            )
             plan = replace(draft, host=callee, is_ahead=True, joins_host=True, falls_through=falls)
             jump = 0 if falls else target.short
             plans.append(self._priced(plan, size - last.instruction.size + jump))
@@ -202,6 +206,8 @@ class Planner:
         for user in users:
             first, last = listing.spans[user]
             for is_ahead, index in ((False, last), (True, first)):
+                if is_ahead and user.name in self.program.symbols.exported:
+                    continue  # It may be an entry point that has to come first in the image.
                 address = listing.addresses[index]
                 near = bisect_right(sites, address + NEAR) - bisect_left(sites, address - NEAR)
                 choices.append((near, user, is_ahead))

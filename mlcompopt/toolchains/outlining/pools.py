@@ -51,7 +51,7 @@ class Placement:
     def out_of_reach(self, offsets: list[int], is_thumb2: bool) -> Node | None:
         for node, distance in self._distances(offsets):
             reach = _reach(node, is_thumb2)
-            if not -reach + 4 <= distance <= reach + 2:
+            if not (4 - reach if is_thumb2 else 0) <= distance <= reach + 2:
                 return node
         return None
 

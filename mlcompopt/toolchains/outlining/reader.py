@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 
 from .body import BodyReader
-from .instruction import Flow, NotUnderstoodError
+from .instruction import NotUnderstoodError
 from .model import PREFIX, Function, Program, Section
 from .riscv import RiscV
 from .settings import Settings, base_name
-from .symbols import Symbols
+from .symbols import Symbols, follow_references
 from .target import Target
 from .thumb import Thumb
 
@@ -17,7 +17,8 @@ _THUMB2 = re.compile(r"armv(6t2|7.*|8-[ar].*|8(\.1)?-m\.main.*)")
 _THUMB1 = re.compile(r"armv(6s?-m|8-m\.base)")
 _LABEL = re.compile(r"\s*([^\s:\"]+):")
 _ORDINARY = re.compile(r"\.text(?:\.(?:unlikely|startup|hot|exit))?(?:\.(.+))?")
-_SAYS_NOTHING = ("\t.ascii\t", "\t.string\t", "\t.loc ", "\t.cfi_def", "\t.cfi_offset", "\t.file")
+_STRINGS = ("\t.ascii\t", "\t.string\t")
+_SAYS_NOTHING = (*_STRINGS, "\t.loc ", "\t.cfi_def", "\t.cfi_offset", "\t.file")
 _DEBUG = (".debug", ".gnu.debuglto", ".gnu.lto")
 _DEBUG_DATA = ("\t.byte", "\t.uleb", "\t.sleb", "\t.4byte", "\t.2byte", "\t.8byte", ".L")
 _HEADER = re.compile(
@@ -94,7 +95,10 @@ class _FileReader:
             if function:
                 if lines[first - 1] == function.section.directive:
                     first -= 1
-                self.program.parts += [lines[start:first], function]
+                # What is placed ahead of the function needs these directives too.
+                context = [each for each in function.header if each.split()[0] in _CONTEXT]
+                function.header = [each for each in function.header if each not in context]
+                self.program.parts += [lines[start:first] + context, function]
                 start = at = self.bodies.end
         self.program.parts.append(lines[start:])
         self._finish()
@@ -145,6 +149,8 @@ class _FileReader:
 
     def _scan(self, line: str) -> None:
         """Follows a line that stays as it is."""
+        if line.startswith(_STRINGS):
+            self._note_bytes()
         if line.startswith(_SAYS_NOTHING):
             return
         if line.strip() in ("#APP", "#NO_APP"):
@@ -183,9 +189,13 @@ class _FileReader:
             raise NotUnderstoodError(line)
         elif word not in _DECLARATIONS and not self.section.name.startswith(_DEBUG):
             symbols.mention(self.section, rest)
-            self.section.pieces += 1
             self.section.is_closed |= "=" in rest
-            self.runs.pop(self.section, None)
+            self._note_bytes()
+
+    def _note_bytes(self) -> None:
+        """The section gets bytes that aren't counted, so distances across them are unknown."""
+        self.section.pieces += 1
+        self.runs.pop(self.section, None)
 
     def _change_context(self, word: str, rest: str) -> None:
         """Notes what changes the meaning of instructions, so that code moves only between likes."""
@@ -223,30 +233,5 @@ class _FileReader:
         symbols.resolve_aliases()
         architecture = (line for line in self.lines[:20] if line.startswith("\t.attribute arch"))
         self.program.context = repr((sorted((self.first_context or {}).items()), *architecture))
-        for name, node in self.bodies.labels.items():
-            if name in symbols.mentions:
-                node.is_entry = True
-        for function in self.program.functions():
-            references = symbols.references[function.section]
-            for node in function.nodes:
-                instruction = node.instruction
-                if not instruction.callee and not instruction.symbols:
-                    continue
-                callee = instruction.plain_callee
-                names = (callee,) if callee else instruction.symbols
-                references.update(names)
-                for name in names:
-                    if name in self.bodies.labels:
-                        self.bodies.labels[name].is_entry = True
-                    if self._ties_down(name, instruction.flow):
-                        node.instruction = instruction._replace(fixed=True)
+        follow_references(self.program, self.bodies.labels, self.bodies.tables)
         symbols.find_roots(self.sections.values())
-
-    def _ties_down(self, name: str, flow: Flow) -> bool:
-        """Whether an instruction that refers to this symbol has to stay in its function."""
-        symbols = self.symbols
-        if name in self.bodies.labels or name in self.bodies.tables:
-            return True
-        # The linker turns a call of a missing weak function into a `nop`, and a jump too.
-        is_missing = name in symbols.weak and name not in symbols.homes
-        return symbols.is_private_to_group(name) or (is_missing and flow is not Flow.NEXT)

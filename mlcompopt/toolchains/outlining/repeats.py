@@ -243,7 +243,9 @@ class Finder:
                 return False
             if flow is Flow.INDIRECT:
                 return node.frame.depth == 0 and not any(n.is_entry for n in function.nodes)
-            # A call has to stay in the function whose exception table covers it.
+            # What may throw has to stay with the exception table that says what happens then.
+            if instruction.ordered and listing.covered[index]:
+                return False
             return not (function.has_handlers and flow is Flow.CALL)
         if flow is Flow.CALL:
             return is_anchor and node.frame.link_is_saved | (
@@ -261,7 +263,8 @@ class Finder:
         node = self.listing.nodes[index]
         frame = node.frame if self.tails else None
         unwinding = self.listing.owners[index].unwinding if self.tails else ""
-        key = node.instruction.text, frame, unwinding, distance, exit, before, after
+        has_chain = node.instruction.reads & self.listing.target.call_scratch
+        key = node.instruction.text, has_chain, frame, unwinding, distance, exit, before, after
         number = self._numbers.get(key)
         if number is None:
             number = self._numbers[key] = len(self.steps)

@@ -9,7 +9,7 @@ from .frames import describe_saves_at_once, find_frames
 from .functions import merge_functions
 from .instruction import NotUnderstoodError
 from .layout import OutOfRangeError
-from .liveness import find_leaf_loops, find_liveness, reserve_registers
+from .liveness import find_leaf_loops, find_liveness, reserve_registers, rule_out_static_chains
 from .model import Program
 from .reader import read
 from .sections import join_sections
@@ -48,7 +48,9 @@ def prepared(text: str, settings: Settings) -> Program:
     branches.remove_detours(program, program.functions())
     for function in program.functions():
         find_frames(function, target)
-        if program.has_cfi and not isinstance(target, Thumb):
+        if isinstance(target, Thumb):
+            rule_out_static_chains(function, target)
+        elif program.has_cfi:
             describe_saves_at_once(function, target)
     reserve_registers(program)
     if "functions" in passes:
@@ -67,7 +69,8 @@ def _finish(program: Program) -> None:
     """Runs the passes that depend on the distances that are left."""
     target, passes = program.target, program.settings.passes
     functions = program.functions()
-    for function in functions:
+    # What is live at an exit is known once its caller has been looked at.
+    for function in sorted(functions, key=lambda function: function.has_exits):
         find_liveness(function, target)
     # The branches of these lead into other functions, where the distances here mean nothing.
     whole = [function for function in functions if not function.has_exits]

@@ -19,7 +19,7 @@ class RiscV(Target):
     frame_pointer = S0
     callee_saved = riscv_decoding.CALLEE_SAVED
     call_scratch = 0
-    jump_scratch = 1 << T1  # `tail` forms the address in it.
+    jump_scratch = 1 << T1  # `tail` and `call t0` form the address in it.
 
     def __init__(self, compressed: bool, embedded: bool, relaxes: bool) -> None:
         super().__init__()

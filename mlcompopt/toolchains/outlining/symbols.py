@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 from typing import Iterable
 
-from .instruction import SYMBOL
-from .model import Section
+from .instruction import SYMBOL, Flow
+from .model import Node, Program, Section
 
 _COLLECTABLE = re.compile(r"\.(text|s?rodata|s?data|s?bss)(\..*)?")
 _MOST_ROOTS = 8
@@ -72,3 +72,37 @@ class Symbols:
             # With too many roots to follow, it is only known to be kept together with itself.
             if not 0 < len(section.roots) <= _MOST_ROOTS:
                 section.roots = frozenset([section.name])
+
+
+def follow_references(program: Program, labels: dict[str, Node], tables: set[str]) -> None:
+    """Notes what the code refers to, and fixes the instructions that can't leave their function.
+
+    `labels` are those in the code, and `tables` those of its jump tables.
+    """
+    symbols, scratch = program.symbols, program.target.call_scratch
+    functions = program.functions()
+    without_chain = {f.name for f in functions if not f.is_nested} - symbols.weak
+    taken = set(symbols.mentions)
+    for function in functions:
+        references = symbols.references[function.section]
+        for node in function.nodes:
+            instruction = node.instruction
+            if not instruction.callee and not instruction.symbols:
+                continue
+            names = (instruction.plain_callee,) if instruction.callee else instruction.symbols
+            references.update(names)
+            taken.update(instruction.symbols)
+            if scratch and instruction.callee in without_chain:
+                node.instruction = instruction._replace(reads=instruction.reads & ~scratch)
+            for name in names:
+                # The linker turns a call of a missing weak function into a `nop`, and a jump too.
+                is_missing = name in symbols.weak and name not in symbols.homes
+                if (
+                    name in labels
+                    or name in tables
+                    or symbols.is_private_to_group(name)
+                    or (is_missing and instruction.flow is not Flow.NEXT)
+                ):
+                    node.instruction = instruction._replace(fixed=True)
+    for name in taken & labels.keys():
+        labels[name].is_entry = True

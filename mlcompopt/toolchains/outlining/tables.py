@@ -27,7 +27,9 @@ def narrow_thumb_tables(function: Function, target: Target) -> None:
         end = offsets[switch.index + 1]
         distances = {case: offsets[case.index] - end for case in table.cases}
         choices = [_thumb_choice(table, width, distances, target) for width in (2, 1)]
-        size, table.width, far = min((choice for choice in choices if choice), key=lambda c: c[0])
+        if table.width == 4:
+            choices.append((4 * len(table.cases) + 4, 4, []))
+        _, table.width, far = min((choice for choice in choices if choice), key=lambda c: c[0])
         _add_jumps(function, switch, far, target)
 
 

@@ -59,6 +59,10 @@ class Target(ABC):
     @abstractmethod
     def call(self, callee: str, link: int) -> Instruction: ...
 
+    def scratch(self, link: int | None) -> int:
+        """What a call through `link`, or else a jump, may destroy on its way to another section."""
+        return self.call_scratch if link == self.link else self.jump_scratch
+
     @abstractmethod
     def tail_call(self, callee: str) -> Instruction: ...
 
