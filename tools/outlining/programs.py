@@ -6,6 +6,8 @@ from pathlib import Path
 
 _CSMITH = ["--concise", "--no-argc", "--max-funcs", "4", "--max-block-depth", "3"]
 _CSMITH += ["--max-array-dim", "2", "--max-array-len-per-dim", "4", "--no-packed-struct"]
+_SHORTEST_CSMITH = 8000
+"""GCC folds most shorter sources to nearly nothing."""
 CSMITH_FLAGS = ["-I/usr/include/csmith", "-Dprintf=print_checksum"]
 _PARAMETERS = "(struct state *s, unsigned x, unsigned y)"
 
@@ -106,7 +108,8 @@ int main(void) {
   if (INTERRUPTS) start_timer(tick);
   for (unsigned i = 0; i < COUNT; ++i) {
     unsigned total = 0;
-    for (unsigned j = 0; j < 24; ++j) total = total * 7 + exercise(all[i], j * 2654435761u, 6, j & 1);
+    for (unsigned j = 0; j < 24; ++j)
+      total = total * 7 + exercise(all[i], j * 2654435761u, 6, j & 1);
     for (unsigned j = 0; j < i; ++j) total += all[i] == all[j];
     print(total);
   }
@@ -119,10 +122,13 @@ int main(void) {
 def from_csmith(seed: int, folder: Path) -> dict[str, str]:
     """Two of csmith's programs, so that there is code to share between files."""
     sources = {"main.c": "int one(void), two(void);\nint main(void) { return one() + two(); }\n"}
-    for number, name in enumerate(("one", "two")):
-        command = ["csmith", "--seed", str(2 * seed + number), *_CSMITH]
-        # It writes a file about the platform where it runs.
-        text = subprocess.check_output(command, cwd=folder, text=True)
+    rng = random.Random(seed)
+    for name in ("one", "two"):
+        text = ""
+        while len(text) < _SHORTEST_CSMITH:
+            command = ["csmith", "--seed", str(rng.randrange(2**31)), *_CSMITH]
+            # It writes a file about the platform where it runs.
+            text = subprocess.check_output(command, cwd=folder, text=True)
         sources[f"{name}.c"] = f"#define main {name}\n{text}"
     return sources
 
@@ -190,10 +196,10 @@ class _Writer:
         rng = self.rng
         count = rng.choice([5, 8, 12, 30])
         ends = ["break;", "break;", "break;", "", "goto fail;", "if (s->fuel) goto again; break;"]
-        cases = (
-            f"case {case}: {self._statement(False) if rng.random() < 0.8 else ''} {rng.choice(ends)}"
-            for case in range(count)
-        )
+        cases = []
+        for case in range(count):
+            statement = self._statement(False) if rng.random() < 0.8 else ""
+            cases.append(f"case {case}: {statement} {rng.choice(ends)}")
         return f"switch ((x + y) % {count + 1}) {{ {' '.join(cases)}; }}"
 
     def function(self) -> tuple[str, bool, str]:

@@ -29,11 +29,12 @@ def _renamed(text: str, number: int) -> str:
 
 
 def _code_bytes(board: Board, path: Path) -> int:
-    """In the object file. RISC-V's linker will yet shorten the calls."""
+    """Each of RISC-V's calls counts as the four bytes that the linker leaves of its eight."""
     flags = board.processors[0].split()
     boards.call([board.gcc, *flags, "-c", path, "-o", "code.o"], path.parent)
     table = boards.call([f"{board.prefix}size", "-A", "code.o"], path.parent)
-    return sum(int(line.split()[1]) for line in table.splitlines() if line.startswith(".text"))
+    size = sum(int(line.split()[1]) for line in table.splitlines() if line.startswith(".text"))
+    return size - 4 * len(re.findall(r"^\t(?:call|tail)\s", path.read_text(), re.MULTILINE))
 
 
 def write_large_file(board: Board, size: float, path: Path) -> None:

@@ -10,10 +10,10 @@ from .symbols import Symbols
 from .target import Target
 from .thumb import Thumb
 
-_NOTES = ("\t.loc ", "\t.file ", "\t.cfi_", "\t.fnstart", "\t.save ", "\t.vsave ", "\t.pad ")
-_NOTES += ("\t.setfp ", "\t.movsp ")
-_FOOTER = ("\t.cfi_endproc", ".LFE", "\t.size\t", "\t.cantunwind", "\t.fnend", "\t.personality")
-_FOOTER += ("\t.global\t", "\t.globl\t")
+_EHABI = ("\t.fnstart", "\t.save ", "\t.vsave ", "\t.pad ", "\t.setfp ", "\t.movsp ")
+_NOTES = ("\t.loc ", "\t.file ", "\t.cfi_", *_EHABI)
+_EHABI_FOOTER = ("\t.cantunwind", "\t.fnend", "\t.personality")
+_FOOTER = ("\t.cfi_endproc", ".LFE", "\t.size\t", "\t.global\t", "\t.globl\t", *_EHABI_FOOTER)
 _NOTE_LABEL = re.compile(r"\.L(VL|BB|BE|BI|FB|DL|M|EHB|EHE)\d+:")
 _CODE_LABEL = re.compile(r"(\.L(?:CB)?\d+):")
 _TO_LABEL = re.compile(r"(.*?) ?(\.L(?:CB)?\d+)(?:\+(\d+))?")

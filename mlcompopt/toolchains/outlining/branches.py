@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from .instruction import Flow
 from .model import Function, Node, Program
+from .pairs import pairs
 from .target import NEAR, Target
 from .thumb import Thumb
 from .thumb_registers import FLAGS
@@ -45,9 +46,10 @@ def remove_detours(program: Program, functions: list[Function]) -> None:
     for function in functions:
         nodes = function.nodes
         joins = {each for node in nodes for each in node.destinations()}
-        for previous, node, following in zip([nodes[-1], *nodes], nodes, nodes[1:]):
+        for index, node in enumerate(nodes):
             if node.instruction.flow is not Flow.JUMP:
                 continue
+            previous, following = nodes[index - 1], nodes[index + 1]
             if node.target is following:
                 removed.add(node)
             elif (
@@ -79,7 +81,7 @@ def fuse_tests_of_zero(program: Program, functions: list[Function]) -> None:
     removed: set[Node] = set()
     for function in functions:
         joins = {each for node in function.nodes for each in node.destinations()}
-        for test, branch in zip(function.nodes, function.nodes[1:]):
+        for test, branch in pairs(function.nodes):
             mnemonic = {"beq": "cbz", "bne": "cbnz"}.get(branch.instruction.text)
             found = mnemonic and _TEST_OF_ZERO.fullmatch(test.instruction.text)
             if found and not (branch.live_out & FLAGS or branch in joins or branch.is_entry):

@@ -56,8 +56,8 @@ def find_frames(function: Function, target: Target) -> None:
                         after_calls.append((index + 1, frame))
                         break
             index += 1
-    for node, found in zip(nodes, frames):
-        node.frame = found or Frame(target.link, None)
+    for node in nodes:
+        node.frame = frames[node.index] or Frame(target.link, None)
 
 
 def _common(frames: set[Frame], target: Target) -> Frame:

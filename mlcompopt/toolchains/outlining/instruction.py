@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import re
-from typing import Iterable, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 SYMBOL = re.compile(r"(?<![\w$.%])[A-Za-z_.$\x80-\U0010ffff][\w.$\x80-\U0010ffff]*")
 

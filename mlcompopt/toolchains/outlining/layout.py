@@ -5,12 +5,14 @@ All offsets are upper bounds, so whatever is in range here is in range for the a
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Callable
 
 from . import pools
 from .instruction import Flow
 from .model import Function, Node, Program, Table
+from .pairs import pairs
 from .thumb import Thumb
 from .thumb_registers import LR
 
@@ -65,27 +67,17 @@ class _Run:
                 self.jumps[node] = node.target
             elif node.table and not node.table.section:
                 self.switches.append((node, node.table))
-            elif instruction.flow is Flow.TAIL_CALL and instruction.callee in starts:
-                if not instruction.conditional:
-                    self.jumps[node] = starts[instruction.callee]
-                    self.least[node.index] = 2
-        for previous, function in zip(functions, functions[1:]):
+            elif instruction.callee in starts and not instruction.falls_through:
+                self.jumps[node] = starts[instruction.callee]
+                self.least[node.index] = 2
+        for previous, function in pairs(functions):
             self.least[previous.nodes[-1].index] = function.padding
         self.sizes: list[int] = []
         self.offsets: list[int] = []
         self.widths: dict[Node, int] = {}
 
     def lay_out(self, layout: Layout) -> None:
-        self._relax(pools.Placement())
-        bare = self.offsets
-        for margin in _MARGINS:
-            placement = pools.place(self.program, self.nodes, self.owners, bare, margin)
-            self._relax(placement)
-            stranded = placement.out_of_reach(self.offsets, self.target.is_thumb2)
-            if not stranded:
-                break
-        else:
-            raise OutOfRangeError(self.owners[stranded.index])
+        placement = self._place_pools()
         layout.code.update({node: [] for node in self.omitted})
         for node, destination in self.jumps.items():
             layout.code[node] = self._jump(node, destination)
@@ -97,6 +89,19 @@ class _Run:
                     node, node.instruction.callee, node.instruction.reads
                 )
         placement.write(self.program, self.sizes, layout.code, layout.pools)
+
+    def _place_pools(self) -> pools.Placement:
+        self._relax(pools.Placement())
+        bare = self.offsets
+        culprit = self.owners[0]
+        for margin in _MARGINS:
+            placement = pools.place(self.program, self.nodes, self.owners, bare, margin)
+            self._relax(placement)
+            stranded = placement.out_of_reach(self.offsets, self.target.is_thumb2)
+            if not stranded:
+                return placement
+            culprit = self.owners[stranded.index]
+        raise OutOfRangeError(culprit)
 
     def _relax(self, placement: pools.Placement) -> None:
         """Starts from the shortest forms, and lengthens those that don't reach until all do."""
@@ -111,7 +116,7 @@ class _Run:
         has_grown = True
         while has_grown:
             has_grown = False
-            offsets = self.offsets = [0, *accumulate(map(sum, zip(sizes, after)))]
+            offsets = self.offsets = [0, *accumulate(map(operator.add, sizes, after))]
             wanted = [
                 (
                     node,

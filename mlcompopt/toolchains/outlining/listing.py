@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Sequence
 
 from .instruction import Flow
 from .model import Function, Node, Program
+from .pairs import pairs
 from .target import NEAR
 
 LONGEST = 200
@@ -46,6 +47,9 @@ class Listing:
             self._survey(function, by_name)
         self.busy = {link: self._busy(link) for link in self.target.links}
         """For each link register, the nodes at which it can't be used."""
+        self.all_busy = bytes(
+            map(min, self.busy[self.target.links[0]], self.busy[self.target.links[-1]])
+        )
 
     def _survey(self, function: Function, by_name: dict[str, Function]) -> None:
         nodes, addresses, worth = function.nodes, self.addresses, self.worth
@@ -55,7 +59,7 @@ class Listing:
         for node in nodes if function.has_handlers else ():
             is_covered = node.starts_region or (is_covered and not node.ends_region)
             self.covered[node.index] = is_covered
-        for node, following in zip(nodes, nodes[1:]):
+        for node, following in pairs(nodes):
             instruction, index = node.instruction, node.index
             if node.is_entry or node.ends_region:
                 self.closed[index] = True

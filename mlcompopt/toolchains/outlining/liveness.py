@@ -64,9 +64,9 @@ def rule_out_static_chains(function: Function, target: Target) -> None:
         if node in unset:
             continue
         unset.add(node)
-        if instruction.flow in (Flow.CALL, Flow.TAIL_CALL, Flow.INDIRECT):
-            if not instruction.text.endswith(" ip"):
-                node.instruction = instruction._replace(reads=instruction.reads & ~register)
+        is_call = instruction.flow in (Flow.CALL, Flow.TAIL_CALL, Flow.INDIRECT)
+        if is_call and instruction.reads & register and not instruction.text.endswith(" ip"):
+            node.instruction = instruction._replace(reads=instruction.reads & ~register)
         if instruction.flow is Flow.INDIRECT and node.frame.link_is_saved:
             pending += entries
         elif not instruction.writes & register:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Sequence
 
 from .instruction import Flow
 from .listing import Listing
@@ -231,10 +231,9 @@ class Planner:
         by_linker = target.linker_shortens and plan.link in (None, target.link)
         places, plan.benefit = [], -size
         for place in plan.places:
-            cost = target.far
-            if address is not None and abs(listing.addresses[place[0]] - address) < NEAR:
-                if by_linker or (plan.link is None and listing.owners[place[0]].run == run):
-                    cost = target.short
+            is_near = address is not None and abs(listing.addresses[place[0]] - address) < NEAR
+            by_assembler = plan.link is None and listing.owners[place[0]].run == run
+            cost = target.short if is_near and (by_linker or by_assembler) else target.far
             saving = place[3] - cost - self._penalty(place)
             if saving > 0:
                 places.append(place)

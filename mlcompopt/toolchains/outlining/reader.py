@@ -26,17 +26,14 @@ _HEADER = re.compile(
     r"|arm|arch|arch_extension|fpu|cpu)([ \t].*)?"
 )
 _CONTEXT = (".arch", ".cpu", ".fpu", ".arch_extension", ".option")
-_DECLARATIONS = (".hidden", ".protected", ".internal", ".local", ".type", ".size", ".ident")
-_DECLARATIONS += (".eabi_attribute", ".attribute", ".cfi_sections", ".syntax", ".align")
-_DECLARATIONS += (".p2align", ".thumb", ".thumb_func", ".code", ".arm")
+_DECLARATIONS = (
+    *(".hidden", ".protected", ".internal", ".local", ".type", ".size", ".ident", ".attribute"),
+    *(".eabi_attribute", ".cfi_sections", ".syntax", ".align", ".p2align"),
+    *(".thumb", ".thumb_func", ".code", ".arm"),
+)
 _SECTION_CHANGES = (
-    ".text",
-    ".data",
-    ".bss",
-    ".section",
-    ".pushsection",
-    ".popsection",
-    ".previous",
+    *(".text", ".data", ".bss"),
+    *(".section", ".pushsection", ".popsection", ".previous"),
 )
 _CHANGES_THE_LANGUAGE = (".macro", ".include", ".altmacro", ".subsection", ".req", ".end")
 

@@ -10,19 +10,21 @@ sequence may hold branches.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Dict, Hashable, Iterator, List, NamedTuple, Tuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple, Tuple  # noqa: UP035
 
 from .instruction import LEAVES, Flow, Instruction
 from .listing import LONGEST, Listing
 from .model import Frame, Node
 
-Place = Tuple[int, int, int, float]
+Place = Tuple[int, int, int, float]  # noqa: UP006
 """Where a sequence occurs: its anchor, `top`, `gathered`, and the bytes that it is worth there.
 
 All nodes after `top` up to the anchor are in the sequence. So is node `top - k` if bit `k` of
 `gathered` is set. The nodes that those pass stay behind, ahead of the call.
 """
-_Option = Tuple[int, int, int, float]
+_Options = Tuple[Tuple[int, int, int, float], ...]  # noqa: UP006
+"""The ways to extend a place: the step, how far `top` moves, the new `gathered`, and the bytes."""
 _MEMORY = 1 << 100
 
 
@@ -74,10 +76,10 @@ class Finder:
         self._numbers: dict[Hashable, int] = {}
         self._inner: list[tuple[int, ...] | None] = [None] * len(listing.nodes)
         self._passable = bytearray(len(listing.nodes))
-        self._options: Dict[int, List[_Option]] = {}
-        self._unusable = bytes(map(all, zip(*listing.busy.values())))
+        self._options: list[_Options | None] = [None] * len(listing.nodes)
+        self._distinct_options: dict[_Options, _Options] = {}
 
-    def anchors(self, indices: Iterator[int] | range) -> dict[int, list[Place]]:
+    def anchors(self, indices: Iterable[int]) -> dict[int, list[Place]]:
         """The places of all sequences of one instruction, by the number of that step."""
         groups: defaultdict[int, list[Place]] = defaultdict(list)
         worth = self.listing.worth
@@ -114,11 +116,11 @@ class Finder:
         children: defaultdict[int, list[Place]] = defaultdict(list)
         known = self._options
         for anchor, top, gathered, worth in places:
-            options = None if gathered else known.get(top)
+            options = None if gathered else known[top]
             if options is None:
                 options = self._find_options(top, gathered)
-            for number, next_top, next_gathered, more in options:
-                children[number].append((anchor, next_top, next_gathered, worth + more))
+            for number, shift, next_gathered, more in options:
+                children[number].append((anchor, top - shift, next_gathered, worth + more))
         return children
 
     def _split(self, repeat: Repeat) -> Iterator[tuple[list[Place], int]]:
@@ -159,14 +161,14 @@ class Finder:
                 return False
         return True
 
-    def _find_options(self, top: int, gathered: int) -> list[_Option]:
+    def _find_options(self, top: int, gathered: int) -> _Options:
         listing = self.listing
         nodes, worth = listing.nodes, listing.worth
         shift = 1
         while gathered >> shift & 1:
             shift += 1
         numbers = self._inner_steps(top)
-        options = [(number, top - shift, gathered >> shift, worth[top]) for number in numbers]
+        options = [(number, shift, gathered >> shift, worth[top]) for number in numbers]
         reads = writes = needed = 0
         for offset in range(listing.settings.window + 1):
             index = top - offset
@@ -182,13 +184,14 @@ class Finder:
             is_free = offset and not (its_writes & (reads | needed) or its_reads & writes)
             if is_free and steps and steps[0] not in numbers:
                 numbers += steps
-                options.append((steps[0], top, gathered | 1 << offset, worth[index]))
+                options.append((steps[0], 0, gathered | 1 << offset, worth[index]))
             reads, writes = reads | its_reads, writes | its_writes
             # Two writes of the same flags may change places if nothing reads the second.
             needed |= instruction.writes & node.live_out
+        found = tuple(options)
         if not gathered:
-            self._options[top] = options
-        return options
+            self._options[top] = self._distinct_options.setdefault(found, found)
+        return found
 
     def _inner_steps(self, index: int) -> tuple[int, ...]:
         numbers = self._inner[index]
@@ -251,7 +254,7 @@ class Finder:
             return is_anchor and node.frame.link_is_saved | (
                 instruction.link != listing.target.link
             )
-        if self._unusable[index] or instruction.stack != 0 or flow in LEAVES:
+        if listing.all_busy[index] or instruction.stack != 0 or flow in LEAVES:
             return False
         if function.has_frame_pointer and instruction.writes >> listing.target.frame_pointer & 1:
             return False

@@ -7,7 +7,7 @@ returns through register N. The others are its instructions, in which `.+N` is t
 from __future__ import annotations
 
 import hashlib
-from typing import Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from .extraction import body_of, unwinding_of
 from .instruction import Instruction

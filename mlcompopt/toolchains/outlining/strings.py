@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator
+from collections.abc import Iterator
 
 from .branches import estimate_offsets
 from .model import Function, Node, Program, String
+from .pairs import pairs
 
 _LABEL = re.compile(r"(\.LC\d+):")
 _TEXT = re.compile(r'\t\.ascii\t"((?:[^"\\]|\\.)*)"')
@@ -63,10 +64,9 @@ def _strings(program: Program) -> Iterator[tuple[str, list[str], slice, list[str
 
 
 def _merged_by_linker(texts: list[str]) -> set[str]:
-    """The strings that are the end of another, and so take no space of their own."""
+    """The strings that end another or end in another, of which the linker keeps one."""
     ends = sorted(text[::-1] for text in texts)
-    pairs = [(first, second) for first, second in zip(ends, ends[1:]) if second.startswith(first)]
-    return {text[::-1] for pair in pairs for text in pair}
+    return {text[::-1] for pair in pairs(ends) if pair[1].startswith(pair[0]) for text in pair}
 
 
 def _can_all_reach(program: Program, label: str, users: list[tuple[Function, Node]]) -> bool:
