@@ -57,6 +57,7 @@ def build_original(board: Board, seed: int, folder: Path, seconds: float) -> Ori
     if "csmith" in features:
         sources = programs.from_csmith(seed, folder)
         flags += programs.CSMITH_FLAGS
+        flags += ["-fno-inline"] if rng.random() < 0.6 else []  # Or little is left of most.
     else:
         features += ["interrupts"] if rng.random() < 0.5 else []
         sources = programs.generated(seed, features[1], "interrupts" in features)

@@ -47,9 +47,8 @@ class Listing:
             self._survey(function, by_name)
         self.busy = {link: self._busy(link) for link in self.target.links}
         """For each link register, the nodes at which it can't be used."""
-        self.all_busy = bytes(
-            map(min, self.busy[self.target.links[0]], self.busy[self.target.links[-1]])
-        )
+        first, last = self.target.links[0], self.target.links[-1]
+        self.all_busy = bytes(map(min, self.busy[first], self.busy[last]))
 
     def _survey(self, function: Function, by_name: dict[str, Function]) -> None:
         nodes, addresses, worth = function.nodes, self.addresses, self.worth

@@ -8,6 +8,9 @@ from .instruction import LEAVES, Flow
 from .model import Function, Program
 from .target import Target
 
+_LAST_WITHOUT_IPA_RA = 12
+"""The latest GCC that is known to ignore -fipa-ra on RISC-V."""
+
 
 def find_liveness(function: Function, target: Target) -> None:
     """Sets each node's `live_in` and `live_out`."""
@@ -108,12 +111,17 @@ def reserve_registers(program: Program) -> None:
 
 
 def _callees_of_unread_code(program: Program) -> list[str]:
-    """What the functions that stay as they are call, if any of them reads t0 or t1."""
-    lines = [line for part in program.parts if isinstance(part, list) for line in part]
-    code = "\n".join(line for line in lines if line[:1] == "\t" and line[1:2] != ".")
-    if not re.search(r"\bt[01]\b(?!,__riscv_save)", code):
+    """The callees of each function that stays as it is, and whose compiled code uses t0 or t1."""
+    text = "\n".join(line for part in program.parts if isinstance(part, list) for line in part)
+    version = re.search(r'\t\.ident\t"GCC: \(.*\) (\d+)\.', text)
+    if version and int(version[1]) <= _LAST_WITHOUT_IPA_RA:
         return []
-    return re.findall(r"^\t(?:call|tail)\t([^\s@]+)", code, re.MULTILINE)
+    callees = []
+    for code in re.sub(r"#APP.*?#NO_APP", "", text, flags=re.DOTALL).split(", @function\n"):
+        # An interrupt handler names them only to save them.
+        if re.search(r"\bt[01]\b(?!,__riscv_save)", code) and "\tmret\n" not in code:
+            callees += re.findall(r"^\t(?:call|tail)\s([^\s@]+)", code, re.MULTILINE)
+    return callees
 
 
 def find_leaf_loops(function: Function) -> None:

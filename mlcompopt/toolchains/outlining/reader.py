@@ -42,7 +42,10 @@ def read(text: str, settings: Settings) -> Program:
     """Raises `NotUnderstoodError` if the whole file has to stay as it is."""
     if f"\n{PREFIX}" in text or "__patchable_function_entries" in text:
         raise NotUnderstoodError("the file has been rewritten, or will be patched")
-    return _FileReader(text, _target_of(text), settings).read()
+    try:
+        return _FileReader(text, _target_of(text), settings).read()
+    except (IndexError, ValueError) as error:
+        raise NotUnderstoodError("a statement lacks an operand, or has too many") from error
 
 
 def _target_of(text: str) -> Target:

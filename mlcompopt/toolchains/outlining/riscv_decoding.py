@@ -185,7 +185,7 @@ def _is_compressible(mnemonic: str, operands: list[str], value: int | None) -> b
     result, left, right = operands
     if value is None:
         if mnemonic == "add":
-            return result in (left, right) and "zero" not in operands
+            return right != "zero" and (left in ("zero", result) or right == result)
         in_place = result == left or (result == right and mnemonic != "sub")
         is_logic = mnemonic in ("and", "or", "xor", "sub")
         return is_logic and in_place and _COMPRESSIBLE.issuperset(operands)

@@ -42,13 +42,18 @@ class Settings:
     """How often to look for sequences. Later rounds find those that call earlier ones."""
 
     def __post_init__(self) -> None:
-        unknown = sorted(set(self.passes) - set(PASSES))
+        unknown = [name for name in self.passes if name not in PASSES]
         if unknown:
             raise ValueError(f"There is no pass {unknown[0]}. Choose from {', '.join(PASSES)}.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if isinstance(field.default, int) and (not isinstance(value, int) or value < 0):
                 raise ValueError(f"{field.name} must be a whole number, and not {value!r}.")
+        for name in ("kept", "hot", "discarded", "reserved"):
+            if not _are_strings(getattr(self, name)):
+                raise ValueError(f"{name} must be a list of names.")
+        if not all(map(_are_strings, self.shared)):
+            raise ValueError("shared must be a list of lists of instructions.")
 
     def to_json(self) -> str:
         return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
@@ -68,6 +73,10 @@ class Settings:
                     raise ValueError(f"{name} must be a list.")
                 fields[name] = tuple(tuple(v) if isinstance(v, list) else v for v in value)
         return cls(**fields)
+
+
+def _are_strings(values: object) -> bool:
+    return isinstance(values, (tuple, list)) and all(isinstance(each, str) for each in values)
 
 
 def base_name(symbol: str) -> str:

@@ -19,7 +19,7 @@ def is_narrow(operation: str, operands: list[str], sets_flags: bool, conditional
     if operation in ("push", "pop"):
         extra = LR if operation == "push" else PC
         return all(number < 8 or number == extra for number in register_list(operands[0]))
-    if operation in ("ldm", "ldmia", "stm", "stmia"):
+    if operation in ("ldm", "ldmia", "ldmfd", "stm", "stmia"):
         return _is_narrow_multiple(operation, *operands)
     if operation in _ON_LOW_REGISTERS:
         return _LOW.issuperset(operands)

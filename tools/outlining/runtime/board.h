@@ -6,11 +6,12 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
-void print(unsigned value);
-__attribute__((noreturn)) void finish(int status);
+// Their inline assembly would keep the outliner from any function that they were inlined into.
+__attribute__((noinline)) void print(unsigned value);
+__attribute__((noinline, noreturn)) void finish(int status);
 // Calls `tick` from an interrupt, again and again.
-void start_timer(void (*tick)(void));
-void stop_timer(void);
+__attribute__((noinline)) void start_timer(void (*tick)(void));
+__attribute__((noinline)) void stop_timer(void);
 // Runs the destructors of all frames below the one that holds `buffer`, and then jumps there.
 __attribute__((noreturn)) void unwind_to(jmp_buf *buffer);
 #ifdef __cplusplus
@@ -27,17 +28,17 @@ struct state {
   jmp_buf *catcher;
 };
 
-#define JUMP_BACK(statement) {                                           \
-    jmp_buf buffer, *outer = s->catcher;                                 \
-    s->catcher = &buffer;                                                \
-    if (!setjmp(buffer)) { statement } else { s->trace += 77; }          \
-    s->catcher = outer;                                                  \
+#define JUMP_BACK(...) {                                          \
+    jmp_buf buffer, *outer = s->catcher;                          \
+    s->catcher = &buffer;                                         \
+    if (!setjmp(buffer)) { __VA_ARGS__ } else { s->trace += 77; } \
+    s->catcher = outer;                                           \
   }
 
 #if !defined __cplusplus
 #define GUARD(name, n)
 #define THROW(value) longjmp(*s->catcher, 1)
-#define TRY(statement) JUMP_BACK(statement)
+#define TRY(...) JUMP_BACK(__VA_ARGS__)
 #else
 struct Guard {
   state *s;
@@ -47,9 +48,9 @@ struct Guard {
 #define GUARD(name, n) Guard name{s, n};
 #ifdef __riscv  // There is libgcc's unwinder, but no C++ library.
 #define THROW(value) unwind_to(s->catcher)
-#define TRY(statement) JUMP_BACK(statement)
+#define TRY(...) JUMP_BACK(__VA_ARGS__)
 #else
 #define THROW(value) throw (unsigned)(value)
-#define TRY(statement) try { statement } catch (unsigned value) { s->trace += value; }
+#define TRY(...) try { __VA_ARGS__ } catch (unsigned value) { s->trace += value; }
 #endif
 #endif
