@@ -103,10 +103,10 @@ def _alias_directive(program: Program, alias: str, name: str) -> str:
 
 
 def _local_name(program: Program, function: Function) -> str:
-    """A name for the function that no shared library can interpose, and --wrap can't divert."""
+    """A name for the function that no shared library can interpose."""
     if function.name not in program.symbols.exported:
         return function.name
-    alias = f".Lsame.{function.name}"
+    alias = f"{function.name}.merged"
     if alias not in program.symbols.homes:
         program.symbols.homes[alias] = function.section
         function.footer.append(_alias_directive(program, alias, function.name))

@@ -204,7 +204,7 @@ class Program:
         staying: list[Node] = []
         waiting: list[Node] = []
         for node in function.nodes:
-            if waiting and waiting[-1].instruction.flow in (Flow.CALL, Flow.TAIL_CALL):
+            if waiting and waiting[-1].instruction.flow is not Flow.NEXT:
                 self.removed_returns.update(n[:-1] for n in node.notes if n.startswith(".LVL"))
             if node in removed:
                 waiting.append(node)

@@ -231,6 +231,9 @@ class _FileReader:
         """Does what needs all of the file's symbols."""
         symbols = self.symbols
         symbols.resolve_aliases()
+        if "\t.option pic" in self.lines[:20]:
+            # RISC-V's calls don't always show which callees a shared library can interpose.
+            symbols.weak.update(symbols.exported & symbols.homes.keys())
         architecture = (line for line in self.lines[:20] if line.startswith("\t.attribute arch"))
         self.program.context = repr((sorted((self.first_context or {}).items()), *architecture))
         follow_references(self.program, self.bodies.labels, self.bodies.tables)

@@ -39,7 +39,7 @@ _ROUNDING = ("rtz", "rne", "rdn", "rup", "rmm", "dyn")
 def decode(text: str, compressed: bool, embedded: bool) -> Instruction:
     """`compressed` and `embedded` say whether the target has the C extension, and is RV32E."""
     mnemonic, _, rest = text.partition(" ")
-    operands = [operand for operand in rest.split(",") if operand]
+    operands = [{"x0": "zero"}.get(each, each) for each in rest.replace(",", " ").split()]
     short = 2 if compressed else 4
     if ";" in text:
         raise NotUnderstoodError(text)

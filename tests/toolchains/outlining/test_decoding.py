@@ -77,7 +77,7 @@ RISCV_FORMS = {
     "fneg.s fabs.s fmv.s fsqrt.s fcvt.d.s": ["fa0,fa1"],
     "feq.s flt.s fle.d fgt.s fge.s": ["a0,fa1,fa2"],
     "fcvt.w.s fcvt.wu.d": ["a0,fa1,rtz"],
-    "fcvt.s.w fcvt.d.wu fmv.s.x": ["fa0,a1"],
+    "fcvt.s.w fcvt.d.wu fmv.s.x": ["fa0,a1", "fa0, x0"],
     "fmv.x.s": ["a0,fa1"],
 }
 
