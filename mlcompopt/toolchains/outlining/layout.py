@@ -83,11 +83,11 @@ class _Run:
             layout.code[node] = self._jump(node, destination)
         for node, table in self.switches:
             layout.code[node] = self._switch(node, table)
-        for node in self.nodes if not self.target.is_thumb2 else ():
-            if node.instruction.flow is Flow.TAIL_CALL and node not in layout.code:
-                layout.code[node] = self._far_jump(
-                    node, node.instruction.callee, node.instruction.reads
-                )
+        if not self.target.is_thumb2:
+            for node in self.nodes:
+                jump = node.instruction
+                if jump.flow is Flow.TAIL_CALL and node not in layout.code:
+                    layout.code[node] = self._far_jump(node, jump.callee, jump.reads)
         placement.write(self.program, self.sizes, layout.code, layout.pools)
 
     def _place_pools(self) -> pools.Placement:
@@ -117,19 +117,13 @@ class _Run:
         while has_grown:
             has_grown = False
             offsets = self.offsets = [0, *accumulate(map(operator.add, sizes, after))]
-            wanted = [
-                (
-                    node,
-                    self.target.branch_size(
-                        node.instruction, offsets[to.index] - offsets[node.index]
-                    ),
-                )
-                for node, to in self.jumps.items()
-            ]
+            wanted = placement.load_sizes(offsets, self.target.is_thumb2)
+            for node, destination in self.jumps.items():
+                distance = offsets[destination.index] - offsets[node.index]
+                wanted.append((node, self.target.branch_size(node.instruction, distance)))
             for node, table in self.switches:
                 self.widths[node] = max(self.widths[node], self._least_width(node, table))
                 wanted.append((node, self._table_size(table, self.widths[node])))
-            wanted += placement.load_sizes(offsets, self.target.is_thumb2)
             for node, size in wanted:
                 if size > sizes[node.index]:
                     sizes[node.index], has_grown = size, True
@@ -142,9 +136,8 @@ class _Run:
 
     def _distances(self, node: Node, table: Table) -> tuple[int, int]:
         """From the table to its first and its last target."""
-        distances = [
-            self.offsets[case.index] - self.offsets[node.index] - 4 for case in table.cases
-        ]
+        start = self.offsets[node.index] + 4
+        distances = [self.offsets[case.index] - start for case in table.cases]
         return min(distances), max(distances)
 
     def _least_width(self, node: Node, table: Table) -> int:
@@ -163,25 +156,19 @@ class _Run:
         if not self.target.is_thumb2:
             is_signed = self._distances(node, table)[0] < 0
             lines = [f"\tbl __gnu_thumb1_case_{_THUMB1_CASES[width][is_signed]}"]
-        elif width < 4:
-            lines = [
-                f"\ttbb [pc, {table.index}]" if width == 1 else f"\ttbh [pc, {table.index}, lsl #1]"
-            ]
+        elif width == 1:
+            lines = [f"\ttbb [pc, {table.index}]"]
+        elif width == 2:
+            lines = [f"\ttbh [pc, {table.index}, lsl #1]"]
         elif table.base:
-            lines = [
-                f"\tadr {table.base}, {base}",
-                f"\tldr pc, [{table.base}, {table.index}, lsl #2]",
-            ]
+            lines = [f"\tadr {table.base}, {base}"]
+            lines.append(f"\tldr pc, [{table.base}, {table.index}, lsl #2]")
         else:
             raise OutOfRangeError(self.owners[node.index])
         if width == 4:
             suffix = "+1" if self.target.is_thumb2 else f"-{base}"
-            return [
-                *lines,
-                "\t.p2align 2",
-                f"{base}:",
-                *(f"\t.word {label}{suffix}" for label in labels),
-            ]
+            words = (f"\t.word {label}{suffix}" for label in labels)
+            return [*lines, "\t.p2align 2", f"{base}:", *words]
         directive = ".byte" if width == 1 else ".2byte"
         entries = (f"\t{directive} ({label}-{base})/2" for label in labels)
         return [*lines, f"{base}:", *entries, "\t.p2align 1"]

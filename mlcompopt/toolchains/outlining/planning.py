@@ -98,6 +98,7 @@ class Planner:
         return legal
 
     def _is_legal(self, place: Place, link: int | None, written: int) -> bool:
+        """Whether a call through `link`, or else a jump, can replace the place's instructions."""
         listing, target = self.listing, self.target
         anchor, top, _, _ = place
         first, nodes = first_of(place), listing.nodes
@@ -120,14 +121,13 @@ class Planner:
                 and not nodes[anchor].live_in & target.jump_scratch & ~target.call_scratch
             )
         # The caller's unwinder doesn't know of a save within the sequence until it has returned.
-        hides_a_value = (
-            written & target.callee_saved and listing.saves.find(1, first, anchor + 1) >= 0
-        )
-        return listing.busy[link].find(1, first, anchor + 1) < 0 and not (
-            hides_a_value or starts_region
-        )
+        has_save = listing.saves.find(1, first, anchor + 1) >= 0
+        if starts_region or (has_save and written & target.callee_saved):
+            return False
+        return listing.busy[link].find(1, first, anchor + 1) < 0
 
     def _placements(self, draft: Plan, size: float) -> list[Plan]:
+        """The ways to make a new copy: in place, ahead of its callee, or among its users."""
         listing, target = self.listing, self.target
         owner = listing.owners[draft.places[0][0]]
         last = draft.steps[-1]

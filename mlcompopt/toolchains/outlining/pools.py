@@ -23,8 +23,9 @@ class Pool:
         """With the padding and the jump that may come first."""
         return self.length + 2 + 2 * self.is_jumped_over
 
-    def start(self, offsets: list[int]) -> int:
-        return offsets[self.after.index + 1] - self.length
+    def distance_from(self, load: Node, offsets: list[int]) -> int:
+        start = offsets[self.after.index + 1] - self.length
+        return start + self.positions[load.instruction.literal] - offsets[load.index]
 
 
 class Placement:
@@ -33,15 +34,7 @@ class Placement:
         self.loads: list[tuple[Node, Pool]] = []
 
     def _distances(self, offsets: list[int]) -> list[tuple[Node, int]]:
-        return [
-            (
-                node,
-                pool.start(offsets)
-                + pool.positions[node.instruction.literal]
-                - offsets[node.index],
-            )
-            for node, pool in self.loads
-        ]
+        return [(node, pool.distance_from(node, offsets)) for node, pool in self.loads]
 
     def load_sizes(self, offsets: list[int], is_thumb2: bool) -> list[tuple[Node, int]]:
         """The loads that need the long form."""
@@ -65,14 +58,12 @@ class Placement:
         """Adds the lines of the loads to `code`, and those of the pools to `following`."""
         labels = {pool: f".Lp{program.next_number()}" for pool in self.pools}
         for pool, label in labels.items():
-            lines = [f"{label}:"]
+            lines = ["\t.align 2", f"{label}:"]
             for literal in pool.positions:
+                lines.append("\t.align 2")  # The literal before it may have been a string.
                 string = program.strings.get(literal[0])
                 lines += string.lines if string else (f"\t.word {word}" for word in literal)
-                lines += ["\t.align 2"] if string else []
-            if string:
-                lines[-1] = "\t.align 1"
-            lines.insert(0, "\t.align 2")
+            lines.append("\t.align 1")
             if pool.is_jumped_over:
                 lines = [f"\tb.n {label}_end", *lines, f"{label}_end:"]
             following[pool.after] = lines

@@ -59,7 +59,8 @@ def _strings(program: Program) -> Iterator[tuple[str, list[str], slice, list[str
             while end < len(lines) and (text := _TEXT.fullmatch(lines[end])):
                 characters += _CHARACTER.findall(text[1])
                 end += 1
-            if characters[-1:] == ["\\000"]:
+            is_padded = "".join(lines[end : end + 1]).startswith("\t.space")
+            if characters[-1:] == ["\\000"] and not is_padded:
                 yield label[1], lines, slice(start, end), characters
 
 

@@ -10,6 +10,8 @@ from .model import Frame, Function, Node, Program, Section, Table
 from .thumb import Thumb
 from .unwinding import cfi_between, ehabi_directives
 
+_BEFORE_RETURN = re.compile(r"(\.LVL\d+)-1\b")
+
 
 def write(program: Program) -> str:
     return _Writer(program).write()
@@ -50,16 +52,13 @@ class _Writer:
 
     def _with_true_debug_information(self, text: str) -> str:
         # `view 0` asserts that the address has moved on, which it may no longer have.
-        text = (
-            re.sub(r"(\n\t\.loc .* view )0(?=\n)", r"\1-0", text) if " view 0\n" in text else text
-        )
-        gone = self.program.removed_returns
-        if not gone:
-            return text
+        if " view 0\n" in text:
+            text = re.sub(r"(\n\t\.loc .* view )0(?=\n)", r"\1-0", text)
         # A range that ends within a removed call would end before it starts.
-        return re.sub(
-            r"(\.LVL\d+)-1\b", lambda found: found[1] if found[1] in gone else found[0], text
-        )
+        gone = self.program.removed_returns
+        if gone:
+            text = _BEFORE_RETURN.sub(lambda end: end[1] if end[1] in gone else end[0], text)
+        return text
 
     def _write_function(self, function: Function) -> None:
         lines, target = self.lines, self.target
