@@ -91,7 +91,7 @@ def assembly_of(
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in sources.items():
         (folder / name).write_text(text)
-    files = [*sources, RUNTIME / "board.c"]
+    files = [*sources, str(RUNTIME / "board.c")]
     command = [board.gcc, *flags, "-w", f"-I{RUNTIME}", *files]
     if "-flto" in flags:
         call([*command, *link_flags(board), "-save-temps", "-o", "lto.elf"], folder)
