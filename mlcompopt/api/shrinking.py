@@ -163,9 +163,10 @@ def shrink(
             empty = _fitted(request, context, empty, start)
             pace = Pace(budget, request.search.rounds, costs_of(corpora), empty.config.has_lto)
             starts, focus = _starts(request, stored, empty, pace)
-            frozen = _frozen(objective, start, empty)
+            frozen, delicate = _frozen(objective, start, empty)
             paths = [each.path for each in corpora]
-            problem = SearchProblem(paths, objective, baseline, start, empty, pace, frozen, focus)
+            limits = frozen, focus, delicate
+            problem = SearchProblem(paths, objective, baseline, start, empty, pace, *limits)
             about = request.seed, request.builtin, request.experimental, request.network
             plan = SearchPlan(corpora, toolchain, request.search, *about)
             search = plan.search(
@@ -207,10 +208,14 @@ def _fitted(request: Shrinking, context: RunContext, empty: Policy, start: Build
     return fitting.fitted_to(empty, units, Verification({}, fitting.portable(words), *limits))
 
 
-def _frozen(objective: Objective, start: Build, empty: Policy) -> frozenset[str]:
+def _frozen(
+    objective: Objective, start: Build, empty: Policy
+) -> tuple[frozenset[str], frozenset[str]]:
+    """The functions that must stay whole, and those of which any part must."""
     guards = (guard for guard in objective.guards if isinstance(guard, BinaryGuards))
-    found = (guard.frozen(own.start or own, empty.config) for guard in guards for own in start.each)
-    return frozenset(name for each in found for name, how in each.items() if how.length is None)
+    found = [guard.frozen(own.start or own, empty.config) for guard in guards for own in start.each]
+    whole = (name for each in found for name, how in each.items() if how.length is None)
+    return frozenset(whole), frozenset[str]().union(*found)
 
 
 def _starts(

@@ -76,6 +76,8 @@ class Replayed:
     """The objects that an LTO link has made on its way."""
     optimized: bytes
     """With clang's full LTO, the bitcode that those were made from."""
+    assembly: bytes
+    """What the outliner has read, in a compile."""
     remarks: bytes
     link: Link | None
 
@@ -112,7 +114,8 @@ class Replay:
         last = self._notes[-1] if self._notes else Notes(self._sandbox.folder / "none", [], False)
         survey = surveys[0] if len(surveys) == 1 else Survey.merged(surveys)
         remarks = b"" if is_surveyed else last.remarks()
-        return Replayed(outputs, survey, last.code(), last.optimized(), remarks, self._link)
+        made_on_the_way = last.code(), last.optimized(), last.assembly()
+        return Replayed(outputs, survey, *made_on_the_way, remarks, self._link)
 
     def _run_steps(self) -> dict[Product, Path]:
         """Runs those that must, and those with a new input. Returns their wanted outputs."""

@@ -99,7 +99,7 @@ class Chooser:
                 return None
         is_general = bool(config.gcc) and not config.is_fitted
         kind = request.build if config.gcc or config.extra else _kind_of(command)
-        if kind and not is_general and not self._fits(config, kind, request):
+        if kind and not config.gcc and not self._fits(config, kind, request):
             return None
         if command.tool is not Tool.LINKER or not config.gcc:
             config, warning = _adapted(file, compiler)
@@ -126,7 +126,8 @@ class Chooser:
                 "warning: This policy of format 1 wasn't made for LTO, and may make the program "
                 "larger. Make one for this build with `mlcompopt shrink`."
             )
-        if config.build and not config.fits(kind):
+        is_mixed = config.is_fitted and kind is Kind.NO_LTO  # Some sources may go without LTO.
+        if config.build and not (config.fits(kind) or is_mixed):
             self._say(
                 f"The policy is for a build with {config.build.label}, and this command has "
                 f"{kind.label}, so it steps aside."

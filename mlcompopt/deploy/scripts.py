@@ -33,14 +33,13 @@ def needs_launcher(policy: Policy) -> bool:
 def files_for(policy: Policy) -> dict[str, bytes]:
     """The script, the policy, and all else that the script reads from its folder."""
     config, extra = policy.config, policy.config.extra
-    is_general_gcc = bool(config.gcc) and not config.is_fitted
     adds_lto = config.kind_in(Kind.NO_LTO).has_lto
     general = config.for_units([], [])
     script = scripts.script(
         "apply.sh",
         IS_GCC=scripts.flag(config.gcc),
         IS_FITTED=scripts.flag(config.is_fitted),
-        KIND="''" if is_general_gcc or config.build is None else config.build.value,
+        KIND="''" if config.gcc or config.build is None else config.build.value,
         EXTRA_KIND=config.kind_in(Kind.NO_LTO).value if adds_lto else "''",
         LABEL=(config.build or Kind.NO_LTO).label,
         NEEDS_LAUNCHER=scripts.flag(needs_launcher(policy)),

@@ -157,7 +157,9 @@ class Compiles:
             return Problem.of(self._corpus.name, module.name, fault)
         survey = replayed.survey
         file = cache.keep_object(key, content, survey) if cache else self._scratch.store(content)
-        made = self._made.setdefault((module, key), Object(file, size, key, survey))
+        assembly = self._scratch.store(replayed.assembly) if replayed.assembly else None
+        made = Object(file, size, key, survey, assembly=assembly)
+        made = self._made.setdefault((module, key), made)
         if wanted.network:
             self._recordings.keep(module, wanted.rest, made, decisions)
         return made

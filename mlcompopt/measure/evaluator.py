@@ -76,8 +76,9 @@ class Evaluator:
         build, workload = result.build, trial.workload
         if build and build.image and trial.check:
             yield from self._checker.check(trial.check, build, result)
-        if build and build.image and workload and workload not in build.instructions:
-            yield from self._checker.count(workload, build, result)
+        for each in (build, build.as_compiled) if build and build.image and workload else ():
+            if workload and workload not in each.instructions:
+                yield from self._checker.count(workload, each, result)
         return result
 
     def _policy_of(self, trial: Trial) -> Policy:
@@ -119,11 +120,18 @@ class Evaluator:
             policy = self._rebased(policy, start)
         if build := self._builds.get(key := _key_of(policy)):
             return build
+        compiled = None
+        if policy.config.outlining:
+            without = dataclasses.replace(policy, config=policy.config._replace(outlining=None))
+            if (compiled := (yield from self._program(without, None, result))) is None:
+                return None
         objects = yield from self._compiles.compile(policy, self.corpus.modules, result, not start)
         if result.failures:
             del result.failures[1:]
             return None
         build = yield from self._links.link(policy, objects, start, like, result)
+        if build and compiled:
+            build = dataclasses.replace(build, before_outlining=compiled)
         if build and not (start or flags):
             self._baseline = build
         return build if build is None or build.is_rough else self._builds.setdefault(key, build)

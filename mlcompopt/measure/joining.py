@@ -31,6 +31,7 @@ def _joined(builds: Sequence[Build]) -> Build:
         for name, own in build.weights.items():
             first = weights.get(name, LinkedFunction(0, own.copies, own.address + number * _APART))
             weights[name] = first._replace(size=first.size + own.size * first.copies // own.copies)
+    is_outlined = any(build.before_outlining for build in builds)
     clones = {name: own for build in builds for name, own in build.survey.clones.items()}
     return Build(
         sum(build.size for build in builds),
@@ -38,6 +39,7 @@ def _joined(builds: Sequence[Build]) -> Build:
         sum(build.object_size for build in builds),
         builds[0].policy,
         padding=sum(build.padding for build in builds),
+        before_outlining=_joined([b.as_compiled for b in builds]) if is_outlined else None,
         parts=builds,
         survey=dataclasses.replace(Survey.merged([b.survey for b in builds]), clones=clones),
         weights=weights,

@@ -75,7 +75,7 @@ class Objective:
 
     def savings(self, before: Build, after: Build) -> dict[str, float]:
         """What each function has gained, for those that changed, in a fixed order."""
-        old, new = self.metric.by_function(before), self.metric.by_function(after)
+        old, new = (self.metric.by_function(each.as_compiled) for each in (before, after))
         pairs = ((name, old.get(name, 0) - new.get(name, 0)) for name in old.keys() | new.keys())
         return dict(sorted((name, saved) for name, saved in pairs if name and saved))
 

@@ -49,6 +49,8 @@ class Object:
     survey: Survey = NO_SURVEY
     compiled: "Object | None" = None
     """The same with the survey that its compile gave, if that is another. Caches know that one."""
+    assembly: SharedFile | None = None
+    """What the outliner has made it from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,8 @@ class Build:
     """The program as it ships: the binary, or what later steps have made of it."""
     start: "Build | None" = None
     """The build with the policy's rungs and none of its choices, unless this is that."""
+    before_outlining: "Build | None" = None
+    """The same build without the outliner, if it has been through that."""
     parts: Sequence["Build"] = ()
     """If it stands for several corpora together, the build of each."""
     survey: Survey = NO_SURVEY
@@ -105,6 +109,11 @@ class Build:
     @property
     def each(self) -> Sequence["Build"]:
         return self.parts or [self]
+
+    @property
+    def as_compiled(self) -> "Build":
+        """With each function's code in that function, which is how levers and guards read it."""
+        return self.before_outlining or self
 
     def bytes_of(self, symbol: str) -> float:
         weight = self.weights.get(symbol)

@@ -109,14 +109,21 @@ class Verification(NamedTuple):
 
 
 class Outlining(NamedTuple):
-    """What the outliner is to do to GCC's assembly."""
+    """What the outliner is to do to GCC's assembly. Its `Settings` say what these mean."""
 
     passes: tuple[str, ...] = ()
-    knobs: Mapping[str, int] = {}
+    knobs: tuple[tuple[str, int], ...] = ()
+    """The settings that are numbers, by name."""
     kept: tuple[str, ...] = ()
     hot: tuple[str, ...] = ()
     discarded: tuple[str, ...] = ()
     shared: tuple[tuple[str, ...], ...] = ()
+    reserved: tuple[str, ...] = ()
+
+    def settings(self) -> dict[str, object]:
+        """The arguments of the outliner's `Settings`."""
+        lists = {name: each for name, each in self._asdict().items() if name != "knobs"}
+        return lists | dict(self.knobs)
 
 
 class Configuration(NamedTuple):
@@ -180,8 +187,8 @@ class Configuration(NamedTuple):
         lists = (self.options, self.prelink_options, *self.function_options.values())
         own = ({*each} ^ {*self.options} for each in self.file_options.values())
         tables = (self.answers, self.levels, self.eviction, self.priority)
-        passes = [*filter(None, self.pipeline.split(",")), *(self.outlining or [()])[0]]
-        return sum(map(len, (*lists, *own, *tables, passes)))
+        passes = [*filter(None, self.pipeline.split(","))]
+        return sum(map(len, (*lists, *own, *tables, passes))) + bool(self.outlining)
 
     def for_symbols(self, kept: Container[str]) -> "Configuration":
         """Less its choices for all other functions."""

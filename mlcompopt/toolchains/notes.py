@@ -57,6 +57,10 @@ class Notes:
         """The objects that an LTO link has made."""
         return self._read("object")
 
+    def assembly(self) -> bytes:
+        """What a compile has given the outliner, if it has."""
+        return b"".join(self._read("assembly"))
+
     def remarks(self) -> bytes:
         return b"".join(self._read("remarks"))
 

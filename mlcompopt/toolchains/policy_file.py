@@ -78,6 +78,15 @@ class _StoredOutlining(msgspec.Struct, omit_defaults=True, forbid_unknown_fields
     hot: tuple[_Name, ...] = ()
     discarded: tuple[_Name, ...] = ()
     shared: tuple[tuple[_Name, ...], ...] = ()
+    reserved: tuple[_Identifier, ...] = ()
+
+    @classmethod
+    def of(cls, outlining: Outlining) -> Self:
+        return cls(outlining.passes, dict(outlining.knobs), *outlining[2:])
+
+    def outlining(self) -> Outlining:
+        passes, knobs, *rest = msgspec.structs.astuple(self)
+        return Outlining(passes, tuple(sorted(knobs.items())), *rest)
 
 
 class _StoredFlags(msgspec.Struct, omit_defaults=True, frozen=True, forbid_unknown_fields=True):
@@ -152,7 +161,7 @@ class _StoredScope(msgspec.Struct, omit_defaults=True):
             _StoredGcc(config.gcc.target) if config.gcc else None,
             _StoredVerification(stored, *rest) if programs else None,  # type: ignore[arg-type]
             units,
-            _StoredOutlining(*config.outlining) if config.outlining else None,  # type: ignore[arg-type]
+            _StoredOutlining.of(config.outlining) if config.outlining else None,
         )
 
     def added_to(self, config: Configuration) -> Configuration:
@@ -166,7 +175,7 @@ class _StoredScope(msgspec.Struct, omit_defaults=True):
             gcc=ForGcc(self.gcc.target) if self.gcc else None,
             units=units,
             verification=Verification(programs, *rest),
-            outlining=Outlining(*fields(self.outlining)) if self.outlining else None,
+            outlining=self.outlining.outlining() if self.outlining else None,
         )
 
 

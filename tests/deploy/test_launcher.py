@@ -209,14 +209,14 @@ def test_names_a_missing_feature_and_leaves_nothing(toolchain, work):
         (["no-such-clang", "a.o"], "good", 127, "no program 'no-such-clang'"),
         (["./unit.cpp", *COMPILE], "good", 126, "Permission denied"),
         (["/bin/rustc", "-vV"], "good", 1, "rustc isn't supported"),
-        (["./clang-14", *COMPILE], "good", 1, "needs clang 19 or later"),
+        (["./clang-14", *COMPILE], "good", 0, "needs clang 19 or later"),
         (["./sccache", "clang", *COMPILE], "good", 1, "Use ccache"),
     ],
 )
 def test_says_what_is_wrong(work, argv, setting, status, message):
     programs.cost_policy(30).save(work / "good")
     for name in ("sccache", "clang-14"):
-        (work / name).write_text(f"#!{sys.executable}\nexit(1)\n")
+        (work / name).write_text(f"#!{sys.executable}\nimport sys\nexit('-mllvm' in sys.argv)\n")
         (work / name).chmod(0o755)
     done = run(LAUNCHER, *argv, cwd=work, policy=setting, check=False)
     assert done.returncode == status

@@ -91,17 +91,17 @@ def test_the_script_gives_the_launchers_bytes_and_so_do_flag_files_for_options(
     original, folder = built(kind), tmp_path / "flags"
     policy, project = fitted(flags_policy(kind), original.corpus), copy_of(original, tmp_path / "a")
     export(policy, "flags", folder)
-    project.build(folder)
+    said = project.build(folder)
     expected = project.app.read_bytes()
     assert size(project.app) == foretold(original, policy) != size(original.app)
-    assert project.build(script=folder / "mlcompopt-apply") == ""
+    assert project.build(script=folder / "mlcompopt-apply") == said
     assert project.app.read_bytes() == expected
 
     def own(source):
         special = folder / "files" / f"{source}.flags"
         return [f"@{special if special.exists() else folder / 'compile.flags'}"]
 
-    assert project.build(None, own, [f"@{folder / 'link.flags'}"]) == ""
+    assert project.build(None, own, [f"@{folder / 'link.flags'}"]) == said
     options = dataclasses.replace(policy, config=policy.config.for_symbols(()))
     assert size(project.app) == foretold(original, options) != foretold(original, policy)
 

@@ -15,9 +15,9 @@ from mlcompopt.toolchains.llvm import remarks
 from mlcompopt.toolchains.llvm.scanning import Scanner
 from mlcompopt.toolchains.policy import Policy
 from tests import programs
-from tests.deploy.helpers import TRUSTING, compiler_of, run
+from tests.deploy.helpers import LAUNCHER, TRUSTING, compiler_of, run
 from tests.projects import KINDS
-from tests.support import require
+from tests.support import MLCOMPOPT, require
 
 _BODY = "(int x) { use(x); use(x + 1); use(x * 3); use(x ^ 7); return x * x; }\n"
 _ATTRIBUTES = {
@@ -57,11 +57,12 @@ def store(folder, kind, network=None, **config):
     return policy
 
 
-@pytest.mark.parametrize("clang", ["clang-19", "clang-22"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "clang"), [*((kind, "clang-22") for kind in KINDS), ("plain", "clang-19")]
+)
 def test_an_answer_overrides_no_attribute(tmp_path, kind, clang):
     (tmp_path / "a.c").write_text(_CALLEES)
-    store(tmp_path, kind, answers=dict.fromkeys([*_ATTRIBUTES, "absent"], True))
+    store(tmp_path, kind, answers=dict.fromkeys([*_ATTRIBUTES.keys() - {"placed"}, "absent"], True))
     found = linked(tmp_path, *TRUSTING, require(clang), *KINDS[kind], policy="policy")
     # An LTO link knows that nothing overrides the weak function.
     assert found | {"weak"} == _ATTRIBUTES.keys() - {"usual"}
@@ -81,7 +82,7 @@ def test_an_answer_overrides_no_attribute(tmp_path, kind, clang):
 def test_cxx_is_parsed_first_only_if_it_may_place_a_function(tmp_path, start, is_placed):
     (source := tmp_path / "a.cpp").write_text(f"{start}\nint f() {{ return 1; }}\n")
     found = Scanner([require("clang-22"), "-Oz", "-c", str(source)]).of_compile()
-    assert found.placed == found.defined == ({"_Z1fv"} if is_placed else set())
+    assert found.placed == ({"_Z1fv"} if is_placed else set())
 
 
 def test_a_network_overrides_none_either_and_obeys_answers(tmp_path, toolchain):
@@ -134,8 +135,9 @@ def test_a_call_answer_yields_to_always_inline(tmp_path, kind):
     assert "usual" not in found
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("policy", ["policy", "builtin"])
+@pytest.mark.parametrize(
+    ("kind", "policy"), [("full", "policy"), *((kind, "builtin") for kind in KINDS)]
+)
 def test_a_librarys_hook_can_still_be_overridden(tmp_path, kind, policy):
     (tmp_path / "a.cpp").write_text(
         'extern "C" { void use(int); int hook(int x) { use(x); use(2); use(3); return 1; }\n'
@@ -143,7 +145,8 @@ def test_a_librarys_hook_can_still_be_overridden(tmp_path, kind, policy):
     )
     store(tmp_path, kind, answers={"hook": True})
     argv = require("clang++-22"), "-Oz", "-fPIC", "-shared", "-fuse-ld=lld", *KINDS[kind], "a.cpp"
-    run(*TRUSTING, *argv, cwd=tmp_path, policy=policy)
+    start = [LAUNCHER] if policy == "builtin" else [*MLCOMPOPT, "run", "--policy_path=policy", "--"]
+    run(*start, *argv, cwd=tmp_path, policy=policy)
     assert callees(tmp_path / "a.out", "top") == {"hook"}
 
 

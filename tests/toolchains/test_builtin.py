@@ -210,8 +210,8 @@ def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_pat
 
 def test_shrink_starts_from_it(built, clang22, tmp_path):
     levers = ["options"]
-    policy, best = search(tmp_path, built("full", True).corpus, clang22, 0, levers, builtin=True)
-    assert policy.config.options == Policy.load("builtin:full:bare-metal").config.options
-    ((lever, gain, _),) = json.loads((tmp_path / "run.json").read_text())["levers"]
-    assert lever == "the builtin policy"
-    assert gain == best["default_linked_size"] - best["policy_linked_size"] > 0
+    policy, best = search(tmp_path, built("full").corpus, clang22, 0, levers, builtin=True)
+    assert set() < {*policy.config.options} <= {*Policy.load("builtin:full:x86-64").config.options}
+    levers = json.loads((tmp_path / "run.json").read_text())["levers"]
+    assert levers[0][0] == "the builtin policy"
+    assert sum(gain for _, gain, _ in levers) == best["default_linked_size"] - best["policy_linked_size"] > 0

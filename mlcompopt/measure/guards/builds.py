@@ -1,7 +1,7 @@
 """The guards as the objective sees them. docs/safety.md says what each covers."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from mlcompopt.measure.guards import delicate, hardening, linking, recursion
 from mlcompopt.measure.guards.code import Code
@@ -16,6 +16,7 @@ from mlcompopt.toolchains.configuration import Configuration, stem
 from mlcompopt.toolchains.memory import shortfall
 
 DELICATE, MEMORY, READABLE = "delicate code", "memory", "readable code"
+OUTLINER = "outlining"
 _NAMES = (
     *("placement", "kept entries", "wipes", "rounding", "tail calls", "interposition"),
     *("hardening", "runtime routines", "recursion", "exports", "undefined symbols"),
@@ -77,14 +78,26 @@ class BinaryGuards:
         ]
 
     def _findings(self, baseline: Build, candidate: Build) -> Iterator[tuple[str, Breach]]:
-        assert baseline.program is not None and candidate.policy is not None
         if reason := unreadable(baseline) or unreadable(candidate):
             yield READABLE, Breach(f"no guard can tell what it does, since {reason}")
             return
+        assert candidate.policy is not None
+        frozen = self.frozen(baseline, candidate.policy.config) if self._freezes else {}
+        if (compiled := candidate.as_compiled) is not baseline:
+            yield from self._of_compiler(baseline, compiled, frozen)
+        if compiled is not candidate:
+            yield from ((OUTLINER, each) for each in _of_outliner(compiled, candidate, frozen))
+        for region, excess in candidate.overflow.items():  # Fewer bytes in all may be more in one.
+            if excess > baseline.overflow.get(region, 0):
+                yield MEMORY, Breach(f"it {shortfall(region, excess)}")
+
+    def _of_compiler(
+        self, baseline: Build, candidate: Build, frozen: Mapping[str, delicate.Frozen]
+    ) -> Iterator[tuple[str, Breach]]:
+        assert baseline.program is not None
         start, code = self._of_start(baseline), Code(candidate)
         pair = Pairing(facts_of(baseline), facts_of(candidate))
         effects = Effects(pair, start.code, code)
-        frozen = self.frozen(baseline, candidate.policy.config) if self._freezes else {}
         inlined = _inlined(candidate) - _inlined(baseline)
         findings: Sequence[Iterable[Breach]] = (
             linking.placement(pair, inlined),
@@ -102,14 +115,23 @@ class BinaryGuards:
         for guard, found in zip(_NAMES, findings, strict=True):
             yield from ((guard, each) for each in found)
         yield from ((DELICATE, each) for each in delicate.changes(frozen, start.code, code))
-        for region, excess in candidate.overflow.items():  # Fewer bytes in all may be more in one.
-            if excess > baseline.overflow.get(region, 0):
-                yield MEMORY, Breach(f"it {shortfall(region, excess)}")
 
     def _of_start(self, build: Build) -> _Start:
         if build not in self._starts:
             self._starts[build] = _Start(build)
         return self._starts[build]
+
+
+def _of_outliner(
+    compiled: Build, outlined: Build, frozen: Mapping[str, delicate.Frozen]
+) -> Iterator[Breach]:
+    """It moves instructions and changes none, so what matters is which it moves, and where to."""
+    pair = Pairing(facts_of(compiled), facts_of(outlined))
+    yield from delicate.changes(frozen, Code(compiled), Code(outlined))
+    yield from delicate.lost_entries(compiled, pair.old, outlined, pair.new)
+    yield from linking.placement(pair, set())
+    yield from linking.exports(pair)
+    yield from linking.definitions(pair)
 
 
 def unreadable(build: Build) -> str | None:

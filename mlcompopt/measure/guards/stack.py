@@ -102,6 +102,7 @@ class StackDepth:
                 yield Violation(STACK, message, symbols(new.facts, *blamed))
 
     def _depths(self, build: Build) -> _Depths:
+        build = build.as_compiled  # The outliner saves nothing on the stack.
         if build not in self._known:
             self._known[build] = _Depths(facts_of(build))
         return self._known[build]

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.optimizers.search.choices import Choices, choices_of
+from mlcompopt.optimizers.search.choices import Change, Choices, choices_of, name_of
 from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
 from mlcompopt.optimizers.search.lever import Lever, SearchProblem
 from mlcompopt.optimizers.search.moves import moves_of
 from mlcompopt.optimizers.search.optimizer import LocalSearch
 from mlcompopt.optimizers.search.options import OptionLever
+from mlcompopt.optimizers.search.outlining import OutliningLever
 from mlcompopt.optimizers.search.registers import RegisterLever
 from mlcompopt.optimizers.search.settings import Search
 from mlcompopt.toolchains import faults
@@ -65,6 +66,9 @@ class SearchPlan:
             levers["functions"] = FunctionOptionLever(
                 problem, catalogue.function_options, self.seed
             )
+        if "outlining" in wanted and catalogue.for_outlining is not None and not is_for_speed:
+            companions: Change = {("option", name_of(o)): o for o in catalogue.for_outlining}
+            levers["outlining"] = OutliningLever(problem, companions, catalogue.reserved_registers)
         if problem.empty.config.gcc:
             return levers
         if "registers" in wanted and self.may_advise:

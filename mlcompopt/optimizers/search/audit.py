@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mlcompopt.measure.trial import Build
 from mlcompopt.measure.work import OutOfTimeError
 from mlcompopt.optimizers.protocol import Steps
-from mlcompopt.optimizers.search.choices import ADVISORS, FOR_FUNCTIONS, Key, changed
+from mlcompopt.optimizers.search.choices import ADVISORS, FOR_FUNCTIONS, OUTLINING, Key, changed
 from mlcompopt.optimizers.search.lever import SearchProblem, Solution, twins_of
 from mlcompopt.optimizers.search.reach import CallGraph
 from mlcompopt.optimizers.search.trials import Trials
@@ -41,15 +41,19 @@ class Audit:
 
     def run(self, best: Solution) -> Steps[Solution]:
         """What is measured before the time is up counts. The last trials may go past it."""
-        self.savings, packs, budget = {}, _packs(entries_of(best)), self._problem.pace.budget
+        compiled, budget = best.as_compiled, self._problem.pace.budget
+        self.savings, packs = {}, _packs(entries_of(compiled))
+        if compiled is not best:
+            saved = self._problem.objective.gain(compiled.build, best.build)
+            self.savings[AuditedChoice((OUTLINING,), None)] = saved
         with contextlib.suppress(OutOfTimeError):
             for start in range(0, len(packs), self._width):
                 group = packs[start : start + self._width]
-                tried = [_without(best, pack) for pack in group]
+                tried = [_without(compiled, pack) for pack in group]
                 probe = Solution(best.choices, best.build)  # So that none is answered from memory.
                 results = yield from self._trials.measure(tried, probe, budget.deadline)
                 for pack, result in zip(group, results, strict=True):
-                    self._judge(pack, best.build, result.build)
+                    self._judge(pack, compiled.build, result.build)
         idle = [entry for entry, saved in self.savings.items() if saved is not None and saved <= 0]
         pending = [idle] if idle else []
         with contextlib.suppress(OutOfTimeError):
@@ -87,15 +91,13 @@ class Audit:
 
 def entries_of(best: Solution) -> list[AuditedChoice]:
     grouped: defaultdict[Key, list[Key]] = defaultdict(list)
-    twins, graph = twins_of(best.build), CallGraph(best.build)
+    twins, graph = twins_of(build := best.build.as_compiled), CallGraph(build)
     for key in best.choices:
         is_own = key[0] in FOR_FUNCTIONS and key[1]
         sort = ADVISORS[0] if key[0] in ADVISORS else key[0]
         name = min(twins.get(source_name(key[1]), [source_name(key[1])])) if is_own else ""
         grouped[(sort, name, *key[2:]) if is_own or key[0] in ADVISORS else key].append(key)
-    return [
-        AuditedChoice(tuple(keys), _reach(key, best.build, graph)) for key, keys in grouped.items()
-    ]
+    return [AuditedChoice(tuple(keys), _reach(key, build, graph)) for key, keys in grouped.items()]
 
 
 def _reach(key: Key, build: Build, graph: CallGraph) -> frozenset[str] | None:

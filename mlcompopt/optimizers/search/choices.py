@@ -22,12 +22,13 @@ Key = tuple[str, ...]
     ("answer", symbol)      whether to inline
     ("level", symbol)       "Os" or "Oz"
     ("network",)            a policy, of which only the network counts
+    ("outlining",)          all that the outliner is to do
 """
 Choices = Mapping[Key, Any]
 Change = Mapping[Key, Any]
 """Like `Choices`. None takes a choice back."""
 
-PIPELINE, NETWORK = ("pipeline",), ("network",)
+PIPELINE, NETWORK, OUTLINING = ("pipeline",), ("network",), ("outlining",)
 ADVISORS = ("eviction", "priority")
 FOR_FUNCTIONS = ("answer", "level", "function", *ADVISORS)
 _WITH_PASSES = re.compile(r"(\w+<O.>(?:,\w+<O.>)*+),(.+)")
@@ -90,6 +91,7 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
         function_options={symbol: _listed(each) for symbol, each in functions.items()},
         eviction=_of_sort(choices, "eviction"),
         priority=_of_sort(choices, "priority"),
+        outlining=choices.get(OUTLINING),
     )
     return dataclasses.replace(network or empty, compiler=empty.compiler, step=step, config=config)
 
@@ -115,6 +117,8 @@ def choices_of(policy: Policy) -> dict[Key, Any]:
         choices |= {("function", symbol, name_of(option)): option for option in own_options}
     for advisor in ADVISORS:
         choices |= {(advisor, symbol): each for symbol, each in getattr(config, advisor).items()}
+    if config.outlining:
+        choices[OUTLINING] = config.outlining
     if policy.layers:
         choices[NETWORK] = dataclasses.replace(policy, config=Configuration())
     return choices | {("answer", symbol): answer for symbol, answer in config.answers.items()}
@@ -132,6 +136,8 @@ def describe(key: Key, value: Any) -> str:
             return f"{'weights' if value else 'no weights'} of {advisor} for {symbol or 'all'}"
         case ("network",):
             return "the network" if value else "having no network"
+        case ("outlining",):
+            return "outlining" if value else "going without outlining"
         case ("pipeline",):
             return f"the passes {value or 'of lld'}"
         case ("function", symbol, name) if value and name.startswith(("rtl-", "tree-")):

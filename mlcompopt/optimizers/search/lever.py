@@ -10,7 +10,7 @@ from typing import Any
 
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Build
-from mlcompopt.optimizers.search.choices import Change, Choices
+from mlcompopt.optimizers.search.choices import OUTLINING, Change, Choices, changed
 from mlcompopt.optimizers.search.pace import Pace
 from mlcompopt.toolchains.configuration import PROMOTED, Kind, stem
 from mlcompopt.toolchains.policy import Policy
@@ -32,6 +32,8 @@ class SearchProblem:
     """The functions that must stay as they are."""
     focus: frozenset[str] = frozenset()
     """If any, the only modules to make new choices for, since the others are tuned already."""
+    delicate: frozenset[str] = frozenset()
+    """The frozen functions, and those of which only the start must stay."""
 
     @property
     def kind(self) -> Kind:
@@ -59,6 +61,13 @@ class Solution:
 
     choices: Choices
     build: Build
+
+    @functools.cached_property
+    def as_compiled(self) -> "Solution":
+        """The same without the outliner."""
+        if OUTLINING not in self.choices:
+            return self
+        return Solution(changed(self.choices, {OUTLINING: None}), self.build.as_compiled)
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,8 @@ class Lever(abc.ABC):
 
     state_model: Any = None
     """The type of what `state` gives, by which a stored one is checked."""
+    sees_outlining = False
+    """Other levers are shown the incumbent as it was compiled, and their trials aren't outlined."""
 
     @abc.abstractmethod
     def expected_gain_per_second(self, best: Solution) -> float:

@@ -26,6 +26,7 @@ from mlcompopt.optimizers.search.accounts import (
 from mlcompopt.optimizers.search.audit import Audit
 from mlcompopt.optimizers.search.choices import (
     NETWORK,
+    OUTLINING,
     Choices,
     Key,
     changed,
@@ -135,7 +136,7 @@ class LocalSearch(InRounds):
             builds=self._trials.count,
             elapsed_seconds=self._pace.budget.elapsed_seconds,
             gains=dict(searcher.gains),
-            barred=[each for each in searcher.barred if each[0] != NETWORK],
+            barred=[each for each in searcher.barred if each[0] not in (NETWORK, OUTLINING)],
             levers={name: lever.state() for name, lever in self._levers.items()},
         )
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlcompopt.measure.guards.builds import as_in_baseline
+from mlcompopt.measure.guards.builds import OUTLINER, as_in_baseline
 from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import (
     FOR_FUNCTIONS,
+    OUTLINING,
     Change,
     Choices,
     Key,
@@ -49,9 +50,11 @@ class Repairer:
         """The one that gives up least comes first."""
         fresh = difference(sound, broken.choices)
         concerned = {stem(name) for each in violations for name in each.functions}
-        if any(key[0] == "outlining" for key in broken.choices):
-            yield {("unoutlined", name): True for name in concerned}
-        answers = as_in_baseline(violations, self._start, broken.build)
+        if all(each.guard == OUTLINER for each in violations):
+            outlining = broken.choices[OUTLINING]
+            yield {OUTLINING: outlining._replace(kept=tuple(sorted({*outlining.kept, *concerned})))}
+            yield {OUTLINING: sound.get(OUTLINING)}
+        answers = as_in_baseline(violations, self._start, broken.build.as_compiled)
         suspects = concerned | {*map(stem, answers)}
         own = [key for key in fresh if key[0] in FOR_FUNCTIONS and stem(key[1]) in suspects]
         # A callee's answer is the likelier cause than that of the caller which it harms.

@@ -92,7 +92,8 @@ class Searcher:
             changes.append({key: v for each in confirming for key, v in each.change.items()})
         if not changes:
             return False
-        tried = [self._with(change) for change in changes]
+        tried = [self._tried_for(lever, proposal) for lever, proposal in proposals]
+        tried += [self._with(changes[-1])] if confirming else []
         deadline = math.inf if confirming else self._pace.budget.deadline
         rough = [proposal.is_rough for _, proposal in proposals]
         results = yield from self.trials.measure(tried, base, deadline, rough)
@@ -102,7 +103,8 @@ class Searcher:
         credited: Sequence[Candidate] = ()
         for number, build in enumerate(builds):
             is_own = number < len(proposals)
-            if not is_own or proposals[number][1].whole:
+            is_whole = is_own and proposals[number][1].whole
+            if not is_own or (is_whole and _view(proposals[number][0], base) is base):
                 before, self.best = self.best, self._better(self.best, tried[number], build)
                 if self.best is not before:
                     gain = max(self._problem.objective.gain(base.build, self.best.build), 1)
@@ -110,12 +112,12 @@ class Searcher:
         if credited:
             self._credit(credited, base)
         for (lever, proposal), build, spent in zip(proposals, builds, seconds, strict=False):
-            found = lever.judge(proposal, base, build, spent)
+            found = lever.judge(proposal, seen := _view(lever, base), build, spent)
             if build and any(each.reach for each in found):
                 spoiled = self._problem.spoiled(build)
                 found = [each for each in found if spoiled.isdisjoint(each.reach)]
             self._candidates += found
-            _trace(proposal.change, base, build, _promise(found), spent)
+            _trace(proposal.change, seen, build, _promise(found), spent)
         if confirming:
             self._review(confirming, base, tried[-1], builds[-1])
             _trace(changes[-1], base, builds[-1], _promise(confirming), seconds[-1])
@@ -145,6 +147,9 @@ class Searcher:
     def _with(self, change: Change) -> Choices:
         return changed(self.best.choices, self._without_barred(change))
 
+    def _tried_for(self, lever: Lever, proposal: Proposal) -> Choices:
+        return changed(_view(lever, self.best).choices, self._without_barred(proposal.change))
+
     def _better(self, incumbent: Solution, choices: Choices, build: Build | None) -> Solution:
         problem = self._problem
         if build and problem.objective.improves(problem.baseline, incumbent.build, build):
@@ -159,7 +164,7 @@ class Searcher:
         self._passed_over.update(self._levers.keys())
         while len(proposals) < count:
             rates = {
-                name: lever.expected_gain_per_second(self.best)
+                name: lever.expected_gain_per_second(_view(lever, self.best))
                 * (1 + _AGEING * self._passed_over[name])
                 for name, lever in self._levers.items()
                 if name not in spent
@@ -170,14 +175,16 @@ class Searcher:
                 break
             lever = self._levers[name := max(rates, key=rates.__getitem__)]
             self._passed_over[name] = 0
-            proposed = lever.propose(self.best)
+            proposed = lever.propose(seen := _view(lever, self.best))
             for proposal in proposed:
                 self._proposed[name] += 1
-                if self.trials.is_new(self._with(proposal.change), self.best, proposal.is_rough):
+                if self.trials.is_new(
+                    self._tried_for(lever, proposal), self.best, proposal.is_rough
+                ):
                     proposals.append((lever, proposal))
                 else:
                     self._repeats[name] += 1
-                    lever.judge(proposal, self.best, None, self._pace.build_seconds)
+                    lever.judge(proposal, seen, None, self._pace.build_seconds)
             if not proposed:
                 self._repeats[name] += 1
                 spent |= {name} if proposals else set()
@@ -278,6 +285,10 @@ class Searcher:
         for sort, share in shares.items():
             self.gains[sort] += gain * share // shares.total()
         self.balance(shares.most_common(1)[0][0])
+
+
+def _view(lever: Lever, solution: Solution) -> Solution:
+    return solution if lever.sees_outlining else solution.as_compiled
 
 
 def _promise(candidates: Sequence[Candidate]) -> float:

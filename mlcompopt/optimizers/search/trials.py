@@ -89,6 +89,4 @@ class Trials:
             self._incumbent, self._tried, self._announced = incumbent, {}, set()
             self._tried[self._key(self.policy(incumbent.choices), incumbent, False)] = None
         config = policy.config
-        return digest(
-            network_key(policy), StoredConfiguration.of(config), config.outlining, is_rough
-        )
+        return digest(network_key(policy), StoredConfiguration.of(config), is_rough)

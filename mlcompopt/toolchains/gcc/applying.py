@@ -47,9 +47,7 @@ def files_for(config: Configuration, trusts: bool, outliner: str) -> dict[str, b
     )
     files = {SCRIPT: script}
     if config.outlining:
-        settings = config.outlining._asdict()
-        settings |= settings.pop("knobs")
-        files["outlining.json"] = json.dumps(settings, indent=1).encode()
+        files["outlining.json"] = json.dumps(config.outlining.settings(), indent=1).encode()
     return files
 
 

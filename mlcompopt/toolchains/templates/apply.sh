@@ -74,7 +74,8 @@ IFS=$newline
 for source in $sources; do choose "$(realpath -- "$source")|$output" || exec "$@"; done
 [ "$sources$is_link" ] || exec "$@"
 if [ "$sources" ] && [ "$wanted_kind" ] && [ "${extra_kind:-$kind}" != "$wanted_kind" ]; then
-    say "The policy is for a build with @@LABEL@@, so it steps aside."
+    # A build with LTO may have some sources without. If all are, its link says so.
+    [ "$is_fitted$kind" = yesplain ] || say "The policy is for a build with @@LABEL@@, so it steps aside."
     exec "$@"
 fi
 
@@ -88,7 +89,7 @@ if [ -z "$is_gcc" ]; then
     for source in $sources; do
         choose "$(realpath -- "$source")|$output"
         if [ "$digest" ] && fingerprint_of "$source" "$@" && [ "$fingerprint" = "$digest" ]; then
-            marks="$marks$newline@@MARK@@$digest"
+            marks="$marks${newline}@@MARK@@$digest"
         elif [ "$digest" ]; then
             say "$name has changed since the policy was verified, so it goes without its own choices."
             flags=$general table=
@@ -137,6 +138,8 @@ if [ "$is_link" ] && [ "$wanted_kind" ] && [ "$wanted_kind" != plain ]; then
         printf '%s' "$table" | sort -u >"$scratch/rows"
         [ "$table" ] && flags=$flags$newline@@LINK_READING@@
         printf '%s\n' "$flags" | sed "/./s/^/$pass /" >>"$scratch/flags"
+    elif [ "$is_fitted" ]; then
+        say "The policy is for a build with @@LABEL@@, so it steps aside."
     fi
     IFS=" $newline"
 fi

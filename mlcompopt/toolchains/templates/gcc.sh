@@ -32,7 +32,9 @@ reaches_link() {
 }
 
 outline() {
-    [ -z "$outlines" ] || @@OUTLINER@@ "$here/outlining.json" "$1"
+    [ "$outlines" ] || return 0
+    [ "$notes" ] && [ -z "$has_lto" ] && cp "$1" "$notes/assembly"
+    @@OUTLINER@@ "$here/outlining.json" "$1"
 }
 
 # Sets $object to the real path that the driver's -o names.
