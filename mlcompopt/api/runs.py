@@ -30,6 +30,7 @@ from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import Progress, print_next_step, print_summary, write_report
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.run.reporting.summary import print_build_lines, print_ladder
+from mlcompopt.toolchains.gcc import newlib
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
 
@@ -50,6 +51,7 @@ def shrink(
     max_stack_growth: int | None = None,
     objective: str = "size",
     rungs: Sequence[str] = (),
+    library_source: Place | None = None,
     time_budget: float = 600,
     exempt_functions: Sequence[str] = (),
     exempt_files: Sequence[str] = (),
@@ -83,6 +85,7 @@ def shrink(
     check = None if check_command is None else Check.parse(check_command)
     limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
     check_names(rungs)
+    source = newlib.require_source(as_path(library_source)) if library_source else None
     if policy_path:
         Policy.load(as_path(policy_path))  # A wrong path is refused before the extraction.
     building = {
@@ -121,6 +124,7 @@ def shrink(
             started=started,
             limits=limits,
             rungs=rungs,
+            library_source=source,
             other_programs=corpora[1:],
         )
         if data_path:

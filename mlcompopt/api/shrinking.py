@@ -11,6 +11,7 @@ from mlcompopt.base import secrets
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
+from mlcompopt.corpus.library import with_library
 from mlcompopt.measure import fitting
 from mlcompopt.measure.guards.builds import BinaryGuards, unreadable
 from mlcompopt.measure.guards.exemptions import exempt_files
@@ -39,6 +40,7 @@ from mlcompopt.run.loop import optimize
 from mlcompopt.toolchains.configuration import Verification
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
+from mlcompopt.toolchains.rungs import LIBRARY
 
 _LADDER_SHARE, _LADDER_SECONDS = 0.15, 30
 """The ladder's builds get this share of the budget, or these seconds if they are more."""
@@ -76,6 +78,7 @@ class Shrinking:
     limits: Limits = NO_LIMITS
     rungs: Sequence[str] = ()
     """The rungs that the search starts with."""
+    library_source: Path | None = None
     other_programs: Sequence[Corpus] = ()
     """Further programs of the same build. The one policy is for them all."""
 
@@ -139,6 +142,7 @@ def shrink(
             bounds = _bounds(request)
             chosen = request.experimental, request.network, [*request.exempt_functions], [*files]
             settings = check and check.argv, chosen, *sorted(request.rungs)
+            settings += (LIBRARY,) if request.library_source else ()
             objective = request.limits.objective(corpora, [bounds], check, settings)
             context.validate(corpora, objective, fitted=True, baselines=measured)
             pairs = zip(corpora, baseline.each, strict=True)
@@ -148,7 +152,8 @@ def shrink(
             empty = _fitted(
                 request, context, toolchain.empty_policy(request.corpus.kind, files), baseline
             )
-            ladder = Ladder(corpora, empty, baseline, objective, context.evaluators.measure)
+            measure = context.evaluators.measure
+            ladder = Ladder(corpora, empty, baseline, objective, measure, request.library_source)
             bounds.flags.update(ladder.permitted(request.rungs))
             rows = state.switches
             if request.search.switches and not request.limits.for_speed and not rows:
@@ -161,7 +166,8 @@ def shrink(
 
             empty, start = ladder.start([*request.rungs, *(r.name for r in rows if r.is_taken)])
             empty = _fitted(request, context, empty, start)
-            pace = Pace(budget, request.search.rounds, costs_of(corpora), empty.config.has_lto)
+            costs = costs_of([with_library(c, empty.config.extra.library) for c in corpora])
+            pace = Pace(budget, request.search.rounds, costs, empty.config.has_lto)
             starts, focus = _starts(request, stored, empty, pace)
             frozen, delicate = _frozen(objective, start, empty)
             paths = [each.path for each in corpora]

@@ -23,6 +23,9 @@ def define_flags() -> None:
         [],
         "Rungs of the ladder to start from, such as lto,unwind-tables. A run lists them.",
     )
+    flags.DEFINE_string(
+        "library_source", None, "Newlib's unpacked source, from which the rung `library` builds."
+    )
     flags.DEFINE_multi_string(
         "exempt_functions", [], "A pattern for functions whose code must stay as it is. Repeatable."
     )

@@ -50,7 +50,8 @@ def write_flags(policy: Policy, folder: Path, name: str, also: Sequence[str] = (
         near = shlex.quote(name) if "," not in name else "."
         find = _FIND_SCRIPT.format(name=near, stamp=stamp, stamp_file=STAMP, script=SCRIPT)
         wrapper = response_file_bytes(["-wrapper", f"/bin/sh,-c,{find},sh"])
-        flags = {"compile.flags": wrapper, "link.flags": wrapper if config.has_lto else b""}
+        acts_in_link = config.has_lto or extra.library
+        flags = {"compile.flags": wrapper, "link.flags": wrapper if acts_in_link else b""}
     else:
         flags = dict(_clangs_flags(config, also))
     for path, content in flags.items():

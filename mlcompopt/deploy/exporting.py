@@ -11,6 +11,7 @@ from mlcompopt.base.files import write_atomically
 from mlcompopt.deploy.build_files import CXX, FILE_FLAGS, write_cmake, write_flags, write_make
 from mlcompopt.deploy.scripts import OUTLINER
 from mlcompopt.toolchains.configuration import ANY_FUNCTION
+from mlcompopt.toolchains.extra_flags import MEMBER_PREFIX
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import FILE_NAME
 
@@ -99,7 +100,8 @@ def _write(policy: Policy, form: str, scratch: Path, name: str) -> None:
 def _leftovers(form: str, folder: Path, scratch: Path) -> Iterator[Path]:
     """What an earlier export left that would pass for part of this one."""
     if form in ("flags", "plugin"):
-        for pattern in (CXX, f"{FILE_FLAGS}/**/*.flags", f"{OUTLINER}/**/*.py", f"{OUTLINER}.json"):
+        outliner = f"{OUTLINER}/**/*.py", f"{OUTLINER}.json"
+        for pattern in (CXX, f"{FILE_FLAGS}/**/*.flags", f"{MEMBER_PREFIX}*.i", *outliner):
             yield from folder.glob(pattern)
     if form == "plugin":
         old, new = (each / "InlinerSizeModel.h" for each in (folder, scratch))

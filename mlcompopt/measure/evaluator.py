@@ -1,12 +1,14 @@
 """Measures a corpus under a policy. It reruns only the steps whose inputs or commands changed."""
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mlcompopt.corpus import Corpus, Module
+from mlcompopt.corpus.library import with_library
 from mlcompopt.corpus.tools import toolchain_in
 from mlcompopt.measure import fitting
 from mlcompopt.measure.checker import Checker
@@ -22,7 +24,7 @@ from mlcompopt.measure.worker.episodes import EPISODE_PASSES
 from mlcompopt.pool import CallTimeoutError
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.configuration import Configuration, Kind, Verification
-from mlcompopt.toolchains.extra_flags import ExtraFlags
+from mlcompopt.toolchains.extra_flags import ExtraFlags, RebuiltMember
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
@@ -48,6 +50,10 @@ class Evaluator:
         self._builds = weakref.WeakValueDictionary[str, Build]()
         self._baseline: Build | None = None
         self._units: dict[ExtraFlags, fitting.Units] = {}
+        self._extend = functools.partial(
+            Evaluator, toolchain=toolchain, scratch=scratch, cache=cache
+        )
+        self._extended: dict[tuple[RebuiltMember, ...], Evaluator] = {}
         self._traced: Mapping[Module, Object] = {}
 
     def fingerprint(self, baseline: Build) -> str:
@@ -60,6 +66,8 @@ class Evaluator:
     def units(self, start: Build | None) -> fitting.Units:
         """The corpus's sources as a policy records them. `start` is a build without choices."""
         config = start.policy.config if start and start.policy else self._empty.config
+        if (own := self._evaluator_of(config)) is not self:
+            return own.units(start)
         if (flags := config.extra.for_compiles) not in self._units:
             found = faults.retry(lambda: fitting.units_of(self.corpus, start, config.has_lto))
             self._units[flags] = found
@@ -70,7 +78,8 @@ class Evaluator:
         if trial.trace:
             yield from self._trace(trial, policy, result)
         elif self.corpus.program and trial.linked and trial.modules is None:
-            result.build = yield from self._program(policy, trial.like, result)
+            own = self._evaluator_of(policy.config)
+            result.build = yield from own._program(policy, trial.like, result)
         else:
             result.build = yield from self._modules(trial, policy, result)
         build, workload = result.build, trial.workload
@@ -80,6 +89,15 @@ class Evaluator:
             if workload and workload not in each.instructions:
                 yield from self._checker.count(workload, each, result)
         return result
+
+    def _evaluator_of(self, config: Configuration) -> "Evaluator":
+        """A policy that rebuilds the C library has more modules than the corpus."""
+        library = config.extra.library
+        if (corpus := with_library(self.corpus, library)) is self.corpus:
+            return self
+        if library not in self._extended:
+            self._extended[library] = self._extend(corpus)
+        return self._extended[library]
 
     def _policy_of(self, trial: Trial) -> Policy:
         """A policy for another compiler or kind of build steps aside, as it does in a real

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from mlcompopt.corpus import Corpus, Module
+from mlcompopt.corpus.library import with_library
 from mlcompopt.measure.trial import Build
 from mlcompopt.toolchains.configuration import (
     Configuration,
@@ -29,7 +30,7 @@ def units_of(corpus: Corpus, start: Build | None, has_lto: bool) -> Units:
     """`start` is the corpus's build without choices. Without one, only bitcode tells anything."""
     in_program = {source_name(symbol) for symbol in start.weights} if start else set()
     units = {}
-    for module in corpus.modules:
+    for module in _modules(corpus, start.policy.config if start and start.policy else None):
         known, step = start.objects.get(module.name) if start else None, module.recorded
         survey = known.survey if known else Survey.merged([])
         present = in_program if has_lto else {*map(source_name, survey.functions)}
@@ -51,7 +52,7 @@ def rebased(config: Configuration, corpus: Corpus, units: Units) -> Configuratio
     """
     names = names_in(config, corpus)
     own = {}
-    for module in corpus.modules:
+    for module in _modules(corpus, config):
         old, new = config.units.get(names[module.name]), units.get(module.name)
         if new and not (config.is_fitted and module.is_shared):
             is_same = old is not None and config.is_fitted and old.digest == new.digest
@@ -90,7 +91,8 @@ def changed_units(config: Configuration, corpus: Corpus, units: Units) -> list[s
     names = names_in(config, corpus) if config.is_fitted else {}
     digests = {name: config.units[old].digest if old else None for name, old in names.items()}
     shared = {m.name for m in corpus.modules if m.is_shared}
-    return [n for n, known in digests.items() if n not in shared and known != units[n].digest]
+    own = (name for name in digests if name in units and name not in shared)
+    return [name for name in own if digests[name] != units[name].digest]
 
 
 def fitted_to(
@@ -99,7 +101,7 @@ def fitted_to(
     """The policy without choices that reaches these programs, and nothing else."""
     merged: dict[str, Unit] = {}
     for corpus, units in corpora:
-        for module in corpus.modules:
+        for module in _modules(corpus, empty.config):
             unit = units[module.name]
             if other := merged.get(module.name):
                 unit = unit._replace(calls=tuple(sorted({*unit.calls, *other.calls})))
@@ -142,12 +144,17 @@ def names_in(config: Configuration, corpus: Corpus) -> dict[str, str]:
     for name, unit in config.units.items():
         by_file.setdefault(os.path.basename(source_of(name)), {})[name] = unit
     names = {}
-    for module in corpus.modules:
+    for module in _modules(corpus, config):
         near = config._replace(units=by_file.get(os.path.basename(module.source), {}))
         output = module.recorded.named_output if module.recorded else ""
         known = module.name if module.name in config.units and not output else ""
         names[module.name] = near.name_of(module.source, output) or known
     return names
+
+
+def _modules(corpus: Corpus, config: Configuration | None) -> Sequence[Module]:
+    """With the members of the C library, if the policy rebuilds those."""
+    return with_library(corpus, config.extra.library if config else ()).modules
 
 
 def _functions_of(module: Module, survey: Survey) -> set[str]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from mlcompopt.base.errors import UserError
@@ -11,6 +12,7 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.corpus.steps import LLD
 from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.joining import joined
+from mlcompopt.measure.library import LibraryRung
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.trial import Build, Measurement, Trial
 from mlcompopt.measure.work import OutOfTimeError
@@ -18,7 +20,15 @@ from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.policy import Policy
-from mlcompopt.toolchains.rungs import GIVES_UP, OwnBuild, Rung, out_of_reach, rungs_for
+from mlcompopt.toolchains.rungs import (
+    GIVES_UP,
+    LIBRARY,
+    OTHER_LIBRARIES,
+    OwnBuild,
+    Rung,
+    out_of_reach,
+    rungs_for,
+)
 
 OWN = "yours"
 
@@ -47,12 +57,20 @@ class Ladder:
     baseline: Build
     objective: Objective
     measure: Callable[[Sequence[Trial], float], list[Measurement]]
+    library_source: Path | None = None
 
     def __post_init__(self) -> None:
         builds = [*map(_own_build, self.corpora, self.baseline.each)]
         found = {rung.name: rung for build in reversed(builds) for rung in rungs_for(build)}
-        self._rungs = {name: found[name] for name in GIVES_UP if name in found}
         self._barred = {name: why for build in builds for name, why in out_of_reach(build)}
+        self._library = LibraryRung(self.corpora, self.baseline, self.library_source)
+        self._library_obstacle = self._library.obstacle()
+        if not self._library_obstacle:
+            found[LIBRARY] = Rung(LIBRARY, ExtraFlags())
+        elif remark := self._library.remark():
+            self._barred[LIBRARY] = remark
+        self._rungs = {name: found[name] for name in GIVES_UP if name in found}
+        self._with_library: dict[ExtraFlags, ExtraFlags] = {}
         has_sources = all(module.has_source for each in self.corpora for module in each.modules)
         for rung in (
             each for each in found.values() if each.flags.needs_sources and not has_sources
@@ -60,7 +78,7 @@ class Ladder:
             self._barred[rung.name] = f"it needs the sources: extract again, or add {rung.flags}"
         self._held: list[Build] = []  # The search's start is among them.
 
-    def permitted(self, names: Sequence[str]) -> set[str]:
+    def permitted(self, names: Sequence[str]) -> set[object]:
         """The flags of these rungs, and of the free ones."""
         free = [name for name, loss in GIVES_UP.items() if not loss and name not in self._barred]
         return {flag for part in self._flags([*names, *free]) for flag in part}
@@ -89,11 +107,12 @@ class Ladder:
         yield MeasuredRung(OWN, below.size, "")
         for rung in (*named, *others):
             is_named, is_free = rung in named, not GIVES_UP[rung.name]
-            tried, size, build = flags.plus(rung.flags), 0, None
+            tried, size, build = flags, 0, None
             # Most of a build with LTO is one link, on one CPU.
             needed = lto_seconds if rung.name == "lto" else 0
             if is_named or time.monotonic() + needed < deadline:
                 try:
+                    tried = self._plus(flags, rung)
                     result = self._measure(tried, math.inf if is_named else deadline)
                     build = None if result.failures else result.build
                     size = build.size if build else None  # type: ignore[assignment]
@@ -105,7 +124,8 @@ class Ladder:
                 continue
             is_taken = is_named or bool(build and is_free)
             self._held += [build] if build and is_taken else []
-            yield MeasuredRung(rung.name, size, str(rung.flags), is_taken)
+            added = rung.flags._replace(library=tried.library if rung.name == LIBRARY else ())
+            yield MeasuredRung(rung.name, size, str(added), is_taken)
             if build or is_named:
                 flags, below = tried, build or below
         yield from (MeasuredRung(name, 0, why) for name, why in self._barred.items())
@@ -124,17 +144,28 @@ class Ladder:
 
     def _named(self, names: Sequence[str]) -> list[Rung]:
         """One that the build has already needs no climbing."""
+        if LIBRARY in names and self._library_obstacle:
+            raise UserError(f"The rung library can't be taken, since {self._library_obstacle}.")
         for name in self._barred.keys() & names:
             raise UserError(f"The rung {name} can't be taken, since {self._barred[name]}.")
         return [rung for rung in self._rungs.values() if rung.name in names]
 
     def _flags(self, names: Sequence[str]) -> ExtraFlags:
         flags = ExtraFlags()
-        for rung in sorted(
-            self._named(names), key=lambda r: not GIVES_UP[r.name]
-        ):  # As in `climb`.
-            flags = flags.plus(rung.flags)
+        for rung in sorted(self._named(names), key=lambda rung: not GIVES_UP[rung.name]):
+            flags = self._plus(flags, rung)  # In the order of `climb`.
         return flags
+
+    def _plus(self, flags: ExtraFlags, rung: Rung) -> ExtraFlags:
+        """Which members the library's rung rebuilds depends on the rungs below it."""
+        if rung.name != LIBRARY:
+            below = flags._replace(library=()) if rung.name in OTHER_LIBRARIES else flags
+            return below.plus(rung.flags)
+        if flags not in self._with_library:
+            build = self._measure(flags, math.inf).build if flags else self.baseline
+            members = self._library.rebuilt(build) if build else ()
+            self._with_library[flags] = flags._replace(library=members)
+        return self._with_library[flags]
 
     def _policy(self, flags: ExtraFlags) -> Policy:
         config = self.empty.config._replace(extra=flags)

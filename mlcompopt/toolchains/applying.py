@@ -43,11 +43,11 @@ def apply(
     if "-cc1" not in argv[1:3]:
         argv = config.extra.added_to(argv, request.sources, links, tool is Tool.LINKER)
     if not links and not request.is_back_end:
-        config = config.narrower()(names)
+        config = config.narrower()(names)._replace(extra=config.extra.for_compiles)
     if config.gcc:
         from mlcompopt.toolchains.gcc import applying as gcc
 
-        is_due = tool is Tool.GCC and (compiles or config.has_lto)
+        is_due = tool is Tool.GCC and (compiles or config.has_lto or bool(config.extra.library))
         return gcc.apply(config, argv, store, trusted is None) if is_due else Applied(list(argv))
     from mlcompopt.toolchains.llvm import applying as llvm
 

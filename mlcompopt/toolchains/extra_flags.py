@@ -1,14 +1,38 @@
 """Flags that a policy adds to the build's own, as its owner might. They come from the ladder."""
 
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+MEMBER_PREFIX = "mlcompopt-newlib-"
 _FOR_EXECUTABLES = ("-fno-pie", "-no-pie")
 _FOR_LIBRARIES = frozenset({"-fPIC", "-fpic", "-shared"})
 _FOR_BITCODE = ("-ffunction-sections", "-fdata-sections")
 _HARMLESS = ("-Wl,-O2", "-Wl,--icf=safe")
 _FOR_THE_KIND = ("-flto", "-fno-lto", "-fuse-ld=lld")
+
+
+class RebuiltMember(NamedTuple):
+    """A member of the C library, which a link compiles from this text and takes in its place."""
+
+    name: str
+    flags: tuple[str, ...]
+    state: str
+    """One of its symbols, if a program must not come to have two copies of it."""
+    packed: bytes
+    """Its preprocessed source, compressed."""
+
+    @classmethod
+    def of(cls, name: str, flags: tuple[str, ...], state: str, text: bytes) -> "RebuiltMember":
+        return cls(name, flags, state, zlib.compress(text, 9))
+
+    @property
+    def file(self) -> str:
+        return f"{MEMBER_PREFIX}{self.name}.i"
+
+    def text(self) -> bytes:
+        return zlib.decompress(self.packed)
 
 
 class ExtraFlags(NamedTuple):
@@ -21,17 +45,22 @@ class ExtraFlags(NamedTuple):
     link: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
     """The build's own flags that are left out. One of two words is written with a space."""
+    library: tuple[RebuiltMember, ...] = ()
 
     def __bool__(self) -> bool:
         return any(self)
 
     def __str__(self) -> str:
         added = [*self.compile, *self.cxx, *self.link]
-        return " ".join([*added, *(f"(without {flag})" for flag in self.without)])
+        added += (f"(without {flag})" for flag in self.without)
+        if self.library:
+            added.append(f"({len(self.library)} members of the C library, rebuilt)")
+        return " ".join(added)
 
     def plus(self, more: "ExtraFlags") -> "ExtraFlags":
-        kept = [[flag for flag in part if flag not in more.without] for part in self]
-        return ExtraFlags(*((*dict.fromkeys([*a, *b]),) for a, b in zip(kept, more, strict=True)))
+        kept = [[flag for flag in part if flag not in more.without] for part in self[:-1]]
+        both = ((*dict.fromkeys([*a, *b]),) for a, b in zip(kept, more[:-1], strict=True))
+        return ExtraFlags(*both, library=more.library or self.library)  # type: ignore[misc]
 
     @property
     def chosen(self) -> "ExtraFlags":
@@ -40,7 +69,7 @@ class ExtraFlags(NamedTuple):
 
     @property
     def for_compiles(self) -> "ExtraFlags":
-        return self._replace(link=())
+        return self._replace(link=(), library=())
 
     @property
     def for_lld(self) -> tuple[str, ...]:
@@ -66,7 +95,8 @@ class ExtraFlags(NamedTuple):
         self, argv: Sequence[str], sources: Sequence[str], links: bool, is_linker: bool
     ) -> list[str]:
         """The command, which compiles these sources, or links, or both."""
-        if not self or not (sources or links):
+        is_member = bool(sources) and sources[0].startswith(MEMBER_PREFIX)  # It has all its flags.
+        if not self or is_member or not (sources or links):
             return list(argv)
         if is_linker:
             return [*argv, *self.for_lld]

@@ -24,7 +24,7 @@ from mlcompopt.toolchains.configuration import (
     source_of,
     stem,
 )
-from mlcompopt.toolchains.extra_flags import ExtraFlags
+from mlcompopt.toolchains.extra_flags import ExtraFlags, RebuiltMember
 
 FILE_NAME = "policy.json"
 FORMAT_VERSION = 4
@@ -96,6 +96,12 @@ class _StoredFlags(msgspec.Struct, omit_defaults=True, frozen=True, forbid_unkno
     without: tuple[_Option, ...] = ()
 
 
+class _StoredMember(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    flags: tuple[_Option, ...]
+    source: bytes
+    state: Annotated[str, msgspec.Meta(pattern=r"^\w*\Z", description="a C name")] = ""
+
+
 class StoredConfiguration(msgspec.Struct, omit_defaults=True):
     """A `Configuration` as files spell it.
 
@@ -123,7 +129,8 @@ class StoredConfiguration(msgspec.Struct, omit_defaults=True):
         values.update({key: dict(sorted(values[key].items())) for key in tables})
         values.update({key: dict(sorted(values[key].items())) or () for key in _OF_VERSION_3[1:]})
         values = {key: value for key, value in values.items() if key in cls.__struct_fields__}
-        return cls(**values, extra_flags=_StoredFlags(*config.extra) if config.extra else None)
+        flags = config.extra[:-1]
+        return cls(**values, extra_flags=_StoredFlags(*flags) if any(flags) else None)
 
     def config(self) -> Configuration:
         values = msgspec.structs.asdict(self)
@@ -142,6 +149,7 @@ class _StoredScope(msgspec.Struct, omit_defaults=True):
     verified: _StoredVerification | None = None
     units: dict[_Name, _StoredUnit] = {}
     outlining: _StoredOutlining | None = None
+    library: dict[Annotated[str, msgspec.Meta(pattern=r"^\w+\Z")], _StoredMember] = {}
 
     @classmethod
     def of(cls, config: Configuration) -> Self:
@@ -162,6 +170,7 @@ class _StoredScope(msgspec.Struct, omit_defaults=True):
             _StoredVerification(stored, *rest) if programs else None,  # type: ignore[arg-type]
             units,
             _StoredOutlining.of(config.outlining) if config.outlining else None,
+            {m.name: _StoredMember(m.flags, m.packed, m.state) for m in config.extra.library},
         )
 
     def added_to(self, config: Configuration) -> Configuration:
@@ -171,7 +180,9 @@ class _StoredScope(msgspec.Struct, omit_defaults=True):
             units |= {name: Unit(functions=own) for name, own in (self.gcc.sources or {}).items()}
         programs, *rest = fields(self.verified or _StoredVerification())
         programs = {name: VerifiedProgram(*fields(each)) for name, each in programs.items()}
+        library = (RebuiltMember(n, m.flags, m.state, m.source) for n, m in self.library.items())
         return config._replace(
+            extra=config.extra._replace(library=tuple(library)),
             gcc=ForGcc(self.gcc.target) if self.gcc else None,
             units=units,
             verification=Verification(programs, *rest),
@@ -242,7 +253,8 @@ def format_policy(network: StoredNetwork, config: Configuration) -> bytes:
     version = 4 if scope.keys() - {"gcc"} else 3 if is_third else 2
     if version == 3 and config.gcc:
         scope["gcc"]["sources"] = {}
-    rows = {key: own.pop(key, {}) for key in _OF_VERSION_3[1:]} | {"units": scope.pop("units", {})}
+    rows = {key: own.pop(key, {}) for key in _OF_VERSION_3[1:]}
+    rows |= {key: scope.pop(key, {}) for key in ("units", "library")}
     tables = "".join(
         f' "{key}": {{\n'
         + ",\n".join(f"  {json.dumps({name: row})[1:-1]}" for name, row in table.items())

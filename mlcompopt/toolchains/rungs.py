@@ -10,6 +10,9 @@ from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.elf import Elf
 from mlcompopt.toolchains.extra_flags import ExtraFlags, linker_words
 
+LIBRARY = "library"
+OTHER_LIBRARIES = ("nano", "float-printf", "picolibc")
+"""The rungs that change which members of the C library a link takes."""
 GIVES_UP = {
     "strings": "",
     "safe-folding": "",
@@ -22,6 +25,7 @@ GIVES_UP = {
     "save-restore": "a few cycles in each function, which calls a routine to save its registers",
     "nano": "C99 formats and floats in printf, and the C library's speed",
     "float-printf": "floats in printf and scanf",
+    LIBRARY: "some of the C library's speed, and seconds in each link, which compiles it",
     "packed-relocations": "loaders before glibc 2.36 or musl 1.2.4",
     "folding": "distinct addresses for functions that have the same code",
     "visibility": "symbols for other binaries and plug-ins, unless the source marks them",

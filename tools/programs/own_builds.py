@@ -14,7 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _HERE = Path(__file__).absolute().parent
-_LIBRARIES = {"ZLIB": "zlib", "YAML": "libyaml", "HTTP": "http-parser", "LZ4": "lz4"}
+_LIBRARIES = {
+    "gateway": {"ZLIB": "zlib", "YAML": "libyaml", "HTTP": "http-parser", "LZ4": "lz4"},
+    "camera": {"STB": "libstb"},
+    "panel": {"EXPAT": "expat"},
+    "logger": {"CJSON": "cjson", "HTTP": "http-parser", "CSV": "libcsv"},
+}
 _U_BOOT = ("make", "CROSS_COMPILE=arm-none-eabi-")
 # A board with a small flash would do without these.
 _U_BOOT_WITHOUT = (
@@ -52,7 +57,11 @@ class OwnBuild:
     elf: str
 
 
-NAMES = ("cortex-m4", "cortex-m4-lto", "rv32-lto", "xz", "u-boot")
+NAMES = (
+    *("cortex-m4", "cortex-m4-lto", "rv32-lto", "camera-lto", "panel-lto", "logger-lto"),
+    *("xz", "u-boot"),
+)
+"""The first three are the gateway."""
 
 
 def prepare(name: str, work: Path) -> OwnBuild:
@@ -84,11 +93,14 @@ def prepare(name: str, work: Path) -> OwnBuild:
         own = OwnBuild(folder, ("make", jobs), ("make", "clean"), "src/xz/xz", "src/xz/xz")
     else:
         shutil.copytree(_HERE / "gateway", folder, dirs_exist_ok=True)
-        shutil.copy(_HERE / "firmware" / "board.ld", folder / "cortex-m4.ld")
-        shutil.copy(_HERE / "firmware" / "startup.c", folder / "cortex-m4.c")
-        settings = {key: source_of(package, work) for key, package in _LIBRARIES.items()}
-        lines = [f"{key} = {value}\n" for key, value in settings.items()]
-        lines += [f"BOARD = {name.removesuffix('-lto')}\n", "LTO = -flto\n" * name.endswith("-lto")]
+        shutil.copytree(_HERE / "firmware", folder, dirs_exist_ok=True)
+        (folder / "board.ld").rename(folder / "cortex-m4.ld")
+        (folder / "startup.c").rename(folder / "cortex-m4.c")
+        first = name.removesuffix("-lto")
+        firmware, board = (first, "cortex-m4") if first in _LIBRARIES else ("gateway", first)
+        lines = [f"{key} = {source_of(each, work)}\n" for key, each in _LIBRARIES[firmware].items()]
+        lines += f"FIRMWARE = {firmware}\n", f"BOARD = {board}\n"
+        lines += ["LTO = -flto\n"] if name.endswith("-lto") else []
         (folder / "board.mk").write_text("".join(lines))
         own = OwnBuild(folder, ("make", jobs), ("make", "clean"), "app.bin", "app.elf")
     (folder / ".configured").touch()

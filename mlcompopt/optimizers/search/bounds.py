@@ -15,7 +15,7 @@ class Bounds:
     barred_options: Collection[str] = ()
     network: bool = True
     """False also rules out the register allocator's advisors, which need the launcher too."""
-    flags: set[str] = field(default_factory=set)
+    flags: set[object] = field(default_factory=set)
     """The extra flags of the rungs that the search may start from."""
 
     def permitted(self, choices: Choices) -> Choices:

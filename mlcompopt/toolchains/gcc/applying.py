@@ -29,7 +29,7 @@ def apply(config: Configuration, argv: Sequence[str], store: Store, trusts: bool
 
 def files_for(config: Configuration, trusts: bool, outliner: str) -> dict[str, bytes]:
     """The script, and what it reads from its folder. `outliner` is a command, for a shell."""
-    target = config.gcc.target if config.gcc else ""
+    target, library = config.gcc.target if config.gcc else "", config.extra.library
     general = config.for_link(()).options if config.has_lto else ()
     quoted = ("'" + option.replace("'", "'\\''") + "' " for option in general)
     script = scripts.script(
@@ -42,10 +42,15 @@ def files_for(config: Configuration, trusts: bool, outliner: str) -> dict[str, b
         LINKED_UNITS="".join(_linked_cases(config, trusts)),
         LINKS="".join(scripts.link_cases(config)),
         LINK_OPTIONS=shlex.quote("".join(quoted)),
+        MEMBERS=shlex.quote(" ".join(member.file for member in library)),
+        MEMBER_FLAGS="".join(
+            f"        {m.file}) set -- {shlex.join(m.flags)} ;;\n" for m in library
+        ),
+        STATES=shlex.quote(" ".join(member.state for member in library if member.state)),
         OUTLINER=outliner,
         TARGET=f"*/{shlex.quote(target)}/*" if target else "*",
     )
-    files = {SCRIPT: script}
+    files = {SCRIPT: script} | {member.file: member.text() for member in library}
     if config.outlining:
         files["outlining.json"] = json.dumps(config.outlining.settings(), indent=1).encode()
     return files

@@ -6,6 +6,7 @@
 here=${0%/*}
 notes=${MLCOMPOPT_NOTES:-}
 trusts=@@TRUSTS@@ has_lto=@@HAS_LTO@@ outlines=@@OUTLINES@@
+members=@@MEMBERS@@ states=@@STATES@@
 
 @@SHARED@@
 # choose 'SOURCE|OBJECT' sets the unit's $name and $digest, and its choices: the $general options
@@ -160,14 +161,71 @@ survey() {
 # With LTO the link makes the code. Its driver passes the options on, but not -wrapper.
 link() {
     find_object
-    [ "$has_lto" ] && reaches_link "$object" || exec "$@"
+    [ "$has_lto$members" ] && reaches_link "$object" || exec "$@"
     make_scratch
     ln -s "$(realpath -- "$here")" "$scratch/policy" # Its own path may have a comma or a quote.
-    COLLECT_GCC_OPTIONS=@@LINK_OPTIONS@@"$COLLECT_GCC_OPTIONS '-wrapper' '/bin/sh,$scratch/policy/${0##*/}'"
-    MLCOMPOPT_LINK=$scratch
-    export MLCOMPOPT_LINK
-    "$@"
+    wrapper=/bin/sh,$scratch/policy/${0##*/}
+    [ "$notes" ] || compile_members
+    if [ "$has_lto" ]; then
+        COLLECT_GCC_OPTIONS=@@LINK_OPTIONS@@"$COLLECT_GCC_OPTIONS '-wrapper' '$wrapper'"
+        MLCOMPOPT_LINK=$scratch
+        export MLCOMPOPT_LINK
+    fi
+    if [ "$members" ]; then
+        link_with_members "$@" && return
+        [ "$notes" ] && { cat "$scratch/said" >&2; exit 1; }
+        "$@" || exit
+        say "The link fails with the rebuilt C library, so it has the toolchain's."
+    else
+        "$@"
+    fi
 }
+
+compile_members() {
+    count=0
+    for member in $members; do
+        case $member in
+@@MEMBER_FLAGS@@        esac
+        "$COLLECT_GCC" "$@" -c "$here/$member" -o "$scratch/$member.o" -wrapper "$wrapper" &
+        count=$((count + 1))
+        [ $((count % 4)) != 0 ] || wait
+    done
+    wait
+}
+
+# Their objects go ahead of the C library, which may be named in a response file. A trial has
+# compiled them already. The link fails if it also takes the toolchain's copy of one with variables.
+link_with_members() (
+    folder=$scratch libc='(-l|.*/lib)[cgm](_nano)?(\.a)?'
+    [ "$notes" ] && folder=.
+    for member in $members; do printf '%s\n' "$folder/$member.o"; done >"$scratch/members"
+    is_due=yes
+    for word; do
+        shift
+        case $is_due,$word in
+            yes,@*)
+                if line=$(grep -nxEm 1 -e "$libc" "${word#@}"); then
+                    { head -n $((${line%%:*} - 1)) "${word#@}"; cat "$scratch/members"
+                        tail -n "+${line%%:*}" "${word#@}"; } >"$scratch/inputs"
+                    word=@$scratch/inputs is_due=
+                fi
+                ;;
+            yes,-plugin*) ;;
+            yes,-l[cgm] | yes,-l[cg]_nano | yes,*/lib[cgm].a | yes,*/lib[cg]_nano.a)
+                for member in $members; do set -- "$@" "$folder/$member.o"; done
+                is_due=
+                ;;
+        esac
+        set -- "$@" "$word"
+    done
+    for symbol in $states; do set -- "$@" "--trace-symbol=$symbol"; done
+    LC_ALL=C "$@" 2>"$scratch/said" >"$scratch/printed" || return
+    traced=": (reference to|definition of) ($(printf %s "$states" | tr ' ' '|'))\$"
+    cat "$scratch/said" "$scratch/printed" | grep -E "\.a\(.*\)$traced" | grep -q definition && return 1
+    grep -vE "$traced" "$scratch/printed"
+    grep -vE "$traced" "$scratch/said" >&2
+    return 0
+)
 
 make_code() {
     assembly= before= resolution=
