@@ -1,6 +1,7 @@
 """`shrink` on a pool of the caller's: what is asked, and the parts that it is made of."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -169,10 +170,9 @@ def shrink(
             costs = costs_of([with_library(c, empty.config.extra.library) for c in corpora])
             pace = Pace(budget, request.search.rounds, costs, empty.config.has_lto)
             starts, focus = _starts(request, stored, empty, pace)
-            frozen, delicate = _frozen(objective, start, empty)
+            delicate = _delicate(objective, start, empty)
             paths = [each.path for each in corpora]
-            limits = frozen, focus, delicate
-            problem = SearchProblem(paths, objective, baseline, start, empty, pace, *limits)
+            problem = SearchProblem(paths, objective, baseline, start, empty, pace, delicate, focus)
             about = request.seed, request.builtin, request.experimental, request.network
             plan = SearchPlan(corpora, toolchain, request.search, *about)
             search = plan.search(
@@ -214,14 +214,14 @@ def _fitted(request: Shrinking, context: RunContext, empty: Policy, start: Build
     return fitting.fitted_to(empty, units, Verification({}, fitting.portable(words), *limits))
 
 
-def _frozen(
-    objective: Objective, start: Build, empty: Policy
-) -> tuple[frozenset[str], frozenset[str]]:
-    """The functions that must stay whole, and those of which any part must."""
+def _delicate(objective: Objective, start: Build, empty: Policy) -> dict[str, int | None]:
+    """Where programs differ on how much of a function must stay, all of it does."""
     guards = (guard for guard in objective.guards if isinstance(guard, BinaryGuards))
-    found = [guard.frozen(own.start or own, empty.config) for guard in guards for own in start.each]
-    whole = (name for each in found for name, how in each.items() if how.length is None)
-    return frozenset(whole), frozenset[str]().union(*found)
+    found: dict[str, int | None] = {}
+    for guard, own in itertools.product(guards, start.each):
+        for name, how in guard.frozen(own.start or own, empty.config).items():
+            found[name] = how.length if found.get(name, how.length) == how.length else None
+    return found
 
 
 def _starts(

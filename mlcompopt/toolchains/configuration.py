@@ -115,6 +115,7 @@ class Outlining(NamedTuple):
     knobs: tuple[tuple[str, int], ...] = ()
     """The settings that are numbers, by name."""
     kept: tuple[str, ...] = ()
+    kept_starts: tuple[tuple[str, int], ...] = ()
     hot: tuple[str, ...] = ()
     discarded: tuple[str, ...] = ()
     shared: tuple[tuple[str, ...], ...] = ()

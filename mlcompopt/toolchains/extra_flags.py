@@ -60,7 +60,8 @@ class ExtraFlags(NamedTuple):
     def plus(self, more: "ExtraFlags") -> "ExtraFlags":
         kept = [[flag for flag in part if flag not in more.without] for part in self[:-1]]
         both = ((*dict.fromkeys([*a, *b]),) for a, b in zip(kept, more[:-1], strict=True))
-        return ExtraFlags(*both, library=more.library or self.library)  # type: ignore[misc]
+        compile_, cxx, link, without = both
+        return ExtraFlags(compile_, cxx, link, without, more.library or self.library)
 
     @property
     def chosen(self) -> "ExtraFlags":

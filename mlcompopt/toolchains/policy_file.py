@@ -75,6 +75,7 @@ class _StoredOutlining(msgspec.Struct, omit_defaults=True, forbid_unknown_fields
     passes: tuple[_Identifier, ...] = ()
     knobs: dict[_Identifier, int] = {}
     kept: tuple[_Name, ...] = ()
+    kept_starts: tuple[tuple[_Name, int], ...] = ()
     hot: tuple[_Name, ...] = ()
     discarded: tuple[_Name, ...] = ()
     shared: tuple[tuple[_Name, ...], ...] = ()

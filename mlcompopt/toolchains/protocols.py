@@ -30,8 +30,8 @@ class Catalogue:
     """The options that act only as machine code is made, after the optimiser."""
     slow: Collection[str] = ()
     """The options and pipelines under which a build takes much longer."""
-    for_outlining: Collection[str] | None = None
-    """The options that go with the outliner. None if that can't read this compiler's assembly."""
+    for_outlining: Mapping[str, float] | None = None
+    """Options that give the outliner more to do. None if it can't read this compiler's assembly."""
     reserved_registers: Collection[str] = ()
     """Those that the build's flags keep from the compiler."""
 

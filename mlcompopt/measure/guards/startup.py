@@ -40,9 +40,8 @@ class StartUp:
         for node in pending:
             calls = [target for _, target in sorted(facts.nodes[node].order)]
             count = self._early_calls(node, calls)
-            names = {name for target in calls[:count] for name in facts.keys[target]}
             for name in facts.keys[node]:
-                yield name, self._early_length(name, names)
+                yield name, self._early_length(name, calls[:count])
             for target in (each for each in calls[:count] if each not in seen):
                 seen.add(target)
                 is_main = "main" in facts.keys[target] and target not in self._leading
@@ -68,17 +67,21 @@ class StartUp:
         )
         return max([*leading, *own])
 
-    def _early_length(self, name: str, early_callees: set[str]) -> int | None:
+    def _early_length(self, name: str, early_calls: Sequence[int]) -> int | None:
+        """The application may call the same functions again, as it does `memset`."""
         listing = max(self._code.listings(name), key=len, default=())
         if len(listing) <= _SHORT:
             return None
-        calls = (
-            at + 1 for at, each in enumerate(listing) if early_callees.intersection(each.targets)
-        )
-        end = max([self._last_mark(listing), *calls])
+        end = 0
+        for callee in (self._facts.keys[target] for target in early_calls):
+            places = (at for at in range(end, len(listing)) if callee & {*listing[at].targets})
+            end = next(places, end - 1) + 1
+        end = max(end, self._last_mark(listing))
         named = self._facts.by_name
         later = (
-            at for at in range(end, len(listing)) if any(t in named for t in listing[at].targets)
+            at + 1
+            for at in range(end, len(listing))
+            if any(t in named for t in listing[at].targets)
         )
         return next(later, None)
 

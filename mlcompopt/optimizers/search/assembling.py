@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.optimizers.search.choices import Change, Choices, choices_of, name_of
+from mlcompopt.optimizers.search.choices import Choices, choices_of
 from mlcompopt.optimizers.search.function_options import FunctionOptionLever
 from mlcompopt.optimizers.search.functions import AnswerLever, LevelLever
 from mlcompopt.optimizers.search.lever import Lever, SearchProblem
@@ -67,8 +67,8 @@ class SearchPlan:
                 problem, catalogue.function_options, self.seed
             )
         if "outlining" in wanted and catalogue.for_outlining is not None and not is_for_speed:
-            companions: Change = {("option", name_of(o)): o for o in catalogue.for_outlining}
-            levers["outlining"] = OutliningLever(problem, companions, catalogue.reserved_registers)
+            about = catalogue.for_outlining, catalogue.reserved_registers
+            levers["outlining"] = OutliningLever(problem, *about)
         if problem.empty.config.gcc:
             return levers
         if "registers" in wanted and self.may_advise:

@@ -3,8 +3,8 @@
 import abc
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +28,18 @@ class SearchProblem:
     empty: Policy
     """The policy that makes no choice."""
     pace: Pace
-    frozen: frozenset[str] = frozenset()
-    """The functions that must stay as they are."""
+    delicate: Mapping[str, int | None] = field(default_factory=dict)
+    """The functions that must stay as they are. With a number, only so many instructions must."""
     focus: frozenset[str] = frozenset()
     """If any, the only modules to make new choices for, since the others are tuned already."""
-    delicate: frozenset[str] = frozenset()
-    """The frozen functions, and those of which only the start must stay."""
 
     @property
     def kind(self) -> Kind:
         return self.empty.config.build or Kind.NO_LTO
+
+    @functools.cached_property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(name for name, length in self.delicate.items() if length is None)
 
     @functools.cached_property
     def open_functions(self) -> frozenset[str]:

@@ -7,7 +7,7 @@ import msgspec
 
 from mlcompopt.measure.speed import SPEED, Instructions
 from mlcompopt.measure.trial import Build, Object
-from mlcompopt.optimizers.search.choices import OUTLINING, Change
+from mlcompopt.optimizers.search.choices import OUTLINING, name_of
 from mlcompopt.optimizers.search.lever import Candidate, Lever, Proposal, SearchProblem, Solution
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.configuration import Outlining, stem
@@ -17,9 +17,9 @@ _START, _SHARING = "start", "sharing"
 _SHARES = {
     _START: 0.08,
     _SHARING: 0.02,
-    "address_bytes=12": 0.002,
-    "window=12": 0.001,
-    "rounds=4": 0.0005,
+    "address_bytes=12": 0.001,
+    "rounds=4": 0.002,
+    "window=12": 0.0002,
     "least_benefit=3": 0.0002,
     "strings": 0.0002,
     "sections": 0.0001,
@@ -39,33 +39,35 @@ class _Progress(msgspec.Struct):
 
 
 class OutliningLever(Lever):
-    """`companions` go with outlining. `reserved` are the registers that the build keeps apart."""
+    """`options` may pay only with the outliner. The build keeps the `reserved` registers apart."""
 
     state_model = _Progress
     sees_outlining = True
 
     def __init__(
-        self, problem: SearchProblem, companions: Change, reserved: Collection[str]
+        self, problem: SearchProblem, options: Mapping[str, float], reserved: Collection[str]
     ) -> None:
-        self._problem, self._companions, self._reserved = problem, companions, reserved
+        self._problem, self._reserved = problem, reserved
+        self._shares = _SHARES | {option: percent / 100 for option, percent in options.items()}
         speed = problem.objective.others.get("instructions")
         self._speed = speed if isinstance(speed, Instructions) else None
         limit = self._speed.max_slowdown if self._speed else None
         self._state = _Progress(set(), 1.0 if limit is None else min(limit / _USUAL_SLOWDOWN, 1))
 
     def expected_gain_per_second(self, best: Solution) -> float:
-        share = max(map(_SHARES.__getitem__, self._moves(best)), default=0)
+        share = max(map(self._shares.__getitem__, self._moves(best)), default=0)
         return share * best.build.size / (_COST * self._problem.pace.build_seconds)
 
     def propose(self, best: Solution) -> list[Proposal]:
-        move = max(self._moves(best), key=_SHARES.__getitem__)
+        move = max(self._moves(best), key=self._shares.__getitem__)
         self._state.made.add(move)
         current: Outlining = best.choices.get(OUTLINING) or Outlining(PASSES)
         name, _, number = move.partition("=")
+        if move.startswith("-"):
+            return [Proposal({("option", name_of(move)): move}, notes=move)]
         if move == _START:
             outlining = self._fitted(current, best.build.as_compiled)
-            return [Proposal({**self._companions, OUTLINING: outlining}, notes=move)]
-        if move == _SHARING:
+        elif move == _SHARING:
             outlining = current._replace(shared=_shared(current, best.build))
         elif number:
             knobs = dict(current.knobs) | {name: int(number)}
@@ -101,14 +103,15 @@ class OutliningLever(Lever):
         elif self._problem.focus:
             moves = []
         else:
-            moves = [m for m in _SHARES if m != _SHARING or not self._problem.kind.has_lto]
+            moves = [m for m in self._shares if m != _SHARING or not self._problem.kind.has_lto]
         return (move for move in moves if move not in self._state.made)
 
     def _fitted(self, outlining: Outlining, build: Build) -> Outlining:
         """With the functions of this build that it must spare, or that the link drops."""
         compiled = {stem(name) for each in _objects(build) for name in each.survey.functions}
         return outlining._replace(
-            kept=tuple(sorted({*outlining.kept, *self._problem.delicate})),
+            kept=tuple(sorted({*outlining.kept, *self._problem.frozen})),
+            kept_starts=tuple((n, c) for n, c in sorted(self._problem.delicate.items()) if c),
             hot=tuple(sorted(self._hot(build))),
             discarded=tuple(sorted(compiled - {*map(stem, build.weights)})),
             reserved=tuple(sorted(self._reserved)),

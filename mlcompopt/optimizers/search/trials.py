@@ -89,4 +89,5 @@ class Trials:
             self._incumbent, self._tried, self._announced = incumbent, {}, set()
             self._tried[self._key(self.policy(incumbent.choices), incumbent, False)] = None
         config = policy.config
-        return digest(network_key(policy), StoredConfiguration.of(config), is_rough)
+        choices = StoredConfiguration.of(config), config.outlining
+        return digest(network_key(policy), choices, is_rough)

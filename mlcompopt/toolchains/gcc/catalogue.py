@@ -29,7 +29,12 @@ _NEVER_ON = re.compile(
 EXPERIMENTAL = {"-fipa-pta": 0.2, "-fselective-scheduling2": 0.01}
 """Passes that GCC leaves off at every level."""
 
-ONE_PARTITION = "-flto-partition=one"
+FOR_OUTLINING = {
+    "-flto-partition=one": 1.0,
+    "-fno-schedule-insns2": 0.3,
+    "-fno-schedule-insns": 0.2,
+}
+"""With these the outliner sees the whole program, and equal statements come out equal."""
 _UNKNOWN = 0.01
 _PRIORS = {
     "move-loop-invariants": 0.5, "tree-loop-im": 0.25, "tree-dominator-opts": 0.2,
@@ -128,7 +133,7 @@ def options_in(
 ) -> dict[str, float]:
     """`listing` is from `-Q --help=optimizers --help=params`. `taken` are the user's own names."""
     found = dict(_listed(listing, _PARAMS | _PARAMS_FOR_SPEED if for_speed else _PARAMS))
-    found |= ({ONE_PARTITION: 0.3} if has_lto else {}) | (_LOOPS if for_speed else {})
+    found |= ({"-flto-partition=one": 0.3} if has_lto else {}) | (_LOOPS if for_speed else {})
     return {option: prior for option, prior in found.items() if name_of(option) not in taken}
 
 

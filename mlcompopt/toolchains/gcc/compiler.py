@@ -47,13 +47,15 @@ class Gcc:
         }
         empty = "-fno-lto", "-S", "-xc", os.devnull, "-o", os.devnull
         passes = catalogue.passes_in(ask(*self.driver, "-fdump-passes", *empty))
-        whole = [catalogue.ONE_PARTITION] if catalogue.ONE_PARTITION in options else []
+        helpful = {
+            name: share for name, share in catalogue.FOR_OUTLINING.items() if name in options
+        }
         return Catalogue(
             singly,
             catalogue.EXPERIMENTAL,
             function_options=passes,
             per_file_under_lto=True,
-            for_outlining=whole if triple.startswith(("arm", "riscv")) else None,
+            for_outlining=helpful if triple.startswith(("arm", "riscv")) else None,
             reserved_registers=[n.partition("-ffixed-")[2] for n in self.taken if "-ffixed-" in n],
         )
 

@@ -84,7 +84,8 @@ def fuse_tests_of_zero(program: Program, functions: list[Function]) -> None:
         for test, branch in pairs(function.nodes):
             mnemonic = {"beq": "cbz", "bne": "cbnz"}.get(branch.instruction.text)
             found = mnemonic and _TEST_OF_ZERO.fullmatch(test.instruction.text)
-            if found and not (branch.live_out & FLAGS or branch in joins or branch.is_entry):
+            is_joined = branch in joins or branch.is_entry
+            if found and not (branch.live_out & FLAGS or is_joined or test.instruction.fixed):
                 branch.instruction = target.decode(f"{mnemonic} {found[1]},")
                 removed.add(test)
     program.remove(functions, removed)

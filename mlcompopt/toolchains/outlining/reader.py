@@ -7,6 +7,7 @@ import re
 from .body import BodyReader
 from .instruction import NotUnderstoodError
 from .model import PREFIX, Function, Program, Section
+from .pairs import pairs
 from .riscv import RiscV
 from .settings import Settings, base_name
 from .symbols import Symbols, follow_references
@@ -68,7 +69,7 @@ class _FileReader:
         self.has_eh_frame = "\t.cfi_sections\t.debug_frame\n" not in text
         self.bodies = BodyReader(target, self.symbols)
         self.untouched = {*settings.kept, *settings.discarded}
-        self.hot = set(settings.hot)
+        self.hot, self.kept_starts = set(settings.hot), dict(settings.kept_starts)
         self.sections = {".text": Section(".text", "\t.text")}
         self.section = self.previous = self.sections[".text"]
         self.pushed: list[tuple[Section, Section]] = []
@@ -127,6 +128,7 @@ class _FileReader:
             self.runs[self.section] = self.program.next_number()
         function.run = self.runs[self.section]
         function.is_hot = base_name(name) in self.hot
+        _fix_start(function, self.kept_starts.get(base_name(name), 0))
         if self.has_eh_frame and "\t.cfi_endproc" in function.footer:
             function.unwinding = "eh_frame"
         self.section.pieces += 1
@@ -238,3 +240,17 @@ class _FileReader:
         self.program.context = repr((sorted((self.first_context or {}).items()), *architecture))
         follow_references(self.program, self.bodies.labels, self.bodies.tables)
         symbols.find_roots(self.sections.values())
+
+
+def _fix_start(function: Function, count: int) -> None:
+    """Keeps these first instructions in place, and all that they lead to ahead of a later call."""
+    following = dict(pairs(function.nodes))
+    early = function.nodes[:-1][:count]
+    seen = set(early)
+    for node in early:
+        node.instruction = node.instruction._replace(fixed=True)
+        onward = [following[node]] if node.instruction.falls_through else []
+        for each in (*node.destinations(), *onward):
+            if each not in seen and each in following and not each.instruction.callee:
+                seen.add(each)
+                early.append(each)

@@ -20,6 +20,8 @@ class Settings:
     passes: tuple[str, ...] = PASSES
     kept: tuple[str, ...] = ()
     """Functions that stay as they are. Nothing is merged into them or shared with them."""
+    kept_starts: tuple[tuple[str, int], ...] = ()
+    """Functions of which only so many instructions stay, as in start-up code with `main`."""
     hot: tuple[str, ...] = ()
     """Functions that must not execute more instructions than they did."""
     discarded: tuple[str, ...] = ()
@@ -52,6 +54,8 @@ class Settings:
         for name in ("kept", "hot", "discarded", "reserved"):
             if not _are_strings(getattr(self, name)):
                 raise ValueError(f"{name} must be a list of names.")
+        if any([*map(type, each)] != [str, int] for each in self.kept_starts):
+            raise ValueError("kept_starts must be a list of names, each with a count.")
         if not all(map(_are_strings, self.shared)):
             raise ValueError("shared must be a list of lists of instructions.")
 

@@ -72,6 +72,8 @@ def _merged_by_linker(texts: list[str]) -> set[str]:
 
 def _can_all_reach(program: Program, label: str, users: list[tuple[Function, Node]]) -> bool:
     for _, node in users:
+        if node.instruction.fixed:
+            return False
         if not node.instruction.text.startswith("ldr") or node.instruction.literal != (label,):
             return False
     (function, first), (last_function, last) = users[0], users[-1]
