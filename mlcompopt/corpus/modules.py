@@ -34,6 +34,8 @@ class Storage:
     edits: FlagEdits = NO_EDITS
     is_linked: bool = False
     """Whether they go into a program. If not, each is compiled to machine code, without LTO."""
+    is_watched: bool = False
+    """Whether `edits` are for the build's own commands, and not for those of the bitcode."""
 
     def file(self, content: str) -> Path:
         """Where an `Input`'s content is: under its digest, or else at that path."""
@@ -90,7 +92,9 @@ class Module:
     def step(self, extra: ExtraFlags = NO_FLAGS) -> Step:
         """The compile that a trial runs. It starts at the source only if these flags need that."""
         recorded = self.recorded
-        if recorded and (not self.bitcode or (self.has_source and extra.is_for_front_end)):
+        is_edited = self.storage.is_watched and self.storage.edits
+        is_for_front_end = self.has_source and (is_edited or extra.is_for_front_end)
+        if recorded and (is_for_front_end or not self.bitcode):
             argv = self.storage.edits.applied_to(recorded.argv)
             if not self.storage.is_linked and kind_of(argv).has_lto:
                 argv.append("-fno-lto")

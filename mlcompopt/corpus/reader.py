@@ -98,7 +98,8 @@ def open_corpus(path: Path, edits: FlagEdits = NO_EDITS) -> Corpus:
         raise UserError(
             f"{root} {fault}. Give the folder of a corpus, or make one with `mlcompopt extract`."
         )
-    storage = Storage(root, listed.has_thinlto, listed.override, edits, bool(graph and graph.image))
+    about = bool(graph and graph.image), bool(graph and graph.commands.build)
+    storage = Storage(root, listed.has_thinlto, listed.override, edits, *about)
     if graph is None:
         return Corpus(
             storage, tuple(Module(name, storage) for name in listed.names), listed.ignored

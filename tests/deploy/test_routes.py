@@ -79,11 +79,13 @@ def test_a_changed_source_goes_without_its_choices_and_a_new_policy_rebuilds(
 ):
     folder = project(tmp_path / "a$b#c", compiler, flags)
     corpus = kit.watch(folder, monkeypatch)
-    pipeline = "forceattrs,lto<O2>" if "lld" in flags else ""
+    in_link = {"pipeline": "forceattrs,lto<O2>", "prelink_options": ("-inline-threshold=-20000",)}
 
     def built(answers=None):
         if answers is not None:
-            policy = kit.gcc_policy(corpus, (), answers=answers, pipeline=pipeline)
+            policy = kit.gcc_policy(
+                corpus, (), answers=answers, **in_link if "lld" in flags else {}
+            )
             api.export(policy, folder, format="make")
         done = kit.shell(folder, "make -f Makefile -f mlcompopt.mk")
         symbols = kit.shell(folder, "nm app").stdout

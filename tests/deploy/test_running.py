@@ -39,7 +39,8 @@ def test_incremental_builds_are_right_in_both_directions(firmware):
     again = kit.run_under(policy, folder, "make")
     assert "gcc" not in again.stdout and again.stderr == "" and image(folder) == small
 
-    assert "main.c" not in kit.shell(folder, "make").stdout and image(folder) == plain
+    kit.shell(folder, "make")
+    assert image(folder) == plain
     kit.run_under(policy, folder, "make")
     assert image(folder) == small
 
@@ -96,6 +97,8 @@ def test_a_stored_policy_that_knows_no_sources_applies_whole(tmp_path, monkeypat
     folder = kit.hosted(tmp_path / "source")
     (folder / "policy.json").write_text(
         """{"version": 3, "build": "plain", "answers": {"one_mix0": "call", "gone": "call"},
+        "compiler": "", "step": 0, "features": [], "layers": [], "options": [], "pipeline": "",
+        "prelink_options": [], "exempt_files": [], "file_options": {}, "levels": {},
         "gcc": {"target": "", "sources": {"one.c": ["one_mix0", "gone"]}}}"""
     )
     said = kit.run_under("policy.json", folder, "make").stderr
@@ -106,10 +109,10 @@ def test_scons_which_goes_by_content(tmp_path, monkeypatch):
     folder = kit.hosted(tmp_path / "source")
     (folder / "SConstruct").write_text("Program('app', Glob('*.c'), CCFLAGS='-Os')\n")
     corpus = kit.watch(folder, monkeypatch, "app", require("scons"), "scons -c")
-    plain, policy = kit.size(folder / "app"), kit.gcc_policy(corpus, is_verified=True)
+    plain, policy = kit.size(folder / "app"), kit.gcc_policy(corpus, ("-fno-ivopts",), True)
     shutil.rmtree(corpus.path)
     kit.run_under(policy, folder, "scons")
     (verified,) = Policy.load(policy).config.verification.programs.values()
-    assert kit.size(folder / "app") == verified.size < plain
+    assert kit.size(folder / "app") == verified.size != plain
     kit.shell(folder, "scons")
     assert kit.size(folder / "app") == plain

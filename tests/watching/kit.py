@@ -73,11 +73,12 @@ def hosted(folder, compiler="gcc", flags=""):
     return folder
 
 
-def firmware(folder, flags="", flash="256K", sections=""):
-    """`sections` goes at the end of the linker script's."""
+def firmware(folder, flags="", flash="256K", sections="", is_startup_plain=False):
+    """`sections` goes at the end of the linker script's. No option changes a plain start-up."""
     require("arm-none-eabi-gcc")
+    plain = "startup.o: CFLAGS += -O0 -fno-lto\n" if is_startup_plain else ""
     write_sources(folder)
-    (folder / "Makefile").write_text(FIRMWARE.format(flags=flags))
+    (folder / "Makefile").write_text(FIRMWARE.format(flags=flags) + plain)
     (folder / "startup.c").write_bytes((BOARD / "startup.c").read_bytes())
     write_script(folder, flash, sections)
     return folder

@@ -17,34 +17,41 @@ from tests.watching.test_shrink import BUILD, shrink
     [("make", "include size/mlcompopt.mk"), ("flags", "CFLAGS += @size/compile.flags")],
 )
 def test_every_command_sees_through_the_policy_that_a_build_has(tmp_path, monkeypatch, form, line):
-    folder = kit.hosted(tmp_path / "source")
-    corpus, plain = kit.watch(folder, monkeypatch), kit.size(folder / "app")
-    policy = kit.gcc_policy(corpus, is_verified=True, function_options={"one1": ("rtl-combine",)})
+    folder = kit.firmware(tmp_path / "source", is_startup_plain=True)
+    corpus, plain = kit.watch(folder, monkeypatch, "app.bin"), kit.size(folder / "app.elf")
+    policy = kit.gcc_policy(corpus, is_verified=True)
     api.export(policy, folder / "size", format=form)
     with (folder / "Makefile").open("a") as file:
         file.write(f"{line}\n")
 
-    again = kit.watch(folder, monkeypatch)
+    again = kit.watch(folder, monkeypatch, "app.bin")
     sizes = api.evaluate(again.path, policy, workers=api.Workers(1)).sizes
-    assert sizes.default_linked_size == plain > sizes.policy_linked_size == kit.size(folder / "app")
-    shrink(folder, "--program=app", "--gin_bindings=WarmStart.builtin=False", rounds=0)
+    assert (
+        sizes.default_linked_size
+        == plain
+        > sizes.policy_linked_size
+        == kit.size(folder / "app.elf")
+    )
+    shrink(folder, "--program=app.bin", "--gin_bindings=WarmStart.builtin=False", rounds=0)
     assert "-fno-move-loop-invariants" in Policy.load(folder / "run/best_policy").config.options
 
 
 def test_evaluate_says_how_it_has_aged_and_tuning_again_drops_what_is_dead(tmp_path, monkeypatch):
-    folder = kit.hosted(tmp_path / "source")
+    folder = kit.firmware(tmp_path / "source", is_startup_plain=True)
     passes = dict.fromkeys(("one1", "two1"), ("rtl-loop2_invariant",))
-    policy = kit.gcc_policy(kit.watch(folder, monkeypatch), (), True, function_options=passes)
+    policy = kit.gcc_policy(
+        kit.watch(folder, monkeypatch, "app.bin"), (), True, function_options=passes
+    )
     (then,) = Policy.load(policy).config.verification.programs.values()
     kit.shell(folder, "sed -i s/two1/renamed/ two.c main.c")
 
-    corpus = kit.watch(folder, monkeypatch)
+    corpus = kit.watch(folder, monkeypatch, "app.bin")
     flags = f"--data_path={corpus.path}", f"--policy_path={policy}", "--output_path=aged.md"
     mlcompopt("evaluate", *flags, "--num_workers=1", cwd=folder)
     text = (folder / "aged.md").read_text()
     assert f"{then.default_size - then.size:,}" in text and "two1" in text and "| --" in text
 
-    said = shrink(folder, "--program=app", f"--policy_path={policy}", rounds=0)
+    said = shrink(folder, "--program=app.bin", f"--policy_path={policy}", rounds=0)
     assert Policy.load(folder / "run/best_policy").config.function_options.keys() == {"one1"}
     ((what, saved, _),) = json.loads((folder / "run/run.json").read_text())["choices"]
     assert what == "rtl-loop2_invariant left out of one1" and what in said

@@ -28,9 +28,10 @@ def agree(monkeypatch):
     def agree(folder, program="app", build="make", clean="make clean", replays=True):
         corpus = kit.watch(folder, monkeypatch, program, build, clean)
         assert (not corpus.program.obstacle) == replays, corpus.program.obstacle
+        choices = CHOICES if replays else {"exempt_files": ("startup.c",)}  # `run` verifies these.
         plain, policy = (
             (folder / program).read_bytes(),
-            kit.gcc_policy(corpus, is_verified=True, **CHOICES),
+            kit.gcc_policy(corpus, is_verified=True, **choices),
         )
         dates = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
         with builds_of(corpus, Policy.load(policy)) as (replay,):

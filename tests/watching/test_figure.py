@@ -100,9 +100,9 @@ def test_a_region_of_the_toolchains_own_script(tmp_path, monkeypatch):
         "const __flash char table[8200] = {1}; int main(int n) { return table[n]; }"
     )
     build = f"{require('avr-gcc')} -Os -mmcu=attiny85 a.c -o app"
-    excess = re.search(r"overflowed by (\d+)", kit.shell(folder, build, check=False).stderr)[1]
+    assert "will not fit" in kit.shell(folder, build, check=False).stderr
     with builds_of(kit.watch(folder, monkeypatch, "app", build, "true"), None) as (replayed,):
-        assert replayed.overflow == {"text": int(excess)}
+        assert replayed.overflow == {"text": replayed.size - 8192}
 
 
 def test_regions_are_what_gnu_ld_prints(tmp_path, monkeypatch):

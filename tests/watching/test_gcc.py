@@ -95,17 +95,18 @@ def test_every_route_gives_the_same_bytes_and_says_nothing(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("lto", ["", "-flto"])
 def test_builtin_gives_one_size_by_every_way_into_a_build(tmp_path, monkeypatch, lto):
-    folder, name = kit.hosted(tmp_path / "p", flags=lto), f"builtin:{'full' if lto else 'no_lto'}"
-    report = api.evaluate(kit.watch(folder, monkeypatch).path, "builtin", strict=True)
+    folder = kit.firmware(tmp_path / "p", lto, is_startup_plain=True)
+    name, gcc = f"builtin:{'full' if lto else 'no_lto'}", "arm-none-eabi-gcc"
+    report = api.evaluate(kit.watch(folder, monkeypatch, "app.bin").path, "builtin", strict=True)
     api.export(f"{name}:gcc", tmp_path / "out", format="flags")
     sizes = set()
     for command in (
         f"{shlex.join(MLCOMPOPT)} run --policy_path=builtin -- make",
-        f"MLCOMPOPT_POLICY=builtin make CC='{LAUNCHER} gcc'",
-        "make CC='gcc @../out/compile.flags'",
+        f"MLCOMPOPT_POLICY=builtin make CC='{LAUNCHER} {gcc}'",
+        f"make CC='{gcc} @../out/compile.flags'",
     ):
         assert not kit.shell(folder, f"make -s clean && {command}").stderr
-        sizes.add(kit.size(folder / "app"))
+        sizes.add(kit.size(folder / "app.elf"))
     assert [*sizes] == [report.sizes.policy_linked_size] and report.gain > 0
     said = kit.run_under(f"{name}:bare-metal", folder, "make", "-B").stderr
     assert "The policy reached nothing" in said

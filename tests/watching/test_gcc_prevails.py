@@ -11,7 +11,7 @@ volatile int noise = 1;
 #define BODY noise += x; noise *= x; noise ^= x; noise /= x | 1; return noise
 int usual(int x) { BODY; }
 int on_stack(int x) { volatile char *p = __builtin_alloca(x); *p = 1; BODY; }
-__attribute__((optimize("fast-math"))) float loose(float x) { BODY + x / 3; }
+__attribute__((optimize("fast-math"))) float loose(int x) { BODY * 0.3f; }
 __attribute__((optimize("O0"))) int plain(int x) { BODY; }
 int main(void) {
   printf("%s %d %d\\n", __BASE_FILE__, __INCLUDE_LEVEL__, LIMIT);

@@ -19,7 +19,7 @@ char line[64];
 __attribute__((noinline)) int describe(int n) { return snprintf(line, sizeof line, "%d!", n); }
 int main(void) { return describe(1234) != 5; }
 """
-_MAKEFILE = """\
+MAKEFILE = """\
 CC = arm-none-eabi-gcc -mcpu=cortex-m4 -mthumb -Os -ffunction-sections -fdata-sections
 LDFLAGS = -nostartfiles --specs=nano.specs --specs=nosys.specs -u _printf_float -Wl,--gc-sections
 app.elf: main.o startup.o
@@ -82,7 +82,7 @@ def test_a_firmwares_c_library_is_laid_to_the_function_that_uses_it(tmp_path, mo
     require("qemu-system-arm")
     folder = kit.firmware(tmp_path / "source")
     (folder / "main.c").write_text(_PRINTING)
-    (folder / "Makefile").write_text(_MAKEFILE)
+    (folder / "Makefile").write_text(MAKEFILE)
     check = f"{kit.QEMU} {{program}}"
     run = shrink(folder, monkeypatch, "app.elf", check_command=check)
     (program,) = run.best.programs.values()

@@ -11,19 +11,23 @@ from tests.watching import kit
 
 
 def test_gcc_learns_options_on_some_programs_and_is_scored_on_another(tmp_path, monkeypatch):
-    folders = [kit.hosted(tmp_path / name) for name in ("first", "second", "held")]
+    folders = [
+        kit.firmware(tmp_path / name, is_startup_plain=True) for name in ("first", "second", "held")
+    ]
     for number, folder in enumerate(folders):
         kit.shell(folder, f"sed -i 's/+ 1;/+ {number + 2};/' one.c two.c")
-    first, second, held = (kit.watch(folder, monkeypatch).path for folder in folders)
-    flags = f"--data_path={first},{second}", f"--validation_data_path={held}", "--num_workers=1"
+    first, second, held = (kit.watch(folder, monkeypatch, "app.bin").path for folder in folders)
+    flags = f"--data_path={first}", f"--data_path={second}", f"--validation_data_path={held}"
     bindings = "--gin_bindings=Search.rounds=4", "--gin_bindings=WarmStart.builtin=False"
-    mlcompopt("train", *flags, *bindings, f"--root_dir={tmp_path / 'run'}")
+    mlcompopt("train", "--num_workers=1", *flags, *bindings, f"--root_dir={tmp_path / 'run'}")
 
     config = Policy.load(tmp_path / "run/latest_policy").config
     assert config.gcc and config.options and not (config.units or config.symbols)
     last = lines(tmp_path / "run/validation.jsonl")[-1]
     kit.run_under(tmp_path / "run/latest_policy", folders[2], "make")
-    assert kit.size(folders[2] / "app") == last["policy_linked_size"] < last["default_linked_size"]
+    assert (
+        kit.size(folders[2] / "app.elf") == last["policy_linked_size"] < last["default_linked_size"]
+    )
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang-22"])

@@ -5,8 +5,9 @@ import random
 from collections.abc import Sequence
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind
+from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind, Outlining
 from mlcompopt.toolchains.llvm.allocator import SIZES, STEPS
+from mlcompopt.toolchains.outlining import PASSES
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
@@ -37,6 +38,8 @@ def random_policy(
         function_options={name: each for name in names if (each := some(own, 1 / len(own)))},
         verification=empty.config.verification._replace(max_stack_growth=rng.choice([0, 4096])),
     )
+    if catalogue.for_outlining is not None and rng.random() < 0.7:
+        config = config._replace(outlining=Outlining(PASSES))
     if not config.gcc:
         if pipeline := rng.choice([*catalogue.pipelines, ""]):
             pipeline = ",".join([pipeline, *rng.sample(list(catalogue.passes), rng.randrange(4))])

@@ -117,11 +117,14 @@ def works(name: str, binary: str) -> bool:
         typed = b"\n" * 40 + b"mw.b 44000000 61 3; crc32 44000000 3; poweroff\n"
         board = ("-M", "virt", *_QEMU, "-serial", "stdio", "-bios", binary)
         return b"==> f007732d" in _output("qemu-system-arm", *board, given=typed)
+    return not _output(*emulator_of(name), binary)
+
+
+def emulator_of(name: str) -> list[str]:
+    """The start of a command that runs a firmware."""
     if name.startswith("rv32"):
-        return not _output("qemu-system-riscv32", "-M", "virt", *_QEMU, "-bios", binary)
-    return not _output(
-        "qemu-system-arm", "-M", "mps2-an386", *_QEMU, "-semihosting", "-kernel", binary
-    )
+        return ["qemu-system-riscv32", "-M", "virt", *_QEMU, "-bios"]
+    return ["qemu-system-arm", "-M", "mps2-an386", *_QEMU, "-semihosting", "-kernel"]
 
 
 def _output(*argv: str, given: bytes = b"") -> bytes:

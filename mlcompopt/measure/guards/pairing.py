@@ -103,7 +103,7 @@ class Pairing:
 
 def title(facts: BinaryFacts, node: int) -> str:
     names = facts.nodes[node].names
-    return demangle(names[0]) if names else "an outlined function"
+    return demangle(min(names, key=len)) if names else "an outlined function"
 
 
 def symbols(facts: BinaryFacts, *nodes: int) -> frozenset[str]:

@@ -47,7 +47,7 @@ class Audit:
             saved = self._problem.objective.gain(compiled.build, best.build)
             self.savings[AuditedChoice((OUTLINING,), None)] = saved
         with contextlib.suppress(OutOfTimeError):
-            for start in range(0, len(packs), self._width):
+            for start in range(0, len(packs) or 1, self._width):  # A round always has a batch.
                 group = packs[start : start + self._width]
                 tried = [_without(compiled, pack) for pack in group]
                 probe = Solution(best.choices, best.build)  # So that none is answered from memory.

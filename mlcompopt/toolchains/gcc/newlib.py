@@ -42,13 +42,17 @@ def require_source(folder: Path) -> Path:
     )
 
 
+def is_rebuilt(member: LinkedMember) -> bool:
+    return bool(LIBRARY.fullmatch(member.library)) and not _FAST.fullmatch(member.source)
+
+
 def rebuilt(
     members: Sequence[LinkedMember], source: Path, compiler: Sequence[str], has_lto: bool
 ) -> tuple[RebuiltMember, ...]:
     """`compiler` is the build's GCC with its flags for the target. Raises if the code differs."""
-    due = [m for m in members if LIBRARY.fullmatch(m.library) and not _FAST.fullmatch(m.source)]
+    due = list(filter(is_rebuilt, members))
     with scratch_folder() as scratch, ThreadPoolExecutor(os.cpu_count()) as threads:
-        rebuilder = _Rebuilder(require_source(source), compiler, has_lto, scratch)
+        rebuilder = Rebuilder(require_source(source), compiler, has_lto, scratch)
         found = list(threads.map(rebuilder.rebuild, due))
     if others := [member for member, own in zip(due, found, strict=True) if own is None]:
         raise UserError(
@@ -60,7 +64,7 @@ def rebuilt(
     return tuple(filter(None, found))
 
 
-class _Rebuilder:
+class Rebuilder:
     def __init__(self, root: Path, compiler: Sequence[str], has_lto: bool, scratch: Path) -> None:
         self._root, self._has_lto, self._scratch = root, has_lto, scratch
         self._gcc, self._target = compiler[0], [f for f in compiler[1:] if f.startswith("-m")]
@@ -68,15 +72,20 @@ class _Rebuilder:
         self._of_hosts = sorted({*_DEFINITION.findall(_text(root / "configure.host"))})
 
     def rebuild(self, member: LinkedMember) -> RebuiltMember | None:
-        """None if no source and no flags give the member's code."""
+        if (recipe := self.recipe(member)) is None:
+            return None
+        source, flags = recipe
+        reading = [flag for flag in flags if not flag.startswith(("-m", "-O", "-g"))]
+        text = self._run(*self._target, *reading, "-Os", "-E", "-P", source)
+        return self._for_size(member, source, text) if text else None
+
+    def recipe(self, member: LinkedMember) -> tuple[Path, list[str]] | None:
+        """The source and the flags that give the member's code, if any do."""
         wanted, output = _code(member.content), self._scratch / f"{member.library}-{member.name}"
         for source, flags in self._attempts(member):
-            if self._run(*flags, "-c", source, "-o", output) is None:
-                continue
-            if _code(output.read_bytes()) == wanted:
-                reading = [f for f in flags if not f.startswith(("-m", "-O", "-g"))]
-                text = self._run(*self._target, *reading, "-Os", "-E", "-P", source)
-                return text and self._for_size(member, source, text)  # type: ignore[return-value]
+            is_compiled = self._run(*flags, "-c", source, "-o", output) is not None
+            if is_compiled and _code(output.read_bytes()) == wanted:
+                return source, flags
         return None
 
     def _for_size(self, member: LinkedMember, source: Path, text: bytes) -> RebuiltMember:

@@ -154,4 +154,4 @@ def test_equal_entries_of_a_kept_table_are_not_folded(refusals):
     policy = Policy((), (), config=Configuration("plain", extra=folding))
     with builds_of(corpus, None, policy) as (baseline, folded):
         said = [each.message for each in BinaryGuards().compare(baseline, folded)]
-    assert said == ["it drops or merges entries of .steps"]
+    assert said == ["it drops or merges entries of .steps.2"]

@@ -24,7 +24,7 @@ else ifeq ($(FIRMWARE),logger)
 CPPFLAGS = -I$(CJSON) -I$(HTTP) -I$(CSV)
 VPATH = $(CJSON) $(HTTP) $(CSV)
 OBJECTS = $(BOARD).o logger.o cJSON.o cJSON_Utils.o http_parser.o libcsv.o
-LIBRARIES += -u _printf_float -u _scanf_float $(LIBC)
+LIBRARIES += -u _printf_float -u _scanf_float -L. $(LIBC)
 else
 CPPFLAGS = -I$(ZLIB) -I$(YAML)/include -I$(HTTP) -I$(LZ4)/lib -DDYNAMIC_CRC_TABLE -DNO_GZIP \
     -DYAML_VERSION_STRING='"0"' -DYAML_VERSION_MAJOR=0 -DYAML_VERSION_MINOR=0 -DYAML_VERSION_PATCH=0
