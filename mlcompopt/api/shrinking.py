@@ -258,7 +258,7 @@ def _stored_policies(request: Shrinking, folder: RunFolder) -> list[Policy]:
         *sorted(folder.earlier_best.glob("round-*"))[-1:],
     ]
     paths += sorted(folder.front.glob("*-bytes")) if request.limits.workload else ()
-    paths += map(Path, request.corpus.program.policies if request.corpus.program else ())
+    paths += map(Path, filter(None, request.corpus.program.policies if request.corpus.program else ()))
     policies = []
     for policy in filter(None, [*(Policy.load(p) for p in paths if p.exists()), request.start]):
         if sentence := mismatch(policy.config, request.corpus):

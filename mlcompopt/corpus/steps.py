@@ -121,7 +121,7 @@ class BuildGraph(msgspec.Struct):
     links: list[str] = []
     """The ends of the paths that the program's links write, the last one's last."""
     policies: list[str] = []
-    """The paths of the policies that the build applies itself. The steps are without them."""
+    """The paths of the policies that the build applies itself, or empty. The steps lack them."""
     generated: list[str] = []
     """The steps' inputs that the build writes itself, in some way that is no step."""
 

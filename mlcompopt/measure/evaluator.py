@@ -60,7 +60,7 @@ class Evaluator:
         """Stands for the modules, commands and tools. Sizes compare only where it is equal."""
         if not self.corpus.program:
             return digest(*(each.key for each in baseline.objects.values()))
-        modules = faults.retry(lambda: [digest(*module.key()) for module in self.corpus.modules])
+        modules = faults.retry(lambda: [module.key() for module in self.corpus.modules])
         return digest(self._toolchain.identity, self.corpus.link_digest, *modules)
 
     def units(self, start: Build | None) -> fitting.Units:

@@ -22,7 +22,7 @@ class Steering(Observer):
         self, scratch: str, flags: Sequence[str] = (), scripts: Mapping[str, str] | None = None
     ) -> None:
         self.policies: list[str] = []
-        """Those that the build has."""
+        """The paths of those that the build has. One that isn't stored has the empty one."""
         self._scratch, self._flags, self._scripts = scratch, flags, scripts or {}
         self.calls = ("execve", *(("open", "openat") if scripts else ()))
         self._numbers, self._steered = itertools.count(), set[int]()
@@ -55,7 +55,7 @@ class Steering(Observer):
             return next((v for name, _, v in variables if name == "MLCOMPOPT_POLICY"), "")
 
         own, policy = without_policy(argv, os.readlink(f"/proc/{call.pid}/cwd"), setting)
-        if policy and policy not in self.policies:
+        if own != argv and policy not in self.policies:
             self.policies.append(policy)
         if own != argv:
             command: str | None = f"exec {shlex.join(own)}"

@@ -133,7 +133,7 @@ def test_names_and_paths_stay_text(tmp_path, generator, clang):
     policy = fitted_in(
         tmp_path, lists, policy_for("plain", file_options=own, answers=answers), *how
     )
-    units = {**policy.config.units, "it's $(x) .c": Unit(digest="1-2", functions=("a;b", "a]=]b"))}
+    units = {**policy.config.units, "it's $(x) .c": Unit(digest="1-2", functions=(*answers,))}
     config = policy.config._replace(units=units, file_options=own, answers=answers)
     build(tmp_path, lists, dataclasses.replace(policy, config=config), *how)
     left = callees(tmp_path / "k.b>x/app") & {"big_b", "big_p", "tiny_a", "tiny_b"}

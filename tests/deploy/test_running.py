@@ -105,14 +105,14 @@ def test_a_stored_policy_that_knows_no_sources_applies_whole(tmp_path, monkeypat
     assert "one_mix0" in callees(folder / "app", "one0") and "match nothing: gone" in said
 
 
-def test_scons_which_goes_by_content(tmp_path, monkeypatch):
+def test_scons_goes_by_content_so_it_is_cleaned_once(tmp_path, monkeypatch):
     folder = kit.hosted(tmp_path / "source")
     (folder / "SConstruct").write_text("Program('app', Glob('*.c'), CCFLAGS='-Os')\n")
     corpus = kit.watch(folder, monkeypatch, "app", require("scons"), "scons -c")
     plain, policy = kit.size(folder / "app"), kit.gcc_policy(corpus, ("-fno-ivopts",), True)
     shutil.rmtree(corpus.path)
+    assert "clean the build" in kit.run_under(policy, folder, "scons").stderr
+    kit.shell(folder, "scons -c")
     kit.run_under(policy, folder, "scons")
     (verified,) = Policy.load(policy).config.verification.programs.values()
     assert kit.size(folder / "app") == verified.size != plain
-    kit.shell(folder, "scons")
-    assert kit.size(folder / "app") == plain

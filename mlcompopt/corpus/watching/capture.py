@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +48,17 @@ class WatchingCapture:
             graphs = _watch(commands, [*map(os.path.realpath, self.programs)], scratch, locks)
             if not (folder / RECORD).exists():
                 raise UserError(f"The clean command deletes {folder}. Put that outside the tree.")
-            return store_programs(graphs, scratch / "store", folder, workers, progress)
+            extraction = store_programs(graphs, scratch / "store", folder, workers, progress)
+        if graphs[0].policies:  # The lock is released, since the build may be a `run` itself.
+            _build_as_it_is(commands)
+        return extraction
+
+
+def _build_as_it_is(commands: Commands) -> None:
+    _log.info("Building again with the policy that the build has, to leave the tree as that does.")
+    for words in filter(None, (commands.clean, commands.build)):
+        argv = building.with_secrets(words)
+        subprocess.run(argv, cwd=commands.directory, stdin=subprocess.DEVNULL, capture_output=True)
 
 
 def unrepeatable_step(build: BuildGraph) -> str | None:
@@ -91,6 +102,9 @@ def _watch(
     processes, policies = trace.processes, trace.policies
     room, scripts, tried = Relaxation(), dict[str, str](), set[str]()
     with guarded(str(scratch.parent), locks) as (journal, guardian):
+        # These look as if they had been made under the build's own policy.
+        for path in (p for each in processes if policies and each.tool for p in each.outputs):
+            journal.backdate_at_the_end(path)
         for _ in range(_MAX_BUILDS):
             graph = Graph(processes)
             links = [unit for unit in graph.units if unit.links]
