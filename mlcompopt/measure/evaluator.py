@@ -25,6 +25,7 @@ from mlcompopt.pool import CallTimeoutError
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.configuration import Configuration, Kind, Verification
 from mlcompopt.toolchains.extra_flags import ExtraFlags, RebuiltMember
+from mlcompopt.toolchains.llvm.versions import require_size_pipelines
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
@@ -183,6 +184,8 @@ class Evaluator:
         if result.failures:
             return
         if self.corpus.program and self.corpus.kind.has_lto:
+            if self.corpus.kind.network_pipeline:
+                require_size_pipelines(self._toolchain.version)
             if config.prelink_options:  # Held, since the next round's traces need them too.
                 self._traced = yield from self._compiles.compile(policy, modules, result, False)
             if not trial.policy:

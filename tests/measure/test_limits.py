@@ -70,6 +70,14 @@ def test_what_ran_before_a_fork_counts_once(tmp_path):
     assert alone <= forking < 1.1 * alone
 
 
+def test_a_qemu_with_another_interface_is_named(tmp_path):
+    (qemu := tmp_path / "qemu-system-arm").write_text("#!/bin/sh\necho QEMU version 11.1.0\n")
+    qemu.chmod(0o755)
+    app = program(tmp_path, "int main() {}", firmware=True)
+    with pytest.raises(CheckFailedError, match=r"is qemu 11\.1"):
+        count_instructions(Check.parse(f"{qemu} {{program}}", "workload"), app, "app", tmp_path, 60)
+
+
 def test_a_workload_that_never_runs_the_program_is_refused(tmp_path):
     require("valgrind")
     app = program(tmp_path, "int main() {}")

@@ -26,6 +26,8 @@ _QEMU = re.compile(r"qemu-(?!img|io|nbd|ga|pr-helper|storage)[\w-]+")
 
 Counts = Mapping[str | int, int]
 """Instructions by the symbol of a function from Valgrind, and by their address from qemu."""
+_WITH_OTHER_CALLBACKS = (11, 1)
+"""The first qemu with version 7 of that interface."""
 
 
 def count_instructions(
@@ -105,8 +107,14 @@ def _with_plugin(workload: Check, folder: Path) -> Check:
 def _plugin_for(qemu: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="mlcompopt-") as name:
         folder = Path(name)
-        major = re.search(rb"version (\d+)", run_tool([qemu, "--version"], folder))
-        version = 2 if major and int(major[1]) >= 9 else 1
+        found = re.search(rb"version (\d+)\.(\d+)", run_tool([qemu, "--version"], folder))
+        release = (int(found[1]), int(found[2])) if found else (0, 0)
+        if release >= _WITH_OTHER_CALLBACKS:
+            raise CheckFailedError(
+                f"{qemu} is qemu {release[0]}.{release[1]}, whose interface for plugins can't be "
+                "used to count instructions. Use a qemu from 7.2 to 11.0"
+            )
+        version = 2 if release >= (9, 0) else 1
         source = resources.files(__package__).joinpath("count_plugin.c").read_bytes()
         (folder / "count.c").write_bytes(source)
         flags = ["-O2", "-fPIC", "-fno-builtin", f"-DAPI_VERSION={version}"]

@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Sequence
 
+from mlcompopt.base.errors import UserError
 from mlcompopt.toolchains.configuration import Configuration
 
 OLDEST = 19
 """The oldest clang that policies are tested with."""
+_WITHOUT_SIZE_PIPELINES = 23
 
 
 def majors_in(version: str) -> range:
@@ -18,6 +20,15 @@ def majors_in(version: str) -> range:
 
 def major_in(version: str) -> int | None:
     return min(majors_in(version), default=None)
+
+
+def require_size_pipelines(version: str) -> None:
+    """A network decides in a link with full LTO only under the passes `default<Oz>`."""
+    if (major := major_in(version) or 0) >= _WITHOUT_SIZE_PIPELINES:
+        raise UserError(
+            f"LLVM {major} lacks the passes default<Oz>, which a network needs with full LTO. "
+            "Train with ThinLTO or without LTO, or with clang 22."
+        )
 
 
 def major_of(clang: Sequence[str]) -> int | None:
