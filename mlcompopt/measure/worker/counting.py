@@ -23,11 +23,11 @@ from mlcompopt.toolchains.llvm.wheel import wheel_dir, wheel_driver
 from mlcompopt.toolchains.process import run_tool
 
 _QEMU = re.compile(r"qemu-(?!img|io|nbd|ga|pr-helper|storage)[\w-]+")
+_WITH_OTHER_CALLBACKS = (11, 1)
+"""The first qemu with version 7 of the interface for plugins."""
 
 Counts = Mapping[str | int, int]
 """Instructions by the symbol of a function from Valgrind, and by their address from qemu."""
-_WITH_OTHER_CALLBACKS = (11, 1)
-"""The first qemu with version 7 of that interface."""
 
 
 def count_instructions(
@@ -94,7 +94,8 @@ def _with_plugin(workload: Check, folder: Path) -> Check:
             found[name], argv[number] = Path(workload.directory, word), name
     # Qemu's options take a comma in a value as two.
     out = str(folder / "counts" / "qemu").replace(",", ",,")
-    for name, qemu in found.items():
+    # The plugin is made for the qemu that the command names, if it names one.
+    for name, qemu in sorted(found.items(), key=lambda each: each[0] not in argv):
         if not (plugin := folder / "count.so").exists():
             plugin.write_bytes(_plugin_for(str(qemu)))
         option = f"{str(plugin).replace(',', ',,')},out={out}"
