@@ -113,6 +113,15 @@ def check(board: Board, seed: int, original: Original, folder: Path) -> tuple[st
     return "", features
 
 
+def depends_on_addresses(board: Board, original: Original, fault: str, folder: Path) -> bool:
+    """Whether the compiler's own code breaks when it is merely moved, as GCC's at times does."""
+    if "%pcrel_lo overflow with an addend" in fault:  # -mexplicit-relocs leaves this to luck.
+        return True
+    moved = ["\t.text\n\t.space 64\n", *original.texts]
+    result = boards.run(board, boards.link(board, moved, original.flags, folder / "moved.elf"))
+    return result != (0, original.lines)
+
+
 def _cached_original(board: Board, seed: int, folder: Path) -> Original | None:
     cache = folder.with_suffix(".json")
     if not cache.exists():
@@ -127,7 +136,7 @@ def _run_board(name: str, first: int, count: int, work: Path) -> Counter[str]:
     while counts["programs"] < count:
         folder = work / f"{name}-{seed}"
         folder.mkdir(parents=True, exist_ok=True)
-        fault = ""
+        fault, features = "", list[str]()
         try:
             original = _cached_original(BOARDS[name], seed, folder)
         except BuildError as error:
@@ -135,9 +144,10 @@ def _run_board(name: str, first: int, count: int, work: Path) -> Counter[str]:
             original = None
         if original:
             fault, features = check(BOARDS[name], seed, original, folder)
-            counts.update(["programs", *features])
-        else:
-            counts["skipped"] += 1
+            if fault and depends_on_addresses(BOARDS[name], original, fault, folder):
+                print(f"{name} {seed} is skipped: the original depends on its addresses.")
+                fault, original = "", None
+        counts.update(["programs", *features] if original else ["skipped"])
         if fault:
             counts["faults"] += 1
             print(f"{name} {seed}: {fault}\nIts files are in {folder}.", flush=True)
