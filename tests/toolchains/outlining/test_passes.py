@@ -118,6 +118,22 @@ def test_long_branches_go_by_way_of_a_near_one(tmp_path):
     assert assembled("thumb2", unrelayed, tmp_path).count("beq.w") == 5
 
 
+def test_a_test_of_zero_joins_its_branch_unless_the_flags_are_read_again():
+    def first(then):
+        body = f"cmp r0, #0; beq .L1; {then}; movs r0, #1; .L1:; bx lr"
+        return code_of(rewritten(HEADS["thumb2"] + function("thumb2", "f", body)), "f")[0]
+
+    assert first("adds r1, #1").startswith("cbz r0,")
+    assert first("blt .L1") == "cmp r0, #0"
+
+
+def test_a_function_that_cannot_be_laid_out_stays_and_the_others_are_rewritten():
+    # Only `bl` would reach, and that would destroy the return address.
+    stuck = function("thumb1", "stuck", f"b .L1; {filler(1100)}; .L1:; bx lr")
+    text = rewritten(file_of("thumb1", "adds r0, #1; bx lr", 2, binding="") + stuck, "functions")
+    assert stuck in text and ".thumb_set f1,f0" in text
+
+
 def test_a_string_moves_into_the_pool_unless_something_else_has_its_address():
     string = '\t.section\t.rodata.str1.1,"aMS",%progbits,1\n.LC0:\n\t.ascii\t"hello\\000"\n'
     text = HEADS["thumb2"] + string
