@@ -17,17 +17,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlcompopt.corpus.program import INPUTS, Program, for_kind
-
+from mlcompopt.base.files import file_digest
 from mlcompopt.corpus import Corpus, Module, open_corpus
 from mlcompopt.corpus.database import Entry
+from mlcompopt.corpus.description import DESCRIPTION
 from mlcompopt.corpus.extract import extract
-from mlcompopt.corpus.reader import DESCRIPTION, Layout
+from mlcompopt.corpus.modules import Storage
+from mlcompopt.corpus.steps import CLANG, CONTENTS, LLD, BuildGraph, Commands, Input, Places, Step
 from mlcompopt.corpus.writer import write_description
+from mlcompopt.pool import usable_cpu_count
 from mlcompopt.toolchains.builtin import Target, target_of
 from mlcompopt.toolchains.configuration import Kind
+from mlcompopt.toolchains.invocation import Tool
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
-from mlcompopt.toolchains.llvm.lld import Recipe
 from tools.programs.debian import source_of
 from tools.programs.recipes import CORTEX_M4F, LEAN, SECTIONS, cortex_flags, run
 
@@ -210,22 +212,26 @@ def _sample(source: Path, patterns: Sequence[str]) -> list[Path]:
 
 def _write_program(modules: Sequence[Module], kind: Kind, folder: Path, toolchain: Clang) -> None:
     """Shares the bitcode between the kinds, where `extract` would parse the sources for each."""
-    layout = Layout(folder)
-    objects = {module.name: f"{number}.o" for number, module in enumerate(modules)}
-    (folder / INPUTS).mkdir(parents=True)
+    storage = Storage(folder)
+    (folder / CONTENTS).mkdir(parents=True)
 
-    def add(module: Module) -> None:
-        copy = Module(module.name, layout)
-        assert module.command_file and copy.command_file
+    def compile_step(number: int, module: Module) -> Step:
+        copy, output = Module(module.name, storage), folder / f"{number}.o"
+        assert module.bitcode and module.command_file and copy.bitcode and copy.command_file
         copy.bitcode.parent.mkdir(parents=True, exist_ok=True)
         os.link(module.bitcode, copy.bitcode)
-        lto = f"-flto={kind}\0" * kind.has_lto
+        lto = f"-flto={kind}\0" if kind.has_lto else ""
         copy.command_file.write_bytes(module.command_file.read_bytes() + lto.encode())
-        argv = copy.command().argv(copy.bitcode, None, folder / INPUTS / objects[module.name])
-        run([*toolchain.clang, *for_kind(argv, kind)])
+        run([*toolchain.clang, *copy.command().argv(str(copy.bitcode), "", str(output), kind)])
+        digest = file_digest(output).hex()[:32]
+        output.rename(storage.file(digest))
+        step = Step([CLANG], "/", {}, [], {f"/{output.name}": digest}, tool=Tool.CLANG)
+        step.sources, step.module, step.is_split = [f"/{module.name}"], module.name, True
+        return step
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(add, modules))
+    with ThreadPoolExecutor(usable_cpu_count()) as threads:
+        steps = list(threads.map(compile_step, range(len(modules)), modules))
+    objects = [Input(*each, n) for n, step in enumerate(steps) for each in step.outputs.items()]
     arguments = ["--gc-sections", "--icf=all", "--eh-frame-hdr", "--entry=0"]
     arguments += [
         "--unresolved-symbols=ignore-all",
@@ -236,10 +242,23 @@ def _write_program(modules: Sequence[Module], kind: Kind, folder: Path, toolchai
     arguments += [f"--undefined={symbol}" for symbol in sorted(roots)]
     # Lld would send a call of one to the next instruction, which can look like a recursion.
     arguments += [f"--defsym={symbol}=0" for symbol in sorted(missing)]
-    slots = {name: (file, None) for name, file in objects.items()}
-    recipe = Recipe((*arguments, *objects.values()), kind, slots, {})
-    Program(folder, folder.name, recipe, tuple(objects.values()), toolchain.request).save()
-    write_description(layout, objects)
+    argv = [LLD, "--error-limit=0", *arguments, *(each.path[1:] for each in objects), "-o", "app"]
+    link = Step(argv, "/", {}, objects, {"/app": ""}, tool=Tool.LINKER, links=True)
+    BuildGraph(
+        commands=Commands((), (), "/", {}),
+        program=f"/{folder.name}",
+        steps=[*steps, link],
+        image=(len(steps), "/app"),
+        linked=(len(steps), "/app"),
+        places=Places(),
+        kind=kind,
+        compiler=[toolchain.request],
+        banner="",
+        compiler_version=toolchain.version,
+        target="",
+        links=["app"],
+    ).save(folder)
+    write_description(storage, [module.name for module in modules])
 
 
 def _symbols(modules: Sequence[Module], toolchain: Clang) -> tuple[set[str], set[str]]:
