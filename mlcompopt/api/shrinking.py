@@ -253,6 +253,6 @@ def _stored_policies(request: Shrinking, folder: RunFolder) -> list[Policy]:
         if sentence := mismatch(policy.config, request.corpus):
             _log.warning("%s", sentence)
         if bool(policy.config.gcc) != bool(request.toolchain.features):
-            policy.columns(request.toolchain.features)
+            policy.require(request.toolchain.features)
             policies.append(policy)
     return policies

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mlcompopt.api.resources import as_path
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
@@ -15,7 +16,7 @@ from mlcompopt.measure.limits import NO_LIMITS, Limits
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import without_overlap
 from mlcompopt.measure.store import digest
-from mlcompopt.measure.suitability import mismatch, own_build
+from mlcompopt.measure.suitability import mismatch, own_build, vocabulary_of
 from mlcompopt.measure.trial import Trial
 from mlcompopt.optimizers.evolution.genomes import genome_of
 from mlcompopt.optimizers.evolution.optimizer import Evolution, EvolutionState, EvolutionStrategies
@@ -37,6 +38,7 @@ from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.loop import optimize
 from mlcompopt.toolchains.configuration import ForGcc, Verification
 from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.llvm.embeddings import read_vocabulary
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
@@ -200,13 +202,24 @@ def _learner(run: Run, folder: RunFolder, started: float) -> _Prepared:
     budget = Budget(run.time_budget, started, earlier)
     assert isinstance(run.toolchain, Clang)
     settings = run.warm_start, run.collection, run.learning
-    about = run.corpora, run.toolchain, budget, run.seed, settings
+    vocabulary = _vocabulary(run, checkpoint)
+    run.toolchain.features_with(vocabulary)
+    about = run.corpora, run.toolchain, budget, run.seed, settings, vocabulary
     was_gradient = checkpoint is not None and CostSensitiveTrainer.wrote(checkpoint)
     imitates = run.optimizer == "imitation" or run.start or not (run.optimizer or was_gradient)
     trainer = Imitation(*about, _start(run)) if imitates else CostSensitiveTrainer(*about)
     if checkpoint:
         trainer.restore(checkpoint)
     return lambda _: trainer, budget
+
+
+def _vocabulary(run: Run, checkpoint: Checkpoint | None) -> str:
+    """That of the embeddings which the network is to read, if any."""
+    if run.learning.vocabulary:
+        return read_vocabulary(as_path(run.learning.vocabulary))
+    if checkpoint:
+        return checkpoint.manifest.vocabulary
+    return (run.start and run.start.vocabulary) or vocabulary_of(run.corpora)
 
 
 def _start(run: Run) -> Policy | None:

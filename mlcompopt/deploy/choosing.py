@@ -14,7 +14,7 @@ from mlcompopt.toolchains import builtin, invocation
 from mlcompopt.toolchains.applying import apply, units_in
 from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.invocation import Request, Tool, program_of
-from mlcompopt.toolchains.scripts import Applied, NetworkUse, Store
+from mlcompopt.toolchains.scripts import Applied, Store
 
 if TYPE_CHECKING:
     from mlcompopt.toolchains.policy_file import StoredNetwork
@@ -53,7 +53,7 @@ class Chosen(NamedTuple):
     ) -> Applied:
         network, request = self.network, command.request
         skips = network.skips_c and request.sources and not request.links and request.is_all_c()
-        deciding = NetworkUse(network.cautious) if network.layers and not skips else None
+        deciding = network.use() if network.layers and not skips else None
         about = command.tool, command.directory, store, trusted
         return apply(self.config, deciding, command.argv, *about)
 

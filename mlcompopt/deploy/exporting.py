@@ -11,6 +11,7 @@ from mlcompopt.base.files import write_atomically
 from mlcompopt.deploy.build_files import CXX, FILE_FLAGS, write_cmake, write_flags, write_make
 from mlcompopt.deploy.scripts import OUTLINER
 from mlcompopt.toolchains.configuration import ANY_FUNCTION
+from mlcompopt.toolchains.llvm.embeddings import tensors_of
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import FILE_NAME
 
@@ -25,7 +26,8 @@ def export(policy: Policy, form: str, folder: Path) -> None:
     if form not in FORMATS:
         raise UserError(f"There is no format {form!r}. Choose one of {', '.join(FORMATS)}, patch.")
     # These names become C++ and tensor names, and TensorFlow would silently respell an odd one.
-    if odd := [name for name in policy.features if not re.fullmatch(r"[a-z][a-z0-9_]*", name)]:
+    tensors = tensors_of(policy.features)
+    if odd := [name for name in tensors if not re.fullmatch(r"[a-z][a-z0-9_]*", name)]:
         raise UserError(
             f"The policy reads {odd[0]!r}, which is no name of an LLVM feature. "
             "Copy the policy again from the training run."

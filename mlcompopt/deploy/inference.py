@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from mlcompopt.toolchains.llvm.embeddings import layout_of
 from mlcompopt.toolchains.policy_file import StoredNetwork
 
 # Within these limits, no layer's output can overflow.
@@ -32,12 +33,10 @@ def bind(network: StoredNetwork, offsets: dict[str, int]) -> Callable[[bytes], f
         )
     # The first layer's rows go in the order of the observation, which is then one unpack.
     *weights, biases = matrices[0]
-    rows = {offsets[name]: row for name, row in zip(network.features, weights, strict=True)}
-    starts = sorted(rows)
-    ends = [0, *(start + 8 for start in starts)]
-    fields = (f"{start - end}xq" for start, end in zip(starts, ends, strict=False))
-    read = struct.Struct("=" + "".join(fields)).unpack_from
-    first = [*(rows[start] for start in starts), biases]
+    rows = dict(zip(network.features, weights, strict=True))
+    ordered, layout = layout_of(rows, offsets)
+    read = struct.Struct(layout).unpack_from
+    first = [*(rows[name] for name in ordered), biases]
     *hidden, last = (first, *matrices[1:])
     layers = [_relu_layer(matrix) for matrix in hidden]
     *last_weights, last_bias = (row[0] for row in last)

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlcompopt.deploy.build_files import cmake_lines, flag_lines, make_line
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.configuration import Configuration, Kind
+from mlcompopt.toolchains.llvm import embeddings
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.tracing.routes import APPLYING_SCRIPT
 
@@ -73,6 +74,9 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
     if form == "plugin" and config.build:
         yield advice["flags"]
     elif form in ("saved_model", "tflite"):
+        if policy.vocabulary:
+            flags = embeddings.flags_for(str(folder.absolute() / embeddings.FILE_NAME))
+            yield f"The model reads embeddings, so give each compile:\n  {shlex.join(flags)}"
         if policy.skips_c:
             yield "The policy is not for C, and LLVM can't tell: turn it on for C++ files only."
         if (

@@ -180,7 +180,7 @@ class Evaluator:
                 Work(task(Builder.explore, job, network, trial.trace, link), cost=cost)
             ]
         else:
-            (call,) = yield [Work(task(Builder.demonstrate, job), cost=cost)]
+            (call,) = yield [Work(task(Builder.demonstrate, job, trial.vocabulary), cost=cost)]
         if error := call.exception():
             result.failures.append(Problem.of(self.corpus.name, name, error))
             result.timed_out = isinstance(error, CallTimeoutError)
@@ -194,7 +194,7 @@ def _key_of(policy: Policy) -> str:
     """Equal for policies that must give the same build of a program."""
     config, scope = policy.config, policy.config.verification
     choices = config._replace(units={}, verification=Verification(), gcc=None)
-    if choices == Configuration(config.build) and not policy.layers:
+    if choices == Configuration(config.build) and not policy.has_network:
         return ""
     calls = [unit.calls for unit in config.units.values()] if any(config.answers.values()) else []
     limits = scope.exempt_functions, scope.max_stack_growth

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from mlcompopt.corpus import Corpus
 from mlcompopt.measure.evaluator import Measure
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.worker import Decisions, Exploration
+from mlcompopt.toolchains.llvm.embeddings import tensor_of, tensors_of
 from mlcompopt.toolchains.policy import Policy
 
 _MAX_JOBS, _MAX_BYTES, _MAX_LOOKS = 16, 1_000_000, 200
@@ -60,11 +61,12 @@ class Explanation:
         by_clang = np.concatenate([each.actions for each in shown])[kept]
         answers = policy.logits(rows, names) > 0
         drivers = []
-        for feature in policy.features:
-            column, shuffled = names.index(feature), rows.copy()
-            shuffled[:, column] = rng.permutation(rows[:, column])
+        for feature in tensors_of(policy.features):  # An embedding is shuffled whole.
+            columns = [at for at, name in enumerate(names) if tensor_of(name) == feature]
+            shuffled = rows.copy()
+            shuffled[:, columns] = rng.permutation(rows[:, columns])
             turned = (policy.logits(shuffled, names) > 0).astype(int) - answers
-            rose = np.sign(shuffled[:, column] - rows[:, column])
+            rose = np.sign((shuffled - rows)[:, columns].sum(axis=1))
             drivers.append(
                 Driver(feature, float(np.mean(turned != 0)), float(np.mean(turned * rose)))
             )
@@ -88,7 +90,7 @@ def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Trial]:
     fitting = [corpus for corpus in corpora if policy.config.fits(corpus.kind)]
     for corpus in fitting:
         if corpus.program and corpus.kind.has_lto:
-            yield Trial(corpus.path, trace=Exploration())
+            yield Trial(corpus.path, trace=Exploration(), vocabulary=policy.vocabulary)
             return
     modules = [module for corpus in fitting for module in corpus.modules]
     room, jobs = _MAX_BYTES, 0
@@ -100,11 +102,12 @@ def _sample(policy: Policy, corpora: Sequence[Corpus]) -> Iterator[Trial]:
             continue  # Training or validation has named it.
         if room > 0 and jobs < _MAX_JOBS and not (policy.skips_c and in_c):
             room, jobs = room - size, jobs + 1
-            yield Trial(module.storage.path, modules=[module], trace=Exploration())
+            path, vocabulary = module.storage.path, policy.vocabulary
+            yield Trial(path, modules=[module], trace=Exploration(), vocabulary=vocabulary)
 
 
 def _departures(
-    rows: NDArray[np.int64],
+    rows: NDArray[Any],
     names: Sequence[str],
     by_policy: NDArray[np.bool_],
     by_clang: NDArray[np.bool_],

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from mlcompopt.pool import SharedFile
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.elf import object_size
+from mlcompopt.toolchains.foreign import ForeignPolicy
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.survey import NO_SURVEY, Survey
 
@@ -43,8 +45,11 @@ def digest(*parts: object) -> str:
 @functools.lru_cache(4)
 def network_key(policy: Policy) -> str:
     """Empty if the policy has no network."""
+    if isinstance(policy, ForeignPolicy):
+        return digest(policy.vocabulary, policy.output, policy.content)
     weights = [array.tobytes() for layer in policy.layers for array in layer]
-    return digest(policy.skips_c, policy.cautious, *policy.features, *weights) if weights else ""
+    about = policy.skips_c, policy.cautious, policy.vocabulary, *policy.features
+    return digest(*about, *weights) if weights else ""
 
 
 class ScratchFile(SharedFile):
@@ -69,7 +74,7 @@ class Scratch:
 
     def network(self, policy: Policy) -> ScratchFile | None:
         """Calls that share a network share its file, which a worker then parses once."""
-        if not policy.layers:
+        if not policy.has_network:
             return None
         if (file := self._networks.get(key := network_key(policy))) is None:
             alone = dataclasses.replace(policy, config=Configuration())
@@ -124,8 +129,9 @@ class _Recording:
     decisions: ScratchFile
     features: tuple[str, ...]
     count: int
+    dtype: np.dtype[Any]
     rest: str
-    """Stands for all of the compile but the network."""
+    """Stands for all of the compile but the network's weights."""
 
 
 class Recordings:
@@ -139,14 +145,15 @@ class Recordings:
     def replay(self, module: Hashable, rest: str, policy: Policy) -> Object | None:
         """The recorded object, if `policy` would repeat every decision, and so the object too."""
         recording = self._latest.get(module)
-        if recording is None or recording.rest != rest:
+        # Someone else's function or model runs in workers alone.
+        if recording is None or recording.rest != rest or isinstance(policy, ForeignPolicy):
             return None
         features = recording.features
         with recording.decisions.path.open("rb") as file:
             actions = np.frombuffer(file.read(recording.count), np.bool_)
             for start in range(0, recording.count, _REPLAY_ROWS):
                 answers = actions[start : start + _REPLAY_ROWS]
-                rows = np.frombuffer(file.read(len(answers) * len(features) * 8), np.int64)
+                rows = np.frombuffer(file.read(len(answers) * len(features) * 8), recording.dtype)
                 part = Decisions(features, rows.reshape(len(answers), -1), answers)
                 if not part.repeated_by(policy):
                     return None
@@ -156,4 +163,5 @@ class Recordings:
         file = self._scratch.store(asked.actions.tobytes() + asked.observations.tobytes())
         if asked.features != self._features:  # One copy of the names serves all modules.
             self._features = asked.features
-        self._latest[module] = _Recording(made, file, self._features, len(asked), rest)
+        shape = self._features, len(asked), asked.observations.dtype
+        self._latest[module] = _Recording(made, file, *shape, rest)

@@ -1,10 +1,13 @@
 """What is said, before any scoring, of a policy or a build that doesn't suit its corpus."""
 
+from collections.abc import Sequence
+
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
 from mlcompopt.measure.speed import WORKLOAD
 from mlcompopt.measure.trial import Build, Measurement
 from mlcompopt.toolchains.configuration import Configuration, ForGcc
+from mlcompopt.toolchains.llvm.embeddings import vocabulary_named_in
 
 
 def mismatch(config: Configuration, corpus: Corpus) -> str | None:
@@ -22,6 +25,18 @@ def mismatch(config: Configuration, corpus: Corpus) -> str | None:
     else:
         return None
     return f"The policy is for {theirs}, and {corpus.path} has {has}, so it steps aside there."
+
+
+def vocabulary_of(corpora: Sequence[Corpus]) -> str:
+    """The IR2Vec vocabulary that their commands name, going by each corpus's first module."""
+    for corpus in corpora:
+        try:
+            arguments = corpus.modules[0].flags() if corpus.modules else ()
+        except UserError:
+            continue  # Whoever compiles that module reports it.
+        if vocabulary := vocabulary_named_in(arguments):
+            return vocabulary
+    return ""
 
 
 def own_build(corpus: Corpus, baseline: Measurement) -> Build:

@@ -130,6 +130,8 @@ class Trial:
 
     With a policy that gives an episode, in which the exploration overrules some of them.
     """
+    vocabulary: str = ""
+    """For a trace without a policy, the IR2Vec vocabulary of the embeddings to record."""
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_RECORD_BYTES, read_json, write_atomically
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.configuration import Configuration, Kind
+from mlcompopt.toolchains.llvm import embeddings
 from mlcompopt.toolchains.policy_file import (
     FILE_NAME,
     StoredLayer,
@@ -46,15 +47,22 @@ class Policy:
     cautious: bool = False
     """For a network that is used on code it was never measured on. It inlines no large stack
     frame, and steps aside where the code's `Traits` depend on inlining."""
+    vocabulary: str = ""
+    """The IR2Vec vocabulary that clang is given, if the network reads embeddings."""
 
     def __post_init__(self) -> None:
         if self.config.build:  # Callers may name the kind by its string.
-            object.__setattr__(self, "tuning", self.config._replace(build=Kind(self.config.build)))
+            object.__setattr__(self, "config", self.config._replace(build=Kind(self.config.build)))
+
+    @property
+    def has_network(self) -> bool:
+        """Whether it answers the inliner's questions."""
+        return bool(self.layers)
 
     def columns(self, offered: Iterable[str]) -> list[int]:
         """Where each of this policy's features stands among those that a compiler offers."""
         places = {name: place for place, name in enumerate(offered)}
-        if missing := [name for name in self.features if name not in places]:
+        if missing := embeddings.tensors_of(name for name in self.features if name not in places):
             raise UserError(
                 f"The policy needs features that this compiler lacks: {', '.join(missing)}. "
                 f"Use the compiler that it was trained with ({self.compiler or 'not recorded'}), "
@@ -62,7 +70,11 @@ class Policy:
             )
         return [places[name] for name in self.features]
 
-    def logits(self, observations: NDArray[np.int64], names: Sequence[str]) -> Floats:
+    def require(self, scalars: Sequence[str]) -> None:
+        """Raises a `UserError` if it reads a feature other than these and its own embeddings."""
+        self.columns([*scalars, *embeddings.features_under(self.vocabulary)])
+
+    def logits(self, observations: NDArray[Any], names: Sequence[str]) -> Floats:
         """The logit for each row of `observations`, whose columns are the features `names`."""
         values: Floats = np.arcsinh(observations[:, self.columns(names)])
         for weights, biases in self.layers[:-1]:
@@ -73,15 +85,20 @@ class Policy:
     def bind(self, offsets: dict[str, int]) -> Callable[[bytes], float]:
         """Returns a quick function from a raw observation to its logit, for one thread.
 
-        `offsets` gives the first byte of each int64 feature in an observation.
+        `offsets` gives the first byte of each feature in an observation.
         """
         places = list(offsets.values())
         starts = np.array([places[column] for column in self.columns(offsets)])
-        picks = (starts[:, None] + np.arange(8)).ravel()
+        is_float = np.array([*map(embeddings.is_element, self.features)])
+        picks = np.append(
+            starts[~is_float, None] + np.arange(8), starts[is_float, None] + np.arange(4)
+        )
+        wholes = int(np.sum(~is_float))
 
         # The compiler waits for each answer, and numpy's cost is per call. So each layer is one
         # product into a kept buffer, whose last element stays 1 to bring in the next biases.
         matrices = [np.vstack(layer) for layer in self.layers]
+        matrices[0][:-1] = matrices[0][np.argsort(is_float, kind="stable")]  # As they are picked.
         buffers = [np.ones(len(matrix)) for matrix in matrices]
         hidden = [
             (source, matrix, target[:-1], np.zeros(len(target) - 1))
@@ -89,17 +106,22 @@ class Policy:
         ]
         inputs, last, last_weights = buffers[0][:-1], buffers[-1], matrices[-1][:, 0].copy()
         picked = np.empty(len(picks), np.uint8)
-        values = picked.view(np.int64)
-        int64 = values.dtype
+        integers, floats = (
+            picked[: 8 * wholes].view(np.int64),
+            picked[8 * wholes :].view(np.float32),
+        )
+        int64, integer_inputs, float_inputs = integers.dtype, inputs[:wholes], inputs[wholes:]
         # Usually an observation is just the policy's features, in order, and needs no picking.
-        whole = len(picks) if np.array_equal(picks, np.arange(len(picks))) else -1
+        is_plain = not is_float.any() and np.array_equal(picks, np.arange(len(picks)))
+        plain_length = len(picks) if is_plain else -1
 
         def logit(raw: bytes) -> float:
-            if len(raw) == whole:
+            if len(raw) == plain_length:
                 np.arcsinh(np.frombuffer(raw, int64), inputs)
             else:
                 np.frombuffer(raw, np.uint8).take(picks, None, picked, "clip")
-                np.arcsinh(values, inputs)
+                integer_inputs[:], float_inputs[:] = integers, floats
+                np.arcsinh(inputs, inputs)
             for source, matrix, target, zeros in hidden:
                 source.dot(matrix, target)
                 np.maximum(target, zeros, out=target)
@@ -114,7 +136,7 @@ class Policy:
     @property
     def is_hosted(self) -> bool:
         """Whether a build needs the launcher, to answer the compiler's questions."""
-        return bool(self.layers) or self.config.allocates
+        return self.has_network or self.config.allocates
 
     def start(self) -> "Policy":
         """Its extra flags alone. The guards compare its build with this one's."""
@@ -126,6 +148,7 @@ class Policy:
         network = StoredNetwork(
             self.compiler, int(self.step), self.features, layers, bool(self.skips_c), self.cautious
         )
+        network.vocabulary = embeddings.parsed(self.vocabulary)
         return format_policy(network, self.config)
 
     def save(self, folder: Path) -> None:
@@ -152,7 +175,8 @@ class Policy:
         network, config = parse_policy(stored, file)
         layers = tuple((np.array(each.weights), np.array(each.biases)) for each in network.layers)
         about = network.compiler, network.step, network.skips_c
-        return cls(network.features, layers, *about, config, network.cautious)
+        vocabulary = embeddings.text_of(network.vocabulary)
+        return cls(network.features, layers, *about, config, network.cautious, vocabulary)
 
 
 def builtin_with_network(kind: Kind, target: builtin.Target) -> Policy:

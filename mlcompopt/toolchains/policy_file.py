@@ -25,6 +25,8 @@ from mlcompopt.toolchains.configuration import (
     stem,
 )
 from mlcompopt.toolchains.extra_flags import ExtraFlags
+from mlcompopt.toolchains.llvm import embeddings
+from mlcompopt.toolchains.scripts import NetworkUse
 
 FILE_NAME = "policy.json"
 FORMAT_VERSION = 4
@@ -184,6 +186,11 @@ class StoredNetwork(msgspec.Struct):
     layers: list[StoredLayer]
     skips_c: bool = False
     cautious: bool = False
+    vocabulary: embeddings.StoredVocabulary | None = None
+    """It needs version 4."""
+
+    def use(self) -> NetworkUse:
+        return NetworkUse(self.cautious, embeddings.text_of(self.vocabulary))
 
 
 def file_in(path: str | os.PathLike[str]) -> Path:
@@ -224,13 +231,18 @@ def format_policy(network: StoredNetwork, config: Configuration) -> bytes:
     stored = msgspec.to_builtins(network)
     if not network.cautious:
         del stored["cautious"]
-    bulk = json.dumps({key: stored.pop(key) for key in ("features", "layers")})
+    if network.vocabulary:
+        config = config._replace(build=config.build or Kind.NO_LTO)
+    else:
+        del stored["vocabulary"]
+    bulky = [key for key in ("vocabulary", "features", "layers") if key in stored]
+    bulk = json.dumps({key: stored.pop(key) for key in bulky})
     if not config.build:
         return f"{json.dumps({'version': 1, **stored})[:-1]}, {bulk[1:]}\n".encode()
     own = msgspec.to_builtins(StoredConfiguration.of(config))
     scope = msgspec.to_builtins(_StoredScope.of(config))
     is_third = scope or network.cautious or not own.keys().isdisjoint(_OF_VERSION_3)
-    version = 4 if scope.keys() - {"gcc"} else 3 if is_third else 2
+    version = 4 if scope.keys() - {"gcc"} or network.vocabulary else 3 if is_third else 2
     if version == 3 and config.gcc:
         scope["gcc"]["sources"] = {}
     rows = {key: own.pop(key, {}) for key in _OF_VERSION_3[1:]} | {"units": scope.pop("units", {})}
@@ -280,6 +292,11 @@ def _flaw(network: StoredNetwork) -> str | None:
     width = len(network.features)
     if not 0 < len(set(network.features)) == width:
         return '"features" are missing or repeated: expected each of the inputs once'
+    if network.vocabulary and len(network.vocabulary.lengths) > 1:
+        return '"vocabulary": expected vectors of one length'
+    elements = {*filter(embeddings.is_element, network.features)}
+    if strays := elements - {*embeddings.features_under(embeddings.text_of(network.vocabulary))}:
+        return f'"features" has "{min(strays)[:80]}": expected a "vocabulary" that gives it'
     for number, layer in enumerate(network.layers):
         key = f'"layers[{number}]"'
         if len(layer.weights) != width or {*map(len, layer.weights)} - {len(layer.biases)}:

@@ -20,6 +20,8 @@ class NetworkUse(NamedTuple):
     """Says that a network is to decide, wherever the inliner works in a command."""
 
     is_cautious: bool = False
+    vocabulary: str = ""
+    """That of IR2Vec, if the network reads embeddings."""
 
 
 class Applied(NamedTuple):

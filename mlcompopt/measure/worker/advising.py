@@ -7,6 +7,7 @@ import numpy as np
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Decisions
 from mlcompopt.toolchains.llvm.channel import Header
+from mlcompopt.toolchains.llvm.embeddings import is_element
 from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Decide, Decider, obeying
 from mlcompopt.toolchains.policy import Policy
 
@@ -35,11 +36,18 @@ class Recorder:
         return record
 
     def decisions(self, features: tuple[str, ...]) -> Decisions:
-        observations = np.zeros((0, len(features)), np.int64)
-        if self._rows and self._header:
-            table = np.frombuffer(b"".join(self._rows), np.int64).reshape(len(self._rows), -1)
-            observations = table[:, [self._header.offsets[name] // 8 for name in features]]
-        return Decisions(features, observations, np.array(self._actions, np.bool_))
+        """Among `features`, the elements of embeddings must come last."""
+        actions = np.array(self._actions, np.bool_)
+        if not (self._rows and self._header):
+            return Decisions(features, np.zeros((0, len(features)), np.int64), actions)
+        content, offsets = b"".join(self._rows), self._header.offsets
+        integers = np.frombuffer(content, np.int64).reshape(len(actions), -1)
+        scalars = [offsets[name] // 8 for name in features if not is_element(name)]
+        if len(scalars) == len(features):
+            return Decisions(features, integers[:, scalars], actions)
+        floats = np.frombuffer(content, np.float32).reshape(len(actions), -1)
+        elements = [offsets[name] // 4 for name in features[len(scalars) :]]
+        return Decisions(features, np.hstack([integers[:, scalars], floats[:, elements]]), actions)
 
 
 def exploring(policy: Policy, exploration: Exploration, logits: list[float]) -> Decider:

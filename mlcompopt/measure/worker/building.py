@@ -17,11 +17,12 @@ from mlcompopt.measure.worker.episodes import build_episode
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Decisions, Episode
 from mlcompopt.pool import CancellationManager, SharedFile
+from mlcompopt.toolchains.foreign import load_for_worker
 from mlcompopt.toolchains.llvm.allocator import allocators
 from mlcompopt.toolchains.llvm.channel import Advisor
+from mlcompopt.toolchains.llvm.embeddings import features_under
 from mlcompopt.toolchains.llvm.estimate import linked_size
 from mlcompopt.toolchains.llvm.inliner import INCLUDE_DEFAULT, Decider, Inliner, greedy
-from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.process import Process, Spawner
 from mlcompopt.toolchains.scripts import Applied, NetworkUse
 
@@ -30,30 +31,28 @@ class BuildWorker:
     """A `Builder`. It works in a pool, or called directly. Each job names the tools it needs."""
 
     def __init__(self) -> None:
-        self._load = functools.lru_cache(2)(Policy.load)
+        self._load = functools.lru_cache(2)(load_for_worker)
 
     def replay(self, job: Job, network: SharedFile | None) -> tuple[Replayed, Decisions]:
         if network is None:
-            return _run(job, None)
+            return run_job(job, None)
         policy = self._load(network.path)
-        return _run(job, greedy(policy.bind), policy.cautious)
+        return run_job(job, greedy(policy.bind), NetworkUse(policy.cautious, policy.vocabulary))
 
-    def demonstrate(self, job: Job) -> Decisions:
-        is_sound = job.tools.found_clang.labels_are_sound
-        options = INCLUDE_DEFAULT[1:]
-        labelling = {n: t._replace(options=(*t.options, *options)) for n, t in job.configs.items()}
-        _, shown = _run(dataclasses.replace(job, configs=labelling), advising.heuristic(is_sound))
+    def demonstrate(self, job: Job, vocabulary: str = "") -> Decisions:
+        is_sound, use = job.tools.found_clang.labels_are_sound, NetworkUse(vocabulary=vocabulary)
+        _, shown = run_job(with_labels(job), advising.heuristic(is_sound), use)
         if is_sound:
             return shown
         # The answer took a feature's place. A second run shows the true features.
-        return _run(job, advising.replaying(shown.actions.tolist()))[1]
+        return run_job(job, advising.replaying(shown.actions.tolist()), use)[1]
 
     def explore(
         self, job: Job, network: SharedFile, exploration: Exploration, link: Job | None
     ) -> Episode:
-        logits: list[float] = []
-        decider = advising.exploring(self._load(network.path), exploration, logits)
-        made, decisions = _run(job, decider)
+        policy, logits = self._load(network.path), list[float]()
+        decider = advising.exploring(policy, exploration, logits)
+        made, decisions = run_job(job, decider, NetworkUse(vocabulary=policy.vocabulary))
         objects, binary = [*(made.code or made.outputs.values())], None
         if job.linked:
             binary = made.outputs[job.linked]
@@ -61,7 +60,7 @@ class BuildWorker:
             with scratch_folder() as folder:
                 (folder / "ahead.o").write_bytes(objects[0])
                 first = dataclasses.replace(link, ahead=SharedFile(folder / "ahead.o"))
-                binary = _run(first, None)[0].outputs[link.linked]
+                binary = run_job(first, None)[0].outputs[link.linked]
         return build_episode(objects, binary, bool(job.linked), made.remarks, decisions, logits)
 
     def estimate(self, objects: Sequence[SharedFile]) -> int:
@@ -78,21 +77,30 @@ class BuildWorker:
             return count_instructions(workload, image.path, name, folder, limit)
 
 
-def _run(
-    job: Job, decider: Decider | None, is_cautious: bool = False
+def with_labels(job: Job) -> Job:
+    """The same job, in which clang sends its heuristic's answer along with each question."""
+    configs = {
+        number: config._replace(options=(*config.options, *INCLUDE_DEFAULT[1:]))
+        for number, config in job.configs.items()
+    }
+    return dataclasses.replace(job, configs=configs)
+
+
+def run_job(
+    job: Job, decider: Decider | None, use: NetworkUse | None = None
 ) -> tuple[Replayed, Decisions]:
+    """`decider` answers the inliner in a network's place, and `use` must come with it."""
     recorder = advising.Recorder(decider) if decider else None
 
     def hosts(applied: Applied) -> Sequence[Advisor]:
         inliner = [Inliner(recorder)] if recorder and applied.inlines else []
         return [*inliner, *(allocators(applied.allocator) if applied.allocator else ())]
 
-    network, spawner = NetworkUse(is_cautious) if decider else None, _limited_to(job.cpu_limit)
     with scratch_folder() as folder:
-        made = Replay(job, folder, spawner, network, hosts).run()
-    if recorder is None:
+        made = Replay(job, folder, _limited_to(job.cpu_limit), use, hosts).run()
+    if recorder is None or use is None:
         return made, advising.NO_DECISIONS
-    return made, recorder.decisions(job.tools.found_clang.features)
+    return made, recorder.decisions(job.tools.found_clang.features + features_under(use.vocabulary))
 
 
 def _limited_to(cpu_seconds: int | None) -> Spawner:

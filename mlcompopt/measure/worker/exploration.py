@@ -40,7 +40,7 @@ def keying(columns: Mapping[str, int]) -> Callable[[Sequence[int]], CallKey]:
 
     def key(values: Sequence[int]) -> CallKey:
         groups = site if values[users] > FEW_USERS else shape
-        return tuple([sum([values[column] for column in group]) for group in groups])
+        return tuple([int(sum([values[column] for column in group])) for group in groups])
 
     return key
 

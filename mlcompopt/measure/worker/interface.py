@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ class Decisions:
     """The inliner's questions in one compile, in order, and the answers that it got."""
 
     features: tuple[str, ...]
-    observations: NDArray[np.int64]
-    """A row for each question and a column for each feature."""
+    observations: NDArray[Any]
+    """A row for each question and a column for each feature: int64, or with embeddings float64."""
     actions: NDArray[np.bool_]
 
     def __len__(self) -> int:
@@ -70,7 +70,7 @@ class Builder(Protocol):
         """Runs the steps as a real build under the policy does."""
         ...
 
-    def demonstrate(self, job: Job) -> Decisions:
+    def demonstrate(self, job: Job, vocabulary: str = "") -> Decisions:
         """Records the answers of the inliner's heuristic, for a network to imitate."""
         ...
 

@@ -46,6 +46,7 @@ class Manifest:
     """Stands for the compiler and the modules that the collected examples came from."""
     tuning: StoredConfiguration | None = None
     """What the run took from the builtin policy besides the network, as a policy stores it."""
+    vocabulary: str = ""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from mlcompopt.optimizers.gradient.replay import Arrays
 from mlcompopt.optimizers.gradient.rules import Layers, with_margin, with_veto, without_veto
 from mlcompopt.optimizers.gradient.settings import Learning
 from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.llvm.embeddings import VECTORS, features_under, is_element, tensor_of
 from mlcompopt.toolchains.policy import Policy
 
 if TYPE_CHECKING:
@@ -27,12 +28,18 @@ _MODULE_FEATURES = ("node_count", "edge_count")
 class Learner:
     """Holds the network. TensorFlow is loaded when it is first needed."""
 
-    def __init__(self, settings: Learning, toolchain: Clang, seed: int) -> None:
+    def __init__(
+        self, settings: Learning, toolchain: Clang, seed: int, vocabulary: str = ""
+    ) -> None:
         self._settings = settings
         self._toolchain = toolchain
         self._seed = seed
-        self.features = tuple(n for n in toolchain.features if n not in settings.ignored_features)
-        self._columns = [toolchain.features.index(name) for name in self.features]
+        ignored = settings.ignored_features
+        self.vocabulary = "" if {*VECTORS} <= {*ignored} else vocabulary
+        self.offered = toolchain.features + features_under(self.vocabulary)
+        """The columns of all observations."""
+        self.features = tuple(name for name in self.offered if tensor_of(name) not in ignored)
+        self._columns = [self.offered.index(name) for name in self.features]
         self._centre = np.zeros(len(self.features))
         self._spread = np.ones(len(self.features))
         self._averaged: Layers = []
@@ -67,13 +74,20 @@ class Learner:
         return {"loss": loss, "entropy": _entropy(logits), "accuracy": accuracy}
 
     def adopt(self, policy: Policy, observations: NDArray[Any]) -> bool:
-        """In place of `imitate`, goes on from a trained policy. False if its shape is another."""
+        """In place of `imitate`, goes on from a trained policy. False if its shape is another.
+
+        If that policy reads no embeddings, they start without weight.
+        """
         layers = without_veto(list(policy.layers)) if policy.layers else []
         widths = [len(biases) for _, biases in layers[:-1]]
-        if policy.features != self.features or widths != [*self._settings.hidden_layers]:
+        shared = self.features
+        if policy.vocabulary != self.vocabulary:
+            shared = tuple(name for name in self.features if not is_element(name))
+        if policy.features != shared or widths != [*self._settings.hidden_layers]:
             return False
         self._calibrate(observations)
         (weights, biases), *rest = layers
+        weights = np.pad(weights, ((0, len(self.features) - len(shared)), (0, 0)))
         self._averaged = [(weights * self._spread[:, None], biases + self._centre @ weights), *rest]
         self.network.assign(self._averaged)
         self._age = _ADOPTED_AGE
@@ -123,7 +137,8 @@ class Learner:
         layers = with_veto([first, *rest], self.features, self._settings.max_cost)
         if mostly_c:
             layers = with_margin(layers, self.features, self._settings.c_margin)
-        return Policy(self.features, tuple(layers), self._toolchain.version, step)
+        about = self._toolchain.version, step
+        return Policy(self.features, tuple(layers), *about, vocabulary=self.vocabulary)
 
     def state(self) -> Arrays:
         own: Arrays = {"centre": self._centre, "spread": self._spread, "age": np.array(self._age)}

@@ -29,6 +29,7 @@ from mlcompopt.optimizers.gradient.warm_start import Demonstrator, best_threshol
 from mlcompopt.optimizers.protocol import Budget, InRounds, Round, Steps, Stop
 from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.llvm.clang import Clang
+from mlcompopt.toolchains.llvm.embeddings import VECTORS
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.policy_file import StoredConfiguration
 
@@ -51,22 +52,23 @@ class CostSensitiveTrainer(InRounds):
         budget: Budget,
         seed: int,
         settings: tuple[WarmStart, Collection, Learning],
+        vocabulary: str = "",
     ) -> None:
         self._corpora, self._toolchain, self._budget, self._seed = corpora, toolchain, budget, seed
         self._warm_start, self._collection, self._learning = settings
-        if unknown := {*self._learning.ignored_features} - {*toolchain.features}:
-            near = difflib.get_close_matches(min(unknown), toolchain.features, 1)
+        if unknown := {*self._learning.ignored_features} - {*toolchain.features, *VECTORS}:
+            near = difflib.get_close_matches(min(unknown), [*toolchain.features, *VECTORS], 1)
             raise UserError(
                 f"Learning.ignored_features has {min(unknown)!r}, which is no feature of this "
                 f"compiler. {f'Did you mean {near[0]!r}?' if near else 'Take it out.'}"
             )
-        self._learner = Learner(self._learning, toolchain, seed)
+        self._learner = Learner(self._learning, toolchain, seed, vocabulary)
         self._data = select_modules(corpora, self._learning.skip_c)
         self._failures = Failures()
         for module, error in self._data.unreadable.items():
             self._failures.add(module, error)
         self._collector = Collector(self._collection, self._data, self._failures, seed)
-        width, window = len(toolchain.features), self._learning.window
+        width, window = len(self._learner.offered), self._learning.window
         sharing = Sharing.count(self._data)
         self._examples = self._make_examples(width, window, sharing, self._learning.sharing)
         self._origin = f"{toolchain.identity} {self._collector.fingerprint}"
@@ -118,7 +120,11 @@ class CostSensitiveTrainer(InRounds):
         rival, data = self._rival(), self._data
         # TensorFlow takes seconds to load, which the workers needn't wait for.
         demonstrator = Demonstrator(
-            self._warm_start, self._failures, rival, lambda: self._learner.network
+            self._warm_start,
+            self._failures,
+            rival,
+            lambda: self._learner.network,
+            self._learner.vocabulary,
         )
         shown = yield from demonstrator.record(data, self._seed)
         self._thresholds, self._compiles = shown.reductions, shown.compiles
@@ -174,6 +180,7 @@ class CostSensitiveTrainer(InRounds):
             thresholds=self._thresholds,
             origin=self._origin,
             tuning=StoredConfiguration.of(self._taken) if self._taken else None,
+            vocabulary=self._learner.vocabulary,
         )
         parts = {
             "learner": self._learner.state(),
@@ -192,6 +199,11 @@ class CostSensitiveTrainer(InRounds):
             raise UserError(
                 f"The run in --root_dir isn't one of --optimizer={self.NAME}. Resume it with its "
                 "own optimizer, or use a new --root_dir."
+            )
+        if manifest.vocabulary != self._learner.vocabulary:
+            raise UserError(
+                "The run in --root_dir has another vocabulary. Resume it without "
+                "Learning.vocabulary, or use a new --root_dir."
             )
         state.check_fits(list(self._learner.features), list(self._learning.hidden_layers))
         _log.info("Resuming after round %d", manifest.step)

@@ -69,6 +69,7 @@ class Learning:
     epochs: float
     max_steps: int
     averaging: float = 0.1
+    vocabulary: str | None = None
 
     def __post_init__(self) -> None:
         _check_list(self, "hidden_layers", int)
@@ -77,6 +78,8 @@ class Learning:
         _check_list(self, "ignored_features", str)
         if set(self.ignored_features) & set(rules.FEATURES):
             raise _refusal(self, "ignored_features", f"names other than {rules.FEATURES}")
+        if not isinstance(self.vocabulary, str | None):
+            raise _refusal(self, "vocabulary", "the path of a file in quotes, or None")
         if not isinstance(self.skip_c, bool | None):
             raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")

@@ -1,6 +1,7 @@
 """What the warm start imitates: the heuristic's answers, amended, and how sure to be of each."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ _COST_SCALE = 20
 
 def teacher_logits(
     demonstrations: Sequence[Decisions], last_call_bonus: float
-) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+) -> tuple[NDArray[Any], NDArray[np.float64]]:
     """The distinct observations, and a logit to learn for each.
 
     The heuristic sees that inlining removes a callee's body only when that is a static function's

@@ -70,6 +70,7 @@ class Demonstrator:
     failures: Failures
     rival: Policy | None = None
     meanwhile: Callable[[], object] | None = None
+    vocabulary: str = ""
 
     def record(self, training_set: TrainingSet, seed: int) -> Steps[Demonstrations]:
         compiles = 0
@@ -133,7 +134,10 @@ class Demonstrator:
 
     def _demonstrate(self, sample: list[Module], threshold: int | None) -> Steps[list[Decisions]]:
         sample = [module for module in sample if module not in self.failures.modules]
-        trials = [trial_of([m], threshold=threshold, trace=Exploration()) for m in sample]
+        trials = [
+            trial_of([module], threshold=threshold, trace=Exploration(), vocabulary=self.vocabulary)
+            for module in sample
+        ]
         results = yield Batch(trials, _PHASE, label="Watching the heuristic", updates=True)
         for module, result in zip(sample, results, strict=True):
             for problem in result.failures:

@@ -30,10 +30,11 @@ class Imitation(CostSensitiveTrainer):
         budget: Budget,
         seed: int,
         settings: tuple[WarmStart, Collection, Learning],
+        vocabulary: str = "",
         start: Policy | None = None,
     ) -> None:
         self._given = start
-        super().__init__(corpora, toolchain, budget, seed, settings)
+        super().__init__(corpora, toolchain, budget, seed, settings, vocabulary)
         if start:
             own, needed = start.config.pipeline, self.config.pipeline
             passes = own if needed in own else needed

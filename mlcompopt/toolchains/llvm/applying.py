@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from mlcompopt.base.words import response_file_bytes
 from mlcompopt.toolchains.configuration import RUNTIME_ROUTINE, Configuration, Kind
 from mlcompopt.toolchains.invocation import Request
-from mlcompopt.toolchains.llvm import costs, traits
+from mlcompopt.toolchains.llvm import costs, embeddings, traits
 from mlcompopt.toolchains.llvm.command_line import for_compiler, for_linker, with_flags
 from mlcompopt.toolchains.llvm.scanning import Scanner, tests_types
 from mlcompopt.toolchains.scripts import Applied, NetworkUse, Store
@@ -37,11 +37,13 @@ def apply(
         flags = back_end_flags(of_link) if request.is_back_end else compile_flags(of_compile)
         flags, advised = _restricted(flags, of_compile, network if decides else None, scanner)
         flags, table = costs.separated(flags)
+        flags += _embedding(network, store) if advised else []
         words += for_compiler(argv, flags + _reading(table, store))
     if decides_in_link:
         flags = link_flags(of_link, bool(network))
         flags, advised = _restricted(flags, of_link, network, scanner, is_link=True)
         flags, table = costs.separated(flags)
+        flags += _embedding(network, store) if advised else []
         words += for_linker(argv, flags + _reading(table, store))
     if words:  # Answers can be too many for a command line.
         words = [f"@{store({FLAGS: response_file_bytes(words)})}/{FLAGS}"]
@@ -104,6 +106,13 @@ def _restricted(
 
 def _reading(table: bytes, store: Store) -> list[str]:
     return costs.reading(f"{store({COSTS: table})}/{COSTS}", table) if table else []
+
+
+def _embedding(network: NetworkUse | None, store: Store) -> list[str]:
+    if not (network and network.vocabulary):
+        return []
+    folder = store({embeddings.FILE_NAME: network.vocabulary.encode()})
+    return embeddings.flags_for(f"{folder}/{embeddings.FILE_NAME}")
 
 
 def _forced(config: Configuration) -> list[str]:

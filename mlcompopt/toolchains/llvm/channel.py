@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
+from mlcompopt.toolchains.llvm import embeddings
 from mlcompopt.toolchains.process import Process, Spawner, ToolError, run_tool, spawn
 
 _CODES = {"int64_t": "q", "float": "f"}
@@ -25,7 +26,8 @@ class Header(NamedTuple):
     """The layout of an observation."""
 
     offsets: dict[str, int]
-    """Where each feature starts, in bytes. Only single int64 values are listed."""
+    """Where each feature starts, in bytes. It lists single int64 values, and the elements of
+    the embeddings."""
     size: int
     tensors: Mapping[str, struct.Struct] = {}
     """How to read each int64 or float feature, of any shape, from a whole observation."""
@@ -145,6 +147,9 @@ def _parse_header(line: bytes) -> Header:
             kind, count = feature["type"], math.prod(feature["shape"])
             if kind == "int64_t" and count == 1:
                 offsets[feature["name"]] = size
+            if feature["name"] in embeddings.VECTORS:
+                names = embeddings.elements_of(feature["name"], count)
+                offsets |= {name: size + 4 * index for index, name in enumerate(names)}
             if kind in _CODES:
                 tensors[feature["name"]] = struct.Struct(f"={size}x{count}{_CODES[kind]}")
             bits = {"float": 32, "double": 64}.get(kind) or int(kind.strip("uint_"))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.toolchains.builtin import target_of
 from mlcompopt.toolchains.configuration import Kind
+from mlcompopt.toolchains.llvm import embeddings
 from mlcompopt.toolchains.llvm.catalogue import catalogue_for
 from mlcompopt.toolchains.llvm.channel import Header, advised_compile
 from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, INCLUDE_DEFAULT, Decide, Inliner
@@ -53,6 +54,15 @@ class Clang:
     @property
     def major_version(self) -> int | None:
         return major_in(self.version)
+
+    def features_with(self, vocabulary: str) -> tuple[str, ...]:
+        """Its `features`, and the embeddings' elements if there is an IR2Vec vocabulary."""
+        if vocabulary and not _offers_embeddings(self.driver):
+            raise UserError(
+                f"{self} gives its inliner no IR2Vec embeddings. Use clang 22 or later, such as "
+                "--clang_path=wheel."
+            )
+        return self.features + embeddings.features_under(vocabulary)
 
     def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
         return empty_policy(self.version, kind, exempt_files)
@@ -97,6 +107,19 @@ def _tested_clang_on_path() -> Clang | None:
     except UserError:
         return None
     return toolchain if _OLDEST <= (toolchain.major_version or 0) <= _NEWEST_TESTED else None
+
+
+@functools.cache
+def _offers_embeddings(driver: tuple[str, ...]) -> bool:
+    """Another clang refuses the options. It reads no vocabulary unless its inliner runs."""
+    argv = [*driver, "-x", "c", "-c", "probe.c", *embeddings.flags_for("unread")]
+    with watched_scratch(_PROBE_SECONDS) as (folder, spawner):
+        (folder / "probe.c").write_text(_PROBE_SOURCE)
+        try:
+            run_tool(argv, folder, spawner)
+        except ToolError:
+            return False
+    return True
 
 
 @functools.cache
