@@ -11,7 +11,7 @@ from mlcompopt.base import config
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus, FlagEdits, open_programs
 from mlcompopt.corpus.freshness import warn_if_stale
-from mlcompopt.measure.worker import BuildWorker
+from mlcompopt.measure.worker import Builder, BuildWorker
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.policy import Policy
@@ -90,7 +90,9 @@ class Workers:
                 "to True, False or None."
             ) from error
 
-    def open(self, count: int | None = None, beside: WorkerPool | None = None) -> WorkerPool:
+    def open(
+        self, count: int | None = None, beside: WorkerPool | None = None
+    ) -> WorkerPool[Builder]:
         """A `PoolMaker`."""
         if self.ray_address is None:
             homes = self.cpu_plan().workers

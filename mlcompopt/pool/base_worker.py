@@ -27,6 +27,7 @@ class Routing(Protocol):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         movable: bool = False,
+        waited: float = 0.0,
     ) -> Call[T]: ...
 
     def feed(self, worker: "BaseWorker") -> None: ...

@@ -18,14 +18,15 @@ from collections.abc import Callable, Iterable, Sequence
 from mlcompopt.pool import job_control, pickling
 from mlcompopt.pool.base_pool import BasePool
 from mlcompopt.pool.checks import check_cpus, check_settings
-from mlcompopt.pool.protocols import Worker
+from mlcompopt.pool.protocols import W_co, Worker
 from mlcompopt.pool.supervisor import Supervisor
 from mlcompopt.pool.topology import cpu_order, usable_cpu_count
 
 
-class LocalWorkerPool(BasePool):
+class LocalWorkerPool(BasePool[W_co]):
     """Runs `count` objects that `factory` makes, each in a process of its own. See WorkerPool.
 
+    `LocalWorkerPool[SomeProtocol]` has a type checker hold the factory and all calls to that.
     `count` defaults to the number of usable CPUs. `timeout` limits each call's running seconds.
     `cpus` replaces `cpu_order()` as the source of the workers' homes.
     The constructor returns when every worker is ready, or raises WorkerStartError.
@@ -33,7 +34,7 @@ class LocalWorkerPool(BasePool):
 
     def __init__(
         self,
-        factory: Callable[[], object],
+        factory: Callable[[], W_co],
         count: int | None = None,
         timeout: float | None = None,
         *,
@@ -58,7 +59,7 @@ class LocalWorkerPool(BasePool):
             raise
 
     @property
-    def workers(self) -> Sequence[Worker]:
+    def workers(self) -> Sequence[Worker[W_co]]:
         return tuple(worker for worker in self._supervisor.workers if worker.failure is None)
 
     def pause(self) -> None:

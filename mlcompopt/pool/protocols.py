@@ -1,7 +1,7 @@
 """What every back end offers. All of it may be called from any thread, and from a done-callback."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from mlcompopt.pool.call import Call
 from mlcompopt.pool.machine import Machine
@@ -9,9 +9,19 @@ from mlcompopt.pool.stats import PoolStats
 
 P = ParamSpec("P")
 T = TypeVar("T")
+A = TypeVar("A")
+
+# The Protocol, or the class, of the workers' objects. Only type checkers need its default, which
+# `typing` lacks before Python 3.13.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    W_co = typing_extensions.TypeVar("W_co", covariant=True, default=Any)
+else:
+    W_co = TypeVar("W_co", covariant=True)
 
 
-class Worker(Protocol):
+class Worker(Protocol[W_co]):
     """One place in a pool. It outlives its process: a replacement inherits all its settings."""
 
     @property
@@ -31,7 +41,7 @@ class Worker(Protocol):
         """The CPU that suits this worker. Nothing is pinned until `set_affinity` is called."""
 
     def submit(
-        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[W_co, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Call[T]:
         """Queues a call for this worker alone, ahead of those for the whole pool."""
 
@@ -48,17 +58,28 @@ class Worker(Protocol):
         """Sets the priority of those threads. Only a privileged user can lower the value."""
 
 
-class WorkerPool(Protocol):
+class WorkerPool(Protocol[W_co]):
     """Stateful workers in processes of their own, each running one call at a time."""
 
     @property
-    def workers(self) -> Sequence[Worker]:
+    def workers(self) -> Sequence[Worker[W_co]]:
         """Those that haven't been given up. On a cluster they come and go with their nodes."""
 
     def submit(
-        self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+        self, method: Callable[Concatenate[W_co, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Call[T]:
         """Has the next free worker run its method of that name."""
+
+    def map(self, method: Callable[[W_co, A], T], items: Iterable[A], /) -> Iterator[T]:
+        """Submits a call for each item at once, and gives the results in the items' order.
+
+        An exception, or closing the iterator once it has begun, cancels the calls that are left.
+        """
+
+    def broadcast(
+        self, method: Callable[Concatenate[W_co, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Call[T]]:
+        """Queues the same call for each of `workers`. A later replacement doesn't get it."""
 
     def pause(self) -> None:
         """Pauses every worker."""

@@ -73,6 +73,7 @@ class Router:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         movable: bool = False,
+        waited: float = 0.0,
     ) -> Call[T]:
         name = getattr(method, "__name__", "")
         if not name.isidentifier():
@@ -85,7 +86,7 @@ class Router:
             with self:
                 self.end(record, Ending("serialization", error))
         else:
-            record.submitted_at = now()
+            record.submitted_at = now() - waited
             self.enqueue(record, worker, movable)
         return call
 

@@ -215,20 +215,39 @@ def test_closing_lets_an_idle_worker_flush_its_files(make_pool, tmp_path):
     assert (tmp_path / "log").read_text() == "kept"
 
 
-def test_mypy_checks_calls_against_the_protocol(tmp_path):
-    pytest.importorskip("mypy")
-    (tmp_path / "use.py").write_text(
-        "from typing import Protocol\n"
-        "from mlcompopt.pool import LocalWorkerPool, RayWorkerPool, WorkerPool\n"
-        "class Hasher(Protocol):\n"
-        "    def digest(self, path: str) -> str: ...\n"
-        "pools: list[WorkerPool] = [LocalWorkerPool(object), RayWorkerPool(object)]\n"
-        "right: str = pools[0].submit(Hasher.digest, path='a').result()\n"
-        "pools[0].submit(Hasher.digest, 3)\n"
-        "wrong: int = pools[0].workers[0].submit(Hasher.digest, 'a').result()\n"
-    )
-    command = ["mypy", "--cache-dir", os.devnull, tmp_path / "use.py"]
+_TYPED = """
+from typing import Protocol
+from mlcompopt.pool import LocalWorkerPool, RayWorkerPool, WorkerPool, movable
+class Hasher(Protocol):
+    def digest(self, path: str) -> str: ...
+class Sizer(Protocol):
+    def size(self, path: str) -> int: ...
+class Tool:
+    def digest(self, path: str) -> str: return path
+    def size(self, path: str) -> str: return path
+untyped: list[WorkerPool] = [LocalWorkerPool(object), RayWorkerPool(object)]
+untyped[0].submit(Sizer.size, "a")
+pool: WorkerPool[Hasher] = LocalWorkerPool[Hasher](Tool)
+right: str = pool.submit(Hasher.digest, path="a").result()
+mapped: list[str] = list(pool.map(Hasher.digest, ["a"]))
+everywhere: str = RayWorkerPool[Hasher](Tool).broadcast(Hasher.digest, "a")[0].result()
+LocalWorkerPool[Sizer](Tool)  # refused
+RayWorkerPool[Hasher](object)  # refused
+LocalWorkerPool(Tool).submit(Sizer.size, "a")  # refused
+pool.submit(Hasher.digest, 3)  # refused
+pool.submit(Sizer.size, "a")  # refused
+pool.map(Hasher.digest, [3])  # refused
+pool.broadcast(Sizer.size, "a")  # refused
+movable(pool.workers[0]).submit(Sizer.size, "a")  # refused
+wrong: int = pool.workers[0].submit(Hasher.digest, "a").result()  # refused
+"""
+
+
+def test_mypy_holds_the_factory_and_the_calls_to_the_protocol(tmp_path):
+    (tmp_path / "use.py").write_text(_TYPED)
+    command = ["mypy", "--strict", "--cache-dir", os.devnull, tmp_path / "use.py"]
     done = subprocess.run(
         [sys.executable, "-m", *command], cwd=ROOT, capture_output=True, text=True
     )
-    assert re.findall(r"py:(\d+): error", done.stdout) == ["7", "8"], done.stdout
+    refused = {n for n, line in enumerate(_TYPED.split("\n"), 1) if line.endswith("# refused")}
+    assert {*map(int, re.findall(r"py:(\d+): error", done.stdout))} == refused, done

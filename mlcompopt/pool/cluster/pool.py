@@ -26,7 +26,7 @@ from mlcompopt.pool.cluster.messages import SetSuspended, detach
 from mlcompopt.pool.cluster.runtime import Connection
 from mlcompopt.pool.cluster.worker import RemoteWorker
 from mlcompopt.pool.errors import NodeLostError
-from mlcompopt.pool.protocols import Worker, WorkerPool
+from mlcompopt.pool.protocols import W_co, Worker, WorkerPool
 from mlcompopt.pool.topology import usable_cpu_count
 
 _WATCH_SECONDS = 1.0
@@ -35,7 +35,7 @@ _CLOSE_SECONDS = 10.0
 _log = logging.getLogger(__name__)
 
 
-class RayWorkerPool(BasePool):
+class RayWorkerPool(BasePool[W_co]):
     """LocalWorkerPool's counterpart on a cluster. See WorkerPool.
 
     `address` is HOST:PORT or "auto" to join a cluster, or "local" to start Ray for this process.
@@ -48,7 +48,7 @@ class RayWorkerPool(BasePool):
 
     def __init__(
         self,
-        factory: Callable[[], object],
+        factory: Callable[[], W_co],
         count: int | None = None,
         timeout: float | None = None,
         *,
@@ -80,7 +80,7 @@ class RayWorkerPool(BasePool):
         profiler.remote_sources.add(self._fleet.usage)
 
     @property
-    def workers(self) -> Sequence[Worker]:
+    def workers(self) -> Sequence[Worker[W_co]]:
         return self._workers()
 
     def _workers(self) -> tuple[RemoteWorker, ...]:

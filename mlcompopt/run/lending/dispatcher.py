@@ -38,6 +38,7 @@ class TaskBatch:
     side: Side
     tasks: Sequence[Task[Any]]
     settled: SimpleQueue[tuple[int, Call[Any]] | Exception] = field(default_factory=SimpleQueue)
+    opened: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -144,7 +145,7 @@ class Dispatcher:
 
     def _start(self, worker: Worker, batch: TaskBatch, index: int) -> None:
         try:
-            call = batch.tasks[index](movable(worker))
+            call = batch.tasks[index](movable(worker, time.monotonic() - batch.opened))
         except Exception as error:
             call = Call()
             call.set_exception(error)

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -58,6 +59,25 @@ def test_a_forked_copy_is_refused_and_disturbs_nothing(make_pool, tmp_path):
     assert [pool.submit(Toolbox.echo, each).result() for each in "abc"] == ["a", "b", "c"]
     (tmp_path / "gate").touch()
     assert waiting.result() == "released"
+
+
+def test_map_keeps_the_order_and_an_error_cancels_the_rest(make_pool):
+    pool = make_pool()
+    assert list(pool.map(Toolbox.echo, range(50))) == list(range(50))
+    before = pool.stats().total.outcomes["cancelled"]
+    endless = signal.pause
+    with pytest.raises(Refusal):
+        list(pool.map(Toolbox.run, [refuse, endless, endless, endless]))
+    assert pool.stats().total.outcomes["cancelled"] == before + 3
+
+
+def test_a_broadcast_reaches_each_worker_once(make_pool):
+    pool = make_pool()
+    pids = [call.result() for call in pool.broadcast(Toolbox.pid)]
+    assert pids == [worker.pid for worker in pool.workers] and len({*pids}) == 2
+    before = [call.result() for call in pool.broadcast(Toolbox.add, 0)]
+    after = [call.result() for call in pool.broadcast(Toolbox.add, amount=3)]
+    assert after == [total + 3 for total in before]
 
 
 def test_each_worker_keeps_its_own_state_and_order(make_pool):
