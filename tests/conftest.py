@@ -21,10 +21,10 @@ _QUICK = (
         "optimizers/search/test_made_up.py",
         "optimizers/evolution/test_made_up.py",
         "optimizers/imitation/test_best_known.py",
-        "run/lending/test_planner.py",
-        "run/test_history.py",
+        "validation/lending/test_planner.py",
+        "validation/test_history.py",
     ),
-    *("run/test_runner.py", "run/reporting/test_summary.py", "pool/test_topology.py"),
+    *("validation/test_runner.py", "run/reporting/test_summary.py", "pool/test_topology.py"),
     *(f"toolchains/test_{name}.py" for name in ("policy", "elf", "bitcode")),
     *(f"corpus/test_{name}.py" for name in ("command", "database", "reader")),
 )

@@ -6,7 +6,7 @@ from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.lending import Scheduler
+from mlcompopt.validation.lending import Scheduler
 
 
 def evaluators_on(pool, corpus, toolchain, scratch):

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from mlcompopt.api.policies import evaluate, export
     from mlcompopt.api.resources import Workers
     from mlcompopt.api.runs import demo, report, shrink, train
+    from mlcompopt.api.validation import Validation
 
 __all__ = [
     "UserError",
+    "Validation",
     "Workers",
     "check",
     "demo",
@@ -37,6 +39,7 @@ _HOMES = {
     "policies": ("evaluate", "export"),
     "resources": ("Workers",),
     "runs": ("demo", "report", "shrink", "train"),
+    "validation": ("Validation",),
 }
 
 

@@ -24,6 +24,7 @@ from mlcompopt.corpus.watching.capture import WatchingCapture
 from mlcompopt.pool import usable_cpu_count
 from mlcompopt.run.reporting import Progress
 from mlcompopt.run.reporting.extraction import print_extraction, print_verdict
+from mlcompopt.validation.statistics import LEAST_UNITS
 
 _log = logging.getLogger(__name__)
 
@@ -129,6 +130,13 @@ def split(
     shares = {"validation": validation_fraction, "test": test_fraction}
     with Progress.counter("Reading") as progress:
         parts = splitting.split(corpus, folder, **shares, seed=seed, progress=progress)
+    for name in shares:
+        if name in parts and len(parts[name]) < LEAST_UNITS:
+            _log.warning(
+                "The %s part has %d of the %d modules that a 95%% interval takes, so no gain on "
+                "it can be told from chance. Raise --%s_fraction, or hold out another corpus.",
+                *(name, len(parts[name]), LEAST_UNITS, name),
+            )
     if not quiet:
         print(f"{'modules':>9} {'bytes':>15}  corpus")
         for name, modules in parts.items():

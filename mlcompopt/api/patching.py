@@ -20,8 +20,8 @@ from mlcompopt.measure.limits import NO_LIMITS
 from mlcompopt.measure.suitability import own_build
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.lending import Scheduler
 
 FILE_NAME = "mlcompopt.patch"
 

@@ -4,40 +4,53 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, overload
 
 from mlcompopt.api.resources import (
     DEFAULT_WORKERS,
     Place,
+    PlaceList,
     Places,
     Workers,
     as_path,
+    as_paths,
     configure,
-    load_policy,
     open_corpora,
 )
+from mlcompopt.api.snapshots import policy_for
 from mlcompopt.base.errors import UserError
+from mlcompopt.corpus import Corpus
 from mlcompopt.corpus.freshness import staleness
 from mlcompopt.corpus.tools import toolchain_for
 from mlcompopt.deploy import exporting
 from mlcompopt.deploy.instructions import instructions
 from mlcompopt.measure.limits import Limits
+from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import Report
 from mlcompopt.measure.suitability import mismatch
-from mlcompopt.run import evaluation
 from mlcompopt.run.folder import RunFolder
-from mlcompopt.run.reporting import Progress, print_report, write_scores
+from mlcompopt.run.reporting import Progress, print_comparison, print_report, write_scores
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.memory import shortfall
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
+from mlcompopt.validation.evaluation import evaluate_each
 
 _log = logging.getLogger(__name__)
 
 
-def evaluate(
+@overload
+def evaluate(data_path: Places, policy_path: Place, **options: Any) -> Report: ...
+
+
+@overload
+def evaluate(data_path: Places, policy_path: PlaceList, **options: Any) -> list[Report]: ...
+
+
+def evaluate(  # type: ignore[misc]
     data_path: Places,
-    policy_path: Place,
+    policy_path: Places,
     *,
     output_path: Place | None = None,
     inline_threshold: int | None = None,
@@ -53,8 +66,8 @@ def evaluate(
     gin_files: Sequence[Place] = (),
     must_build: bool = False,
     quiet: bool = True,
-) -> Report:
-    """Scores a stored policy against the build without one.
+) -> Report | list[Report]:
+    """Scores a stored policy or a model against the build without one. A list gives a list.
 
     The report lists what failed under the policy. With `must_build`, `max_size` or `strict`, that
     raises instead, after the figures have been written.
@@ -64,43 +77,69 @@ def evaluate(
     limits = Limits.parse(workload_command, max_slowdown, max_stack_growth, objective)
     corpora = open_corpora(data_path)
     toolchain = toolchain_for(corpora, clang_path)
-    policy = load_policy(policy_path, corpora)
+    paths = [*dict.fromkeys(as_paths(policy_path))]
+    if not paths:
+        raise UserError("There is no policy to score. Give at least one.")
+    policies = [policy_for(path, corpora, toolchain) for path in paths]
     if inline_threshold is not None and isinstance(toolchain, Gcc):
         raise UserError("--inline_threshold is an option of clang, and this is GCC. Leave it out.")
     _log.info("Compiler: %s", toolchain)
-    if policy.skips_c and any(m.is_c() for corpus in corpora for m in corpus.modules):
+    skips_c = any(policy.skips_c for policy in policies)
+    if skips_c and any(m.is_c() for corpus in corpora for m in corpus.modules):
         _log.info("This policy leaves C to clang's own inliner. For a policy for C, train on C.")
     with workers.open() as pool, Progress.counter("Evaluating") as progress:
-        report = evaluation.evaluate(
-            pool,
-            toolchain,
-            corpora,
-            policy,
-            threshold=inline_threshold,
-            progress=progress,
-            objective=limits.objective(corpora),
-        )
+        about = inline_threshold, progress, limits.objective(corpora)
+        reports = evaluate_each(pool, toolchain, HeldOut(corpora, ()), policies, *about)
+    named = dict(zip(map(str, paths), reports, strict=True))
     try:
         if output:
-            write_scores(report, output)
+            write_scores(named, output)
     finally:
         if not quiet:
-            print_report(report, "Size in bytes")
+            _print(named)
+    faults = []
+    for name, policy in zip(named, policies, strict=True):
+        own = _faults(named[name], policy, corpora, max_size, strict, must_build)
+        faults += [f"With {name}:", *own] if own and paths[1:] else own
+    if faults:
+        raise UserError("\n".join(faults))
+    if isinstance(policy_path, str | os.PathLike):
+        return reports[0]
+    return [named[str(path)] for path in as_paths(policy_path)]
+
+
+def _print(reports: dict[str, Report]) -> None:
+    if len(reports) == 1:
+        (only,) = reports.values()
+        print_report(only, "Size in bytes")
+        return
+    for name, report in reports.items():
+        print_report(report, f"Size in bytes, with {name}")
+        print()
+    print_comparison("The policies side by side", reports)
+
+
+def _faults(
+    report: Report,
+    policy: Policy,
+    corpora: Sequence[Corpus],
+    max_size: int | None,
+    strict: bool,
+    must_build: bool,
+) -> list[str]:
     if report.failed and (must_build or strict or max_size is not None):
         if unsafe := [(p.name, each) for p in report.programs.values() for each in p.violations]:
             lines = (f"The policy is unsafe for {name}: {each}." for name, each in unsafe)
             fix = "`mlcompopt run` drops what breaks a guard, and `shrink` makes a safe policy."
-            raise UserError("\n".join([*lines, *_excesses(report, max_size, strict), fix]))
-        raise UserError(
+            return [*lines, *_excesses(report, max_size, strict), fix]
+        return [
             f"{report.failed} of the compiles and links failed under this policy. If they timed "
             "out, raise --compilation_timeout; otherwise don't use the policy on this code."
-        )
+        ]
     faults = list(_excesses(report, max_size, strict))
     for corpus in corpora if strict else ():
         faults += filter(None, [staleness(corpus), mismatch(policy.config, corpus)])
-    if faults:
-        raise UserError("\n".join(faults))
-    return report
+    return faults
 
 
 def export(

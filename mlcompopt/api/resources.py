@@ -14,10 +14,16 @@ from mlcompopt.corpus.freshness import warn_if_stale
 from mlcompopt.measure.worker import Builder, BuildWorker
 from mlcompopt.pool import CpuPlan, LocalWorkerPool, WorkerPool, plan_cpus
 from mlcompopt.toolchains import builtin
+from mlcompopt.toolchains.foreign import MODEL_FILE
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy_file import FILE_NAME
 
 Place = str | os.PathLike[str]
 Places = Place | Sequence[Place]
+PlaceList = list[str] | list[Path] | list[Place] | tuple[Place, ...]
+"""Several, and not one. To a type checker, a string is a sequence too."""
+
+_MODEL_FILES = (MODEL_FILE, "saved_model.pb", "saved_model.pbtxt")
 
 
 @gin.configurable("FlagEdits")  # type: ignore[untyped-decorator]
@@ -61,11 +67,24 @@ def open_corpora(paths: Places) -> list[Corpus]:
 
 def load_policy(path: Place, corpora: Sequence[Corpus]) -> Policy:
     """`builtin` is the one for the first corpus's compiler, kind of build and target."""
+    if model_in(as_path(path)):
+        raise UserError(
+            f"{path} is a TFLite model or a SavedModel, which can only be scored. Give it to "
+            "`mlcompopt evaluate`."
+        )
     if not corpora:
         return Policy.load(as_path(path))
     first = corpora[0]
     is_gccs = first.graph is not None and first.graph.is_gccs
     return Policy.load(as_path(path), first.kind, builtin.GCC if is_gccs else first.triple)
+
+
+def model_in(path: Path) -> Path | None:
+    """The folder of the TFLite model or the SavedModel that `path` names, if it names one."""
+    if path.name in _MODEL_FILES and path.is_file():
+        return path.parent
+    has_model = any((path / name).is_file() for name in _MODEL_FILES)
+    return path if has_model and not (path / FILE_NAME).is_file() else None
 
 
 @dataclass(frozen=True)

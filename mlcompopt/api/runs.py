@@ -2,19 +2,22 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from mlcompopt.api import confirming, shrinking, training
 from mlcompopt.api.corpora import extract
 from mlcompopt.api.resources import (
     DEFAULT_WORKERS,
     Place,
+    PlaceList,
     Places,
     Workers,
     as_path,
+    as_paths,
     configure,
     load_policy,
     open_corpora,
@@ -29,7 +32,7 @@ from mlcompopt.measure.worker.checking import Check
 from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import Progress, print_next_step, print_summary, write_report
 from mlcompopt.run.reporting.record import RunRecord
-from mlcompopt.run.reporting.summary import print_build_lines, print_ladder
+from mlcompopt.run.reporting.summary import print_build_lines, print_ladder, print_runs
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
 
@@ -221,13 +224,28 @@ def demo(
     )
 
 
-def report(root_dir: Place, *, quiet: bool = True) -> Path:
-    """Writes the report.html of a run, which may be under way, and returns its path."""
-    path = write_report(as_path(root_dir))
+@overload
+def report(root_dir: Place, *, quiet: bool = True) -> Path: ...
+
+
+@overload
+def report(root_dir: PlaceList, *, quiet: bool = True) -> list[Path]: ...
+
+
+def report(root_dir: Places, *, quiet: bool = True) -> Path | list[Path]:
+    """Writes the report.html of a run, which may be under way, and returns its path.
+
+    A list of runs gives a list of paths, and prints their best policies side by side.
+    """
+    roots = as_paths(root_dir)
+    paths = [write_report(root) for root in roots]
     if not quiet:
-        print_summary(as_path(root_dir))
-        print(f"\nReport: {path}")
-    return path
+        if len(roots) == 1:
+            print_summary(roots[0])
+        else:
+            print_runs(roots)
+        print("", *(f"Report: {path}" for path in paths), sep="\n")
+    return paths[0] if isinstance(root_dir, str | os.PathLike) else paths
 
 
 @contextlib.contextmanager

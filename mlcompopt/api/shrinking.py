@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlcompopt.api.validation import validate_fitted
 from mlcompopt.base import secrets
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
@@ -140,7 +141,7 @@ def shrink(
             chosen = request.experimental, request.network, [*request.exempt_functions], [*files]
             settings = check and check.argv, chosen, *sorted(request.rungs)
             objective = request.limits.objective(corpora, [bounds], check, settings)
-            context.validate(corpora, objective, fitted=True, baselines=measured)
+            validate_fitted(context, corpora, objective, baselines=measured)
             pairs = zip(corpora, baseline.each, strict=True)
             fingerprints = [context.evaluators[each.path].fingerprint(own) for each, own in pairs]
             state = state.valid_for(digest(*fingerprints, *objective.settings))

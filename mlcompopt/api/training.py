@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlcompopt.api.resources import as_path
+from mlcompopt.api.validation import validate_fitted, validate_held_out
+from mlcompopt.base import secrets
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Corpus
@@ -128,19 +130,23 @@ def train(run: Run, make_pool: PoolMaker) -> None:
             if run.evolves
             else folder.checkpoint
         )
-        if folder.command() == "shrink":
-            raise UserError(f"{folder.root} holds a run of `shrink`. Train in another --root_dir.")
-        if folder.command() and not own.exists():
+        if (command := folder.command()) not in ("", "train"):
+            raise UserError(
+                f"{folder.root} holds a run of `{command}`. Train in another --root_dir."
+            )
+        if command and not own.exists():
             raise UserError(
                 f"{folder.root} holds a run of another --optimizer. Train in another --root_dir."
             )
         prepare = _search if run.searches else _evolution if run.evolves else _learner
+        start = _start(run)
         make_trainer, budget = prepare(run, folder, started)
-        with RunContext(folder, make_pool, run.toolchain, run.cpus, seen, budget) as context:
+        about = run.toolchain, run.cpus, seen, budget, _arguments(run)
+        with RunContext(folder, make_pool, *about) as context:
             if run.validation_corpora:
-                context.validate(scored, objective, trained_on=run.corpora)
+                validate_held_out(context, scored, objective, run.corpora, start)
             elif scored:
-                context.validate(scored, objective, fitted=True)
+                validate_fitted(context, scored, objective, start)
             context.describe(command="train")
             workers = len(context.pool.workers)
             if own == folder.checkpoint and workers > 2 * run.collection.modules_per_round:
@@ -155,6 +161,25 @@ def train(run: Run, make_pool: PoolMaker) -> None:
 
 
 _Prepared = tuple[Callable[[RunContext], Optimizer], Budget]
+
+
+def _arguments(run: Run) -> dict[str, object]:
+    """A script's own command line wouldn't tell these."""
+    workload = run.limits.workload
+    return {
+        "data_path": [corpus.path for corpus in run.corpora],
+        "validation_data_path": [corpus.path for corpus in run.validation_corpora],
+        "test_data_path": [corpus.path for corpus in run.test_corpora],
+        "time_budget": run.time_budget,
+        "seed": run.seed,
+        "advisor": run.advisor,
+        "optimizer": run.optimizer,
+        "objective": "speed" if run.limits.for_speed else "size",
+        "workload_command": secrets.redacted(workload.argv) if workload else None,
+        "max_slowdown": run.limits.max_slowdown,
+        "max_stack_growth": run.limits.max_stack_growth,
+        "num_workers": len(run.cpus.workers),
+    }
 
 
 def _empty_policy(run: Run) -> Policy:
@@ -202,8 +227,8 @@ def _learner(run: Run, folder: RunFolder, started: float) -> _Prepared:
     budget = Budget(run.time_budget, started, earlier)
     assert isinstance(run.toolchain, Clang)
     settings = run.warm_start, run.collection, run.learning
-    vocabulary = _vocabulary(run, checkpoint)
-    run.toolchain.features_with(vocabulary)
+    if vocabulary := _vocabulary(run, checkpoint):
+        run.toolchain.require_embeddings()
     about = run.corpora, run.toolchain, budget, run.seed, settings, vocabulary
     was_gradient = checkpoint is not None and CostSensitiveTrainer.wrote(checkpoint)
     imitates = run.optimizer == "imitation" or run.start or not (run.optimizer or was_gradient)

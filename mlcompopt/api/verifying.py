@@ -32,10 +32,10 @@ from mlcompopt.optimizers.search.choices import FOR_FUNCTIONS, Choices, choices_
 from mlcompopt.optimizers.search.lever import Solution
 from mlcompopt.optimizers.search.repairing import Repairer
 from mlcompopt.pool import LocalWorkerPool, PoolError, usable_cpu_count
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.configuration import stem
 from mlcompopt.toolchains.elf import program_digest, program_size
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.lending import Scheduler
 
 _MAX_REPAIRS = 12
 _SHOWN = 5

@@ -1,5 +1,6 @@
 """Scores a stored policy against the build without one, with the same code as validation.
 
+Several policies are also set side by side, each with its lead over the first.
 It exits with an error if a module fails under the policy, after writing the figures.
 With --max_size or --strict it can gate CI.
 """
@@ -14,7 +15,8 @@ FIXED = {"must_build": True}
 
 def define_flags() -> None:
     flags.DEFINE_multi_string("data_path", [], "A corpus, linked on its own. Repeatable.")
-    flags.DEFINE_string("policy_path", None, "A run's best_policy folder, or `builtin`.")
+    text = "A policy's folder, `builtin`, or the folder of a TFLite model or a SavedModel."
+    flags.DEFINE_multi_string("policy_path", [], f"{text} Repeatable.")
     flags.DEFINE_string(
         "output_path",
         None,

@@ -113,9 +113,8 @@ def _run(name: str, command: ModuleType, own: list[str], words: list[str] | None
 
 
 def _foreseen() -> tuple[type[Exception], ...]:
-    from mlcompopt.pool import PoolError  # Only now, since `run` needs no pool.
-
-    return UserError, PoolError
+    """`run` needs no pool. Importing one here would leave a Ctrl-C without its handler."""
+    return UserError, getattr(sys.modules.get("mlcompopt.pool.errors"), "PoolError", UserError)
 
 
 class _PlainLines(logging.Handler):

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from mlcompopt.deploy.build_files import write_flags
-from mlcompopt.toolchains.llvm import costs
+from mlcompopt.toolchains.llvm import costs, embeddings
 from mlcompopt.toolchains.llvm.traits import stack_limits
 from mlcompopt.toolchains.policy import Policy
 
@@ -22,13 +22,27 @@ def write_plugin(policy: Policy, folder: Path, name: str) -> None:
     engine.filters.update(string=_string, numbers=_numbers)
     model = engine.from_string((templates / "InlinerSizeModel.h.jinja").read_text())
     limits = stack_limits(policy.config.has_lto) if policy.cautious else []
-    header = model.render(policy=policy, forced=costs.FORCED, limits=limits)
+    tensors = embeddings.tensors_of(policy.features)
+    header = model.render(
+        policy=policy,
+        forced=costs.FORCED,
+        limits=limits,
+        tensors=[(name, name in embeddings.VECTORS) for name in tensors],
+        dimension=embeddings.length_of(policy.vocabulary),
+        sources=[_source(name, tensors) for name in policy.features],
+    )
     (folder / "InlinerSizeModel.h").write_text(header)
     for file in ("plugin.cpp", "build.sh"):
         (folder / file).write_bytes((templates / file).read_bytes())
     (folder / "build.sh").chmod(0o755)
     if policy.config.build:  # A cache's key has the flags, but nothing of a plugin's content.
         write_flags(policy, folder, name, costs.for_llvm([costs.fingerprint(header.encode())]))
+
+
+def _source(feature: str, tensors: list[str]) -> tuple[int, int]:
+    """The number of the feature's tensor, and its index in that if it is an embedding, or -1."""
+    tensor, _, index = feature.removesuffix("]").partition("[")
+    return tensors.index(tensor), int(index or -1)
 
 
 def _string(text: str) -> str:

@@ -23,6 +23,7 @@ from mlcompopt.pool import CallTimeoutError
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.configuration import Configuration, Kind, Verification
 from mlcompopt.toolchains.extra_flags import ExtraFlags
+from mlcompopt.toolchains.foreign import ForeignPolicy
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
@@ -90,6 +91,9 @@ class Evaluator:
             return dataclasses.replace(empty, config=empty.config._replace(options=options))
         if policy is None or mismatch(policy.config, self.corpus):
             return empty
+        if isinstance(policy, ForeignPolicy):  # It decides wherever a network of ours would.
+            config = empty.config._replace(pipeline=self.corpus.kind.network_pipeline)
+            return dataclasses.replace(policy, config=config)
         if policy.config.build and policy.config.gcc:  # Its options suit either kind.
             kind = policy.config.kind_in(self.corpus.kind)
             return dataclasses.replace(policy, config=policy.config._replace(build=kind))

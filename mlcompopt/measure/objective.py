@@ -7,7 +7,9 @@ from typing import Protocol
 from mlcompopt.measure.trial import Build
 from mlcompopt.measure.worker.checking import Check
 
-Costs = Sequence[tuple[int, int]]
+SIZE = "size"
+
+Costs = Sequence[tuple[float, float]]
 """For each corpus, its cost without a policy and with one."""
 
 
@@ -26,11 +28,18 @@ class Goal(Metric, Protocol):
 class Bytes:
     """A program's text and data, or the estimate for modules that have no link of their own."""
 
+    name = SIZE
+
     def cost(self, build: Build) -> int:
         return build.size
 
     def by_function(self, build: Build) -> Mapping[str, float]:
         return {name: weight.size / weight.copies for name, weight in build.weights.items()}
+
+
+def name_of(metric: Metric) -> str:
+    """What reports call it: its `name` if it has one, or else that of its class."""
+    return str(getattr(metric, "name", type(metric).__name__))
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,7 @@ class Objective:
         return is_better and not self.violations(baseline, candidate)
 
 
-def reduction(before: int, after: int) -> float:
+def reduction(before: float, after: float) -> float:
     """The fraction saved: 0.05 is 5% less."""
     return (before - after) / before if before else 0.0
 
@@ -121,10 +130,12 @@ def grows(costs: Costs) -> bool:
     return any(after > before for before, after in costs)
 
 
+def merit(costs: Costs) -> float:
+    """What policies are ranked by: the total's reduction, less the worst corpus's growth."""
+    if len(costs) == 1:  # Its growth is the total's, and counts once.
+        return total_reduction(costs)
+    return total_reduction(costs) + min(0, *(reduction(*each) for each in costs))
+
+
 def prefers(candidate: Costs, incumbent: Costs | None) -> bool:
-    """Ranks by the reduction of the total, less the growth of the corpus that grew most."""
-
-    def merit(costs: Costs) -> float:
-        return total_reduction(costs) + min(0, *(reduction(*each) for each in costs))
-
     return incumbent is None or merit(candidate) > merit(incumbent)

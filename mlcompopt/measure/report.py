@@ -15,6 +15,9 @@ from mlcompopt.toolchains.configuration import Kind
 from mlcompopt.toolchains.memory import RegionUsage
 
 FORMAT_VERSION = 1
+NO_POLICY, BUILTIN, START = "no policy", "builtin", "start"
+"""The roles of the rivals that each snapshot competes with."""
+THRESHOLD = "threshold"
 
 _RESAMPLES = 1000
 _LISTED_MODULES = 10
@@ -70,6 +73,17 @@ class Sizes:
         }
 
 
+@dataclass(frozen=True)
+class FunctionChange:
+    """A function's bytes of code or of stack, without the policy and with it, by its C++ name."""
+
+    name: str
+    before: int
+    after: int
+    inlined: Sequence[str]
+    """The largest of the functions that only the policy has inlined into it."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModuleSizes:
     """The object size of one module."""
@@ -78,6 +92,8 @@ class ModuleSizes:
     module: str
     default_size: int
     policy_size: int
+    functions: Sequence[FunctionChange] = ()
+    """If it grew, the functions that grew most."""
 
     @property
     def growth(self) -> int:
@@ -89,14 +105,38 @@ class ModuleSizes:
 
 
 @dataclass(frozen=True)
-class FunctionChange:
-    """A function's bytes of code or of stack, without the policy and with it, by its C++ name."""
+class CorpusCost:
+    """What one corpus costs by the metric that policies are ranked by."""
 
-    name: str
-    before: int
-    after: int
-    inlined: Sequence[str]
-    """The largest of the functions that only the policy has inlined into it."""
+    default: int | float
+    policy: int | float
+    shares: Sequence[tuple[float, float]] = ()
+    """The same two for each module, or group of modules, where they can be told apart."""
+
+    @property
+    def pair(self) -> tuple[float, float]:
+        return self.default, self.policy
+
+    def without_policy(self) -> "CorpusCost":
+        return CorpusCost(self.default, self.default, [(own, own) for own, _ in self.shares])
+
+
+@dataclass(frozen=True)
+class Lead:
+    """By how much one policy's score exceeds another's, with a paired 95% interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+    """Both are None if there are too few units."""
+    units: int
+    unit: str
+    """`modules` or `programs`."""
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
 
 
 @dataclass(frozen=True)
@@ -185,9 +225,40 @@ class Report:
     """The sources and functions that the policy has choices for, and the corpora lack."""
     entries: int = 0
     """How many choices the policy has. Of two fitted ones that are as good, the shorter wins."""
+    role: str = ""
+    """Which rival it is, if it is one. The start may also be the first snapshot."""
+    snapshot: str = ""
+    """The folder that keeps the policy, from the run's own."""
+    is_function: bool = False
+    metric: str = objective.SIZE
+    ranked: Mapping[str, CorpusCost] = field(default_factory=dict)
+    against: Mapping[str, Lead] = field(default_factory=dict)
+    """Its lead over each rival, the threshold and the best before it, unless it is fitted."""
+    grown: int = 0
+    """How many modules grew."""
+    queued_seconds: float = 0.0
 
     @property
-    def costs(self) -> tuple[int, int]:
+    def is_snapshot(self) -> bool:
+        return self.role in ("", START)
+
+    @property
+    def corpus_costs(self) -> Mapping[str, CorpusCost]:
+        """`ranked`, or what stands in for that in the reports of earlier releases."""
+        if self.ranked:
+            return self.ranked
+        if self.for_speed:
+            return {n: CorpusCost(*p.others["instructions"]) for n, p in self.programs.items()}
+        sizes = self.corpora.items()
+        return {n: CorpusCost(s.default_linked_size, s.policy_linked_size) for n, s in sizes}
+
+    @property
+    def score(self) -> float:
+        """The figure that is ranked: `gain`, less the growth of the corpus that grew most."""
+        return objective.merit(self._costs)
+
+    @property
+    def costs(self) -> tuple[float, float]:
         """The total of what policies are ranked by, without the policy and with it."""
         return sum(before for before, _ in self._costs), sum(after for _, after in self._costs)
 
@@ -217,9 +288,7 @@ class Report:
 
     @property
     def _costs(self) -> objective.Costs:
-        if self.for_speed:
-            return [program.others["instructions"] for program in self.programs.values()]
-        return [(s.default_linked_size, s.policy_linked_size) for s in self.corpora.values()]
+        return [each.pair for each in self.corpus_costs.values()]
 
     def abridged(self) -> Self:
         """The report as it is stored, in a size that doesn't depend on the corpus's."""
@@ -235,7 +304,8 @@ class Report:
         own = dataclasses.asdict(self.abridged())
         del own["by_module"]
         own["corpora"] = {name: sizes.to_json() for name, sizes in self.corpora.items()}
-        return {"version": FORMAT_VERSION, "step": self.step, **self.sizes.to_json(), **own}
+        first = {"version": FORMAT_VERSION, "step": self.step, "score": self.score}
+        return {**first, **self.sizes.to_json(), **own}
 
     @classmethod
     def from_json(cls, line: Mapping[str, Any]) -> Self:

@@ -21,6 +21,8 @@ _LEAST_ALLOWANCE = 0.002
 class Instructions:
     """A `Goal`, for builds whose trial had this workload. It is a `Guard` too."""
 
+    name = "instructions"
+
     workload: Check
     max_slowdown: float | None = None
 

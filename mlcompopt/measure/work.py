@@ -5,6 +5,7 @@ is sent the results. The work of all plans goes to the pool as one batch, the lo
 """
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -60,9 +61,16 @@ def task(
 class Executor:
     """For one thread. A call that a plan sees can have failed only by its own input's fault."""
 
-    def __init__(self, run: RunTasks, run_unpaused: RunTasks | None = None) -> None:
+    def __init__(
+        self,
+        run: RunTasks,
+        run_unpaused: RunTasks | None = None,
+        wait_for_turn: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`wait_for_turn` is called before each piece of work in this thread, and may block."""
         self.progress: OnProgress | None = None
         self._run, self._run_unpaused = run, run_unpaused or run
+        self._wait_for_turn = wait_for_turn
         self.expect(0)
         self.reset_seconds()
 
@@ -71,7 +79,8 @@ class Executor:
         self._done, self._total = 0, compiles
 
     def reset_seconds(self) -> None:
-        self.active_seconds = self.paused_seconds = self.cpu_seconds = 0.0
+        """These are sums over all calls since then, also those that had to be made again."""
+        self.active_seconds = self.paused_seconds = self.queued_seconds = self.cpu_seconds = 0.0
 
     def carry_out(self, plans: Sequence[Plan[T]], deadline: float = math.inf) -> list[T]:
         """Raises `OutOfTimeError` as soon as `time.monotonic()` passes `deadline`."""
@@ -83,6 +92,7 @@ class Executor:
             while replies:
                 wanted = {}
                 for number, reply in replies.items():
+                    self._wait_for_turn()
                     try:
                         wanted[number] = plans[number].send(reply)
                     except StopIteration as end:
@@ -115,12 +125,22 @@ class Executor:
             return
         with _cancelling_at(deadline) as watched:
             tasks = [watched(work.start) for work in works]
-            with contextlib.closing(faults.settle(run, tasks)) as calls:
+            timed = functools.partial(self._timed, run)
+            with contextlib.closing(faults.settle(timed, tasks)) as calls:
                 for index, call in calls:
-                    self.active_seconds += call.timing.running_seconds
-                    self.paused_seconds += call.timing.paused_seconds
-                    self.cpu_seconds += call.timing.cpu_seconds
+                    self._wait_for_turn()
                     yield works[index], call
+
+    def _timed(
+        self, run: RunTasks, tasks: Sequence[Task[Any]]
+    ) -> Generator[tuple[int, Call[Any]], None, None]:
+        with contextlib.closing(run(tasks)) as calls:
+            for index, call in calls:
+                self.active_seconds += call.timing.running_seconds
+                self.paused_seconds += call.timing.paused_seconds
+                self.queued_seconds += call.timing.queued_seconds
+                self.cpu_seconds += call.timing.cpu_seconds
+                yield index, call
 
 
 @contextlib.contextmanager

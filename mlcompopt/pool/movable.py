@@ -7,7 +7,6 @@ from mlcompopt.pool.base_worker import BaseWorker
 from mlcompopt.pool.call import Call
 from mlcompopt.pool.protocols import Worker
 
-
 W = TypeVar("W")
 
 

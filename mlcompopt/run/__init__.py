@@ -1,1 +1,1 @@
-"""The loop, validation beside it, and the folder in which a run keeps its results."""
+"""The loop, and the folder in which a run keeps its results and its reports."""

@@ -15,9 +15,12 @@ from mlcompopt.base.files import read_json, write_atomically
 from mlcompopt.optimizers.evolution import optimizer as evolution
 from mlcompopt.optimizers.gradient import checkpoint
 from mlcompopt.optimizers.search import state
+from mlcompopt.validation.folder import ValidationFolder
 
 FORMAT_VERSION = 1
 """Of the run's description, its statistics and its log of rounds."""
+OWN_LOOP = "api.Validation"
+"""What stands for the command of a run whose loop is the user's own."""
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,12 @@ class LoggedRound:
     reduction: float | None = None
 
 
-class RunFolder:
-    """Making one touches nothing. docs/training.md says what each path holds."""
-
+class RunFolder(ValidationFolder):
     def __init__(self, root: Path) -> None:
-        self.root = root
-        self.best_policy = root / "best_policy"
+        super().__init__(root)
         self.latest_policy = root / "latest_policy"
-        self.earlier_best = root / "earlier_best"
         self.training_log = root / "training.jsonl"
-        self.validation_log = root / "validation.jsonl"
-        self.validation_cache = root / "validation_cache"
+        self.commands = root / "commands.jsonl"
         self.test = root / "test.json"
         self.description = root / "run.json"
         self.operative_config = root / "operative_config.gin"
@@ -89,15 +87,13 @@ class RunFolder:
                 shutil.rmtree(self.scratch, ignore_errors=True)
 
     def command(self) -> str:
-        """`train` or `shrink`, if the folder holds a run."""
+        """`train`, `shrink` or `OWN_LOOP`, if the folder holds a run."""
+        if self.checkpoint.exists() or self.evolution.exists():
+            return "train"
+        described = read_json(self.description).get("command") if self.description.exists() else ""
         if self.search.exists():
-            is_described = self.description.exists()
-            return (
-                "train"
-                if is_described and read_json(self.description).get("command") == "train"
-                else "shrink"
-            )
-        return "train" if self.checkpoint.exists() or self.evolution.exists() else ""
+            return "train" if described == "train" else "shrink"
+        return OWN_LOOP if described == OWN_LOOP else ""
 
     def log_round(self, line: Mapping[str, object]) -> None:
         try:

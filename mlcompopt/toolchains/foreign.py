@@ -20,6 +20,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import read_bytes, read_json, write_atomically, write_json
 from mlcompopt.toolchains.llvm import embeddings
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.policy_file import FILE_NAME
 from mlcompopt.toolchains.process import ToolError
 
 MODEL_FILE, SPEC_FILE = "model.tflite", "output_spec.json"
@@ -127,6 +128,8 @@ class LitePolicy(ForeignPolicy):
     def read(cls, folder: Path) -> Self:
         """Takes the folder as it is. `check` holds it to the contract."""
         spec, vocabulary = folder / SPEC_FILE, folder / embeddings.FILE_NAME
+        if not spec.exists():
+            raise UserError(f"{folder} has no {SPEC_FILE}, which names the output. {_SPEC_ADVICE}")
         outputs = records.parse(list[_OutputSpec], read_json(spec), spec, _SPEC_ADVICE)
         if not outputs or outputs[0].logging_name != DECISION:
             raise UserError(f"{spec} doesn't start with {DECISION}. {_SPEC_ADVICE}")
@@ -153,7 +156,7 @@ class LitePolicy(ForeignPolicy):
             ) from error
         expected: dict[str, tuple[Any, int]] = dict.fromkeys(scalars, (np.int64, 1))
         expected |= {name: (dtype, 1) for name, dtype in _UNFED.items()}
-        if length := len(embeddings.features_under(self.vocabulary)) // len(embeddings.VECTORS):
+        if length := embeddings.length_of(self.vocabulary):
             expected |= dict.fromkeys(embeddings.VECTORS, (np.float32, length))
         for tensor in interpreter.get_input_details():
             if (name := _feature_of(tensor)) not in expected:
@@ -222,7 +225,8 @@ def write_output_spec(folder: Path, logging_name: str, tensor: str, kind: str) -
 
 def load_stored(folder: Path) -> Policy:
     """What `save` has written, for a policy of ours or a model."""
-    return LitePolicy.read(folder) if (folder / MODEL_FILE).exists() else Policy.load(folder)
+    is_model = (folder / MODEL_FILE).exists() and not (folder / FILE_NAME).exists()
+    return LitePolicy.read(folder) if is_model else Policy.load(folder)
 
 
 def load_for_worker(file: Path) -> Policy:

@@ -75,5 +75,6 @@ class Interrupter:
 sys.meta_path.insert(0, Interrupter())
 import mlcompopt.__main__
 """
-    done = subprocess.run([sys.executable, "-c", code, "check"], capture_output=True, text=True)
+    argv = [sys.executable, "-c", code, "check", "--data_path=nowhere"]
+    done = subprocess.run(argv, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "mlcompopt: Interrupted.\n")

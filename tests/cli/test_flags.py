@@ -33,5 +33,7 @@ def test_every_flag_is_an_argument_with_the_same_default(command):
             expected = parameters[RENAMED_FLAGS.get(name, name)].default
         if expected is inspect.Parameter.empty:
             assert name in importlib.import_module(f"mlcompopt.cli.{command}").REQUIRED
+        elif default == []:  # The flag can be repeated.
+            assert expected in (None, ()), name
         else:
-            assert default == (list(expected) if isinstance(expected, tuple) else expected), name
+            assert default == expected, name

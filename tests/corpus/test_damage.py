@@ -7,8 +7,8 @@ import pytest
 from mlcompopt.base.errors import UserError
 from mlcompopt.base.files import MAX_JSON_PARTS, MAX_RECORD_BYTES
 from mlcompopt.corpus.builds import DatabaseCapture
-from mlcompopt.run.history import read_reports
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.history import read_reports
 from tests.deploy.helpers import run
 from tests.support import require
 

@@ -11,12 +11,12 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.deploy.exporting import export
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.evaluation import evaluate
 from tests import programs, projects
 from tests.deploy.helpers import LAUNCHER, run
 from tests.projects import KINDS, Project, network_policy, size

@@ -1,12 +1,11 @@
 """An episode counts each function as the program's own link does."""
 
-import dataclasses
 import subprocess
 
 import pytest
 
 from mlcompopt.measure.trial import Trial
-from mlcompopt.measure.worker import BuildWorker, Exploration, Job
+from mlcompopt.measure.worker import Exploration
 from mlcompopt.measure.worker.episodes import key_of
 from mlcompopt.toolchains.functions import functions_of, places_of, weigh
 from tests import programs, projects
@@ -73,8 +72,7 @@ def test_an_episode_has_the_functions_that_the_link_keeps(built, clang22, tmp_pa
     episode = traced.episode
     assert episode.flipped.any() and episode.sites.all()
 
-    job = dataclasses.replace(Job.of(unit), kind="plain")
-    names = functions_of(BuildWorker("clang-22").compile_plain(job).object_file)
+    names = functions_of((built("plain").folder / "lib/unit3.cpp.o").read_bytes())
     unused = {key_of(name) for name in names if "f3_3" in name}
     assert "f3_3" in programs.source(3) and unused
     assert episode.functions and not unused & episode.functions.keys()

@@ -6,9 +6,9 @@ import pytest
 
 from mlcompopt.measure.work import Executor, OutOfTimeError, Work, task
 from mlcompopt.pool import Call, CallTiming, LocalWorkerPool
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.process import ToolError
-from tests.run.kit import Probe, count_of
+from mlcompopt.validation.lending import Scheduler
+from tests.validation.kit import Probe, count_of
 
 
 @pytest.fixture(scope="module")
@@ -48,21 +48,32 @@ def test_the_deadline_ends_a_call_that_never_would(executor, tmp_path, seconds):
     assert count_of(tmp_path / "log") == count
 
 
-@pytest.mark.parametrize(
-    ("paused", "minds", "passes"), [(0, True, False), (1, True, True), (1, False, False)]
-)
-def test_a_check_that_failed_after_a_pause_is_run_again_unpaused(paused, minds, passes):
-    def settled(error):
-        def run(tasks):
-            call = Call()
-            call.timing = CallTiming(paused_seconds=paused if error else 0.0)
-            call.set_exception(error) if error else call.set_result(None)
-            yield 0, call
+def settling(*errors):
+    """A `run` whose calls take a second each, and end in these ways in turn."""
+    endings = iter(errors)
 
-        return run
+    def run(tasks):
+        call, error = Call(), next(endings)
+        call.timing = CallTiming(queued_seconds=1, running_seconds=1, paused_seconds=1)
+        call.set_exception(error) if error else call.set_result(None)
+        yield 0, call
 
-    def plan():
-        (call,) = yield [Work(None, minds_pauses=minds)]
-        return call.exception() is None
+    return run
 
-    assert Executor(settled(ToolError("too slow")), settled(None)).carry_out([plan()]) == [passes]
+
+def passes(work):
+    (call,) = yield [work]
+    return call.exception() is None
+
+
+@pytest.mark.parametrize("is_unpaused", [False, True])
+def test_a_users_command_never_runs_where_it_may_be_paused(is_unpaused):
+    too_slow = ToolError("too slow")
+    executor = Executor(settling(too_slow, too_slow), settling(None))
+    assert executor.carry_out([passes(Work(None, is_unpaused=is_unpaused))]) == [is_unpaused]
+
+
+def test_a_call_that_is_made_again_counts_both_times():
+    executor = Executor(settling(ToolError("it crashed"), None))
+    assert executor.carry_out([passes(Work(None))]) == [True]
+    assert executor.active_seconds == executor.paused_seconds == executor.queued_seconds == 2

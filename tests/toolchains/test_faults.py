@@ -9,10 +9,10 @@ import pytest
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.base.files import read_bytes
 from mlcompopt.pool import CallTimeoutError, LocalWorkerPool, NodeLostError
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.faults import Fault, blame, read_each, retry, settle
 from mlcompopt.toolchains.process import ToolError, run_tool
+from mlcompopt.validation.lending import Scheduler
 
 FULL = OSError(errno.ENOSPC, "No space left on device", "/scratch")
 

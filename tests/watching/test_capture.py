@@ -12,10 +12,10 @@ from mlcompopt.corpus.builds import toolchain_for
 from mlcompopt.measure.evaluator import evaluator_for
 from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.gcc.compiler import Gcc
 from mlcompopt.toolchains.memory import loaded_bytes
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.lending import Scheduler
 from tests.support import require
 from tests.watching import kit
 

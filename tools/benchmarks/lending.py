@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlcompopt.run.lending.planner import Lend, Pause, Planner
-from mlcompopt.run.lending.timeline import Slot
+from mlcompopt.validation.lending.planner import Lend, Pause, Planner
+from mlcompopt.validation.lending.timeline import Slot
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor, OutOfTimeError
 from mlcompopt.optimizers.search.choices import Key, policy_of
 from mlcompopt.optimizers.search.moves import moves_of
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
+from mlcompopt.validation.lending import Scheduler
 from tools.benchmarks.programs import UNSEEN, built, size
 from tools.programs.recipes import PROGRAMS
 

@@ -26,10 +26,10 @@ from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
 from mlcompopt.measure.worker import BuildWorker, Compiler, Exploration, Job
 from mlcompopt.pool import LocalWorkerPool, SharedFile, plan_cpus
-from mlcompopt.run.lending.scheduler import Scheduler
-from mlcompopt.run.validation import ValidationRunner
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.lending.scheduler import Scheduler
+from mlcompopt.validation.runner import ValidationRunner
 
 PLAN = plan_cpus()
 

@@ -24,8 +24,6 @@ from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.optimizers.search.choices import name_of
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.evaluation import evaluate
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import HOSTED, Target
 from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
@@ -34,6 +32,8 @@ from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
+from mlcompopt.validation.evaluation import evaluate
+from mlcompopt.validation.lending import Scheduler
 from tools.builtin import options as choosing
 from tools.builtin.data import TRAINING, VALIDATION, among, program_of
 

@@ -17,8 +17,12 @@
 #else
 #include "llvm/Passes/PassPlugin.h"
 #endif
+#if LLVM_VERSION_MAJOR >= 22
+#include "llvm/Analysis/IR2Vec.h"
+#endif
 
 #include <mutex>
+#include <sys/mman.h>
 
 using namespace llvm;
 using mlcompopt::InlinerModel;
@@ -58,12 +62,17 @@ std::unique_ptr<MLModelRunner> makeRunner(LLVMContext &Ctx,
                                           const std::vector<TensorSpec> &Offered) {
   // LLVM would leave an input that it doesn't know at zero, without a word.
   std::string Missing;
-  for (const char *Name : InlinerModel::Features)
-    if (none_of(Offered, [&](const TensorSpec &Spec) {
-          return Spec.name() == Name && Spec.isElementType<int64_t>() &&
-                 Spec.getElementCount() == 1;
-        }))
-      Missing += (Missing.empty() ? "" : ", ") + std::string(Name);
+  for (size_t I = 0; I < InlinerModel::NumFeatures; ++I) {
+    auto Fits = [I](const TensorSpec &Spec) {
+      if (Spec.name() != InlinerModel::Features[I])
+        return false;
+      if (InlinerModel::IsEmbedding[I])
+        return Spec.isElementType<float>() && Spec.getElementCount() == InlinerModel::Dimension;
+      return Spec.isElementType<int64_t>() && Spec.getElementCount() == 1;
+    };
+    if (none_of(Offered, Fits))
+      Missing += (Missing.empty() ? "" : ", ") + std::string(InlinerModel::Features[I]);
+  }
   if (!Missing.empty())
     Ctx.emitError("The policy needs features that this compiler lacks: " + Missing +
                   ". Use the compiler that it was trained with (" + InlinerModel::TrainedWith +
@@ -124,6 +133,22 @@ bool keepToSource(Module &M) {
   return true;
 }
 
+#if LLVM_VERSION_MAJOR >= 22
+// The advisor adds embeddings to the features if the module's vocabulary has been read. LLVM reads
+// one only from a file, so the policy's goes into a file in memory.
+void readVocabulary(Module &M) {
+  static std::once_flag Written;
+  std::call_once(Written, [] {
+    int File = memfd_create("vocabulary", MFD_CLOEXEC);
+    raw_fd_ostream(File, /*shouldClose=*/false) << InlinerModel::Vocabulary;
+    StringRef Option = "ir2vec-vocab-path";
+    cl::getRegisteredOptions()[Option]->addOccurrence(0, Option,
+                                                      "/proc/self/fd/" + std::to_string(File));
+  });
+  CurrentMAM->getResult<IR2VecVocabAnalysis>(M);
+}
+#endif
+
 void warnOnce(const Twine &Message) {
   static std::once_flag Said;
   std::call_once(Said, [&] { errs() << "mlcompopt plugin: " << Message << "\n"; });
@@ -162,6 +187,8 @@ InlineAdvisor *makeAdvisor(Module &M, FunctionAnalysisManager &FAM, InlineParams
     return Advice->isInliningRecommended();
   };
 #if LLVM_VERSION_MAJOR >= 22
+  if (InlinerModel::Dimension)
+    readVocabulary(M);
   auto Runner = [&M](const std::vector<TensorSpec> &Offered) {
     return makeRunner(M.getContext(), Offered);
   };

@@ -8,7 +8,13 @@ from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Decisions
 from mlcompopt.toolchains.llvm.channel import Header
 from mlcompopt.toolchains.llvm.embeddings import is_element
-from mlcompopt.toolchains.llvm.inliner import DEFAULT_FEATURE, Decide, Decider, obeying
+from mlcompopt.toolchains.llvm.inliner import (
+    DEFAULT_FEATURE,
+    OVERWRITTEN_FEATURE,
+    Decide,
+    Decider,
+    obeying,
+)
 from mlcompopt.toolchains.policy import Policy
 
 NO_DECISIONS = Decisions((), np.zeros((0, 0), np.int64), np.zeros(0, np.bool_))
@@ -71,7 +77,7 @@ def heuristic(labels_are_sound: bool) -> Decider:
     """Gives the answer that clang sends along under `INCLUDE_DEFAULT`."""
 
     def decider(header: Header) -> Decide:
-        at = header.offsets[DEFAULT_FEATURE if labels_are_sound else "callee_basic_block_count"]
+        at = header.offsets[DEFAULT_FEATURE if labels_are_sound else OVERWRITTEN_FEATURE]
         return lambda raw: any(raw[at : at + 8])
 
     return decider

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import resource
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from mlcompopt.measure.worker.episodes import build_episode
 from mlcompopt.measure.worker.exploration import Exploration
 from mlcompopt.measure.worker.interface import Decisions, Episode
 from mlcompopt.pool import CancellationManager, SharedFile
+from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.foreign import load_for_worker
+from mlcompopt.toolchains.functions import functions_of
 from mlcompopt.toolchains.llvm.allocator import allocators
 from mlcompopt.toolchains.llvm.channel import Advisor
 from mlcompopt.toolchains.llvm.embeddings import features_under
@@ -67,6 +70,22 @@ class BuildWorker:
         paths = [Path(file.path) for file in objects]
         with scratch_folder() as folder:
             return linked_size(paths, folder, CancellationManager.current().popen)
+
+    def apportion(self, objects: Sequence[SharedFile]) -> list[float]:
+        sizes, templates = [], []
+        for content in (file.path.read_bytes() for file in objects):
+            sizes.append(object_size(content))
+            templates.append({n: f.size for n, f in functions_of(content).items() if f.mergeable})
+        copies = Counter(name for own in templates for name in own)
+        return [
+            size - sum(length * (1 - 1 / copies[name]) for name, length in own.items())
+            for size, own in zip(sizes, templates, strict=True)
+        ]
+
+    def grown_functions(self, before: SharedFile, after: SharedFile) -> list[tuple[str, int, int]]:
+        old, new = (functions_of(file.path.read_bytes()) for file in (before, after))
+        rows = [(name, old[name].size if name in old else 0, new[name].size) for name in new]
+        return sorted((row for row in rows if row[2] > row[1]), key=lambda row: row[1] - row[2])
 
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
         with scratch_folder() as folder:

@@ -87,6 +87,14 @@ class Builder(Protocol):
         """The size of these objects when a link of ours takes them in this order."""
         ...
 
+    def apportion(self, objects: Sequence[SharedFile]) -> list[float]:
+        """Each object's bytes, where a template that n of them define counts for 1/n in each."""
+        ...
+
+    def grown_functions(self, before: SharedFile, after: SharedFile) -> list[tuple[str, int, int]]:
+        """Each symbol that grew from one object to the other, with both sizes, the most first."""
+        ...
+
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
         """The seconds that the check takes on the binary under that name, if it passes in time."""
         ...

@@ -7,11 +7,17 @@ from mlcompopt.run.reporting.page import write_report
 from mlcompopt.run.reporting.progress import Progress
 from mlcompopt.run.reporting.scalars import Scalars
 from mlcompopt.run.reporting.scores import write_scores
-from mlcompopt.run.reporting.summary import print_next_step, print_report, print_summary
+from mlcompopt.run.reporting.summary import (
+    print_comparison,
+    print_next_step,
+    print_report,
+    print_summary,
+)
 
 __all__ = [
     "Progress",
     "Scalars",
+    "print_comparison",
     "print_next_step",
     "print_report",
     "print_summary",

@@ -11,9 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from mlcompopt.measure.objective import SIZE
+from mlcompopt.measure.report import BUILTIN, NO_POLICY
 from mlcompopt.run.folder import LoggedRound
-from mlcompopt.run.lending.timeline import StoredTimeline
 from mlcompopt.run.reporting.record import RunRecord
+from mlcompopt.validation.lending.timeline import StoredTimeline
 
 _BLUE, _PALE, _GREEN, _AMBER, _RED, _INK = (
     "#2f6fb3",
@@ -45,24 +47,33 @@ _SHOWN_ROUNDS = 4
 
 
 def validation_curve(run: RunRecord) -> str:
-    reports = sorted({r.step: r for r in run.reports}.values(), key=lambda report: report.step)
+    """The figure that is ranked, with its 95% interval."""
+    shown = (r for r in run.reports if r.is_snapshot or (r.fitted and r.role == NO_POLICY))
+    reports = sorted({r.step: r for r in shown}.values(), key=lambda report: report.step)
     whole = [report for report in reports if not report.failed]
-    whole = [*whole[: -1 : len(whole) // _MAX_POINTS + 1], *whole[-1:]]
+    whole, last = [*whole[: -1 : len(whole) // _MAX_POINTS + 1], *whole[-1:]], run.reports[-1]
+    is_size = last.metric == SIZE and not last.for_speed
     with matplotlib.rc_context(_STYLE):
         figure, axes = _curve_frame()
         steps = [report.step for report in whole]
         marker = "." if len(steps) < 40 else ""
-        label = "instructions" if reports[-1].for_speed else "linked"
-        axes.plot(steps, [r.gain for r in whole], marker + "-", c=_GREEN, label=label)
-        if not reports[-1].programs:
+        label = "linked" if is_size else "instructions" if last.for_speed else "your metric"
+        axes.plot(steps, [r.score for r in whole], marker + "-", c=_GREEN, label=label)
+        leads = [report.against.get(NO_POLICY) for report in whole]
+        ends = np.array([(e.low, e.high) if e else (None, None) for e in leads], float)
+        if np.isfinite(ends).any():
+            axes.fill_between(steps, *ends.T, color=_GREEN, alpha=0.15, lw=0, label="95%")
+        if is_size and not last.programs:
             axes.plot(steps, [r.reduction for r in whole], marker + "-", c=_PALE, label="objects")
-        if (tuned := reports[-1].sizes.threshold_linked_reduction) is not None:
-            axes.axhline(tuned, c=_INK, ls="--", lw=1, label="best threshold, linked")
+        if is_size and (tuned := last.sizes.threshold_linked_reduction) is not None:
+            axes.axhline(tuned, c=_INK, ls="--", lw=1, label="best threshold")
+        if shipped := run.rivals.get(BUILTIN):
+            axes.axhline(shipped.score, c=_BLUE, ls=":", lw=1.2, label="builtin")
         if failed := [report for report in reports if report.failed][-_MAX_POINTS:]:
-            values = [report.gain for report in failed]
+            values = [report.score for report in failed]
             axes.plot([report.step for report in failed], values, "x", c=_RED, label="failed")
         if best := run.best:
-            axes.plot(best.step, best.gain, "*", c=_AMBER, ms=14, mec=_INK, label="best")
+            axes.plot(best.step, best.score, "*", c=_AMBER, ms=14, mec=_INK, label="best")
         return _svg(figure)
 
 
@@ -151,7 +162,7 @@ def _curve_frame() -> tuple[Figure, Axes]:
 
 def _svg(figure: Figure) -> str:
     if not figure.legends:
-        figure.legend(loc="outside upper right", ncols=5, columnspacing=1, handlelength=1.4)
+        figure.legend(loc="outside upper right", ncols=4, columnspacing=1, handlelength=1.4)
     text = io.StringIO()
     figure.savefig(
         text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])

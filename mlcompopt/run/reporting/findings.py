@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mlcompopt.measure.report import FunctionChange, ProgramReport, Report, Sizes
+from mlcompopt.measure.objective import SIZE
+from mlcompopt.measure.report import NO_POLICY, FunctionChange, ProgramReport, Report, Sizes
 from mlcompopt.measure.trial import Problem
+from mlcompopt.run.reporting import standings
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.memory import shortfall
 from mlcompopt.toolchains.rungs import GIVES_UP
@@ -52,20 +54,35 @@ def is_real(report: Report) -> bool:
 def title(report: Report) -> str:
     """Of the table of a run's best policy."""
     what = "Text and data" if is_real(report) else "Held-out size"
-    return f"{what} in bytes, for the best policy (round {report.step})"
+    which = f"round {report.step}" if report.is_snapshot else report.role
+    return f"{what} in bytes, for the best policy ({which})"
 
 
 def progress_line(report: Report) -> str:
-    best = " (best so far)" if report.best else " (failed)" if report.failed else ""
-    start = f"Round {report.step}, {'fitted' if report.fitted else 'held out'}"
+    name = f"Round {report.step}" if report.is_snapshot else f"Rival ({report.role})"
+    start = f"{name}, {'fitted' if report.fitted else 'held out'}"
+    end = " (best so far)" if report.best else " (failed)" if report.failed else ""
+    if (own := report.against.get(NO_POLICY)) and own.low is not None and own.value:
+        score = f"score {report.score:.2%}, " if report.score != report.gain else ""
+        end = f" ({score}95% interval {standings.span(own)}){end}"
     if report.for_speed:
-        return f"{start}: {report.costs[1]:,} instructions, {report.gain:.2%} saved{best}"
+        return f"{start}: {report.costs[1]:,} instructions, {report.gain:.2%} saved{end}"
+    if report.metric != SIZE:
+        return f"{start}: {report.gain:.2%} saved by {report.metric}{end}"
     if is_real(report):
         size = report.sizes.policy_linked_size
         fit = "".join(map(_fit, report.programs.values()))
-        return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{fit}{best}"
+        return f"{start}: {size:,} bytes, {report.linked_reduction:.2%} saved{fit}{end}"
     saved = f"{report.reduction:.2%} saved as objects, {report.linked_reduction:.2%} linked"
-    return f"{start}: {saved}{best}"
+    return f"{start}: {saved}{end}"
+
+
+def stop_cause(patience: int | None, min_gain: float) -> str:
+    """Why validation has ended a run."""
+    snapshots = f"{patience} validated snapshots in a row" if patience else "validated snapshots"
+    if not min_gain:
+        return f"{snapshots} gained nothing."
+    return f"{snapshots} gained less than {100 * min_gain:g} points."
 
 
 def _fit(program: ProgramReport) -> str:
@@ -76,7 +93,8 @@ def _fit(program: ProgramReport) -> str:
 
 def _subject(report: Report) -> str:
     if not is_real(report):
-        return f"the {report.sizes.modules:,} held-out module{'s' * (report.sizes.modules > 1)}"
+        count = report.sizes.modules
+        return f"the {count:,} held-out modules" if count > 1 else "the 1 held-out module"
     names = [program.name for program in report.programs.values()]
     return " and ".join([", ".join(names[:-1]), names[-1]] if names[1:] else names)
 
@@ -128,24 +146,20 @@ def verdict(run: RunRecord) -> list[str]:
         said = [
             f"No policy beat the default build on {_subject(best)}.",
             "The best policy leaves the build as it is."
-            if best.fitted
+            if best.fitted or best.role == NO_POLICY
             else f"The best, of round {best.step}, is {_compared(best.linked_reduction)} linked.",
             *_against_threshold(best),
         ]
-    elif best.for_speed:
+    elif best.for_speed and best.fitted:
         said = [
             f"Under the best policy, {_subject(best)} executes {best.gain:.1%} fewer instructions, "
             f"and is {_compared(best.linked_reduction)}.",
             "That count is fitted to this workload. It leaves out caches, stalls and the kernel.",
         ]
     else:
-        said = [
-            f"The best policy makes {_subject(best)} {_compared(best.linked_reduction)}"
-            + ("." if is_real(best) else " once linked."),
-            _standing(best),
-            *_against_threshold(best),
-        ]
-    said = [*_larger_win(run), *said]
+        said = [_headline(best), _standing(best), *_against_threshold(best)]
+    said = [*_larger_win(run), *standings.nothing_added(run), *said]
+    said += standings.grown_corpora(best) if best else []
     if step := run.facts.next_step:
         said.append(
             f"The image is padded. Its size falls again once {step:,} more bytes are saved."
@@ -155,13 +169,39 @@ def verdict(run: RunRecord) -> list[str]:
     if run.facts.stop_reason == "nothing left to try":
         return [*said, "The search stopped early, since it had nothing left to try."]
     if test := run.test:
-        tuned = test.sizes.threshold_linked_reduction
+        tuned, own = test.sizes.threshold_linked_reduction, standings.lead(test)
         said.append(
             "On the test data, which had no part in choosing it, the policy's code is "
             + _compared(test.linked_reduction)
             + ("." if tuned is None else f", and the threshold's is {_compared(tuned)}.")
         )
+        if own.value and own.low is not None and not own.is_proven:
+            said.append(f"That may be chance: its 95% interval is {standings.span(own)}.")
+    if run.facts.stop_reason == "patience":
+        cause = stop_cause(run.facts.patience, run.facts.min_gain)
+        return [*said, f"Training stopped early, since {cause}"]
     return said + _trend(run)
+
+
+def _headline(best: Report) -> str:
+    """Of a policy that gains. A gain that may be chance is never stated bare."""
+    subject = _subject(best)
+    if best.for_speed:
+        effect = f"has {subject} execute {best.gain:.1%} fewer instructions"
+    elif best.metric != SIZE:
+        effect = f"lowers the {best.metric} of {subject} by {best.gain:.1%}"
+    else:
+        effect = f"makes {subject} {_compared(best.linked_reduction)}"
+        effect += "" if is_real(best) else " once linked"
+    if best.fitted or not best.ranked:
+        return f"The best policy {effect}."
+    own = standings.lead(best)
+    if own.low is None:
+        return f"The best policy {effect}, but too little is held out to tell that from chance."
+    interval = f"95% interval for its {standings.figure_name(best)} is {standings.span(own)}"
+    if own.low > 0:
+        return f"The best policy {effect}. The {interval}."
+    return f"No gain is proven: the best policy {effect}, but the {interval}."
 
 
 def _larger_win(run: RunRecord) -> list[str]:
@@ -201,17 +241,20 @@ def _against_threshold(report: Report) -> list[str]:
         return []
     flag = f"The best single flag, -mllvm -inline-threshold={report.threshold}, makes it"
     wins = tuned > 0 and tuned >= report.linked_reduction
-    return [f"{flag} {_compared(tuned)}{', and no policy has beaten that' if wins else ''}."]
+    if wins:
+        return [f"{flag} {_compared(tuned)}, and no policy has beaten that."]
+    return [f"{flag} {_compared(tuned)}.{standings.against_threshold(report)}"]
 
 
 def _trend(run: RunRecord) -> list[str]:
     if run.best is None or len(run.reports) < _TREND_REPORTS:
         return []
-    last = run.reports[-1].step
-    earlier = [r.gain for r in run.reports if r.step <= last * 2 / 3 and not r.failed]
+    last = max(report.step for report in run.reports)
+    sound = [report for report in run.reports if report.is_snapshot and not report.failed]
+    earlier = [report.gain for report in sound if report.step <= last * 2 / 3]
     if not earlier:
         return []
-    gain = run.best.gain - max(earlier)
+    gain = (run.best_trained or run.best).gain - max(earlier)
     if gain >= _STILL_GAINING:
         return [f"The last third of the run gained {gain * 100:.1f} points, so more may help."]
     return ["The last third of the run gained little or nothing."]
@@ -219,13 +262,7 @@ def _trend(run: RunRecord) -> list[str]:
 
 def remarks(report: Report) -> list[str]:
     """What a reader must know to trust the report's figures."""
-    low, high = report.reduction_interval
-    said = []
-    if report.sizes.modules > 1 and not report.programs:
-        said.append(
-            f"Over {report.sizes.modules:,} modules, the 95% interval for the saving in object "
-            f"size is {saving(low)} to {saving(high)}."
-        )
+    said = standings.interval_remarks(report)
     if not is_real(report):
         others = " of the corpora without a link" if report.programs else ""
         said.append(f"The linked sizes{others} are estimates; `extract --program` gives real ones.")
@@ -309,9 +346,10 @@ def run_remarks(run: RunRecord) -> list[str]:
 
 
 def _failed_snapshots(run: RunRecord) -> list[str]:
-    if failed := sum(bool(report.failed) for report in run.reports):
+    snapshots = [report for report in run.reports if report.is_snapshot]
+    if failed := sum(bool(report.failed) for report in snapshots):
         return [
-            f"{failed} of {len(run.reports)} snapshots could not be the best, since something "
+            f"{failed} of {len(snapshots)} snapshots could not be the best, since something "
             "failed under them. validation.jsonl says what."
         ]
     return []

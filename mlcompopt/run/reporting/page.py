@@ -5,7 +5,7 @@ from importlib import resources
 from pathlib import Path
 
 from mlcompopt.base.files import write_atomically
-from mlcompopt.run.reporting import findings, tables
+from mlcompopt.run.reporting import findings, standings, tables
 from mlcompopt.run.reporting.record import RunRecord
 
 
@@ -17,7 +17,7 @@ def write_report(root_dir: Path) -> Path:
 
     run = RunRecord.read(root_dir)
     rounds = [entry for entry in run.rounds if entry.reduction is not None]
-    stored = run.timeline()
+    stored, rivals = run.timeline(), standings.rivals_of(run)
     timeline = charts.cpu_timeline(stored) if stored and stored.spans else None
     shares = _shares(stored.seconds) if stored and timeline else {}
     environment = jinja2.Environment(
@@ -29,6 +29,7 @@ def write_report(root_dir: Path) -> Path:
         name=root_dir.absolute().name,
         findings=findings,
         tables=tables,
+        rivals=standings.comparison(rivals) if rivals else None,
         learnt=run.facts.explanation,
         validation_curve=charts.validation_curve(run) if run.reports else None,
         training_curve=charts.training_curve(rounds) if rounds else None,

@@ -4,16 +4,19 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from mlcompopt.base import records
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.explanation import Explanation
 from mlcompopt.measure.ladder import MeasuredRung
 from mlcompopt.measure.report import Report
+from mlcompopt.pool import CallStats
 from mlcompopt.run.folder import FORMAT_VERSION, LoggedRound, RunFolder
-from mlcompopt.run.history import current_reports, read_reports
-from mlcompopt.run.lending.timeline import StoredTimeline
+from mlcompopt.validation.history import current_reports, read_reports
+from mlcompopt.validation.lending.timeline import StoredTimeline
+
+T = TypeVar("T")
 
 _ADVICE = "Delete the file, and resume the run to have it written anew."
 
@@ -49,6 +52,37 @@ class RunDescription:
     candidates: Sequence[tuple[int, int]] = ()
     """The bytes and executed instructions of a search's builds, if it has a workload."""
     front: Sequence[Point] = ()
+    patience: int | None = None
+    min_gain: float = 0.0
+
+
+@dataclass(frozen=True)
+class PoolUsage:
+    """Sums over a pool's calls."""
+
+    calls: int
+    running_seconds: float
+    paused_seconds: float
+    queued_seconds: float
+    cpu_seconds: float
+    cancelled: int
+    timed_out: int
+
+    @classmethod
+    def of(cls, stats: CallStats) -> Self:
+        sums, outcomes = stats.totals, stats.outcomes
+        seconds = sums.running_seconds, sums.paused_seconds, sums.queued_seconds, sums.cpu_seconds
+        return cls(stats.calls, *seconds, outcomes.get("cancelled", 0), outcomes.get("timeout", 0))
+
+
+@dataclass(frozen=True)
+class _StoredPool:
+    total: CallStats
+
+
+@dataclass(frozen=True)
+class _StoredStats:
+    pools: dict[str, _StoredPool]
 
 
 @dataclass(frozen=True)
@@ -84,11 +118,32 @@ class RunRecord:
             test = None
         return cls(folder, facts, [each for each, _ in folder.rounds()], reports, best, test)
 
+    @property
+    def rivals(self) -> dict[str, Report]:
+        """The latest report of each, by its role."""
+        return {report.role: report for report in self.reports if report.role}
+
+    @property
+    def best_trained(self) -> Report | None:
+        """The best of the snapshots after the start, whether or not a rival beats it."""
+        trained = (report for report in self.reports if not (report.role or report.failed))
+        if self.best and not self.best.role:
+            return self.best
+        return max(trained, key=lambda report: report.score, default=None)
+
     def timeline(self) -> StoredTimeline | None:
-        path = self.folder.timeline
-        try:
-            if path.exists():
-                return records.load(StoredTimeline, path, FORMAT_VERSION, "It is left out.")
-        except UserError as error:
-            _log.warning("%s", error)
-        return None
+        return _optional(StoredTimeline, self.folder.timeline)
+
+    def pools(self) -> dict[str, PoolUsage]:
+        """Since the run was last started."""
+        stats = _optional(_StoredStats, self.folder.stats)
+        return {name: PoolUsage.of(p.total) for name, p in stats.pools.items()} if stats else {}
+
+
+def _optional(model: type[T], path: Path) -> T | None:
+    try:
+        if path.exists():
+            return records.load(model, path, FORMAT_VERSION, "It is left out.")
+    except UserError as error:
+        _log.warning("%s", error)
+    return None

@@ -4,12 +4,12 @@ import re
 import shlex
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlcompopt.measure.ladder import MeasuredRung
 from mlcompopt.measure.report import ProgramReport, Report
-from mlcompopt.run.reporting import findings, tables
+from mlcompopt.run.reporting import findings, standings, tables
 from mlcompopt.run.reporting.record import RunRecord
 
 _WIDTH = 88
@@ -24,6 +24,8 @@ def print_summary(root_dir: Path, last_words: Sequence[str] = ()) -> None:
     if run.best:
         for program in run.best.programs.values():
             _print_functions(program)
+        if not run.best.fitted:
+            _print_growth(run.best)
         print()
         print_report(run.best, findings.title(run.best))
     for title, table in (tables.part_tables(run.best) if run.best else []) + tables.search_tables(
@@ -34,6 +36,12 @@ def print_summary(root_dir: Path, last_words: Sequence[str] = ()) -> None:
     if run.best and (choices := tables.choice_table(run, _SHOWN_CHOICES)):
         print()
         print_table(*choices, "<>><")
+    if rivals := standings.rivals_of(run):
+        print()
+        print_comparison("The best policy and its rivals", rivals)
+    if run.facts.command != "shrink" and (pools := tables.pool_table(run)):
+        print()
+        print_table(*pools, "<>>>>>>>")
     if run.test:
         print()
         print_report(run.test, "Test size in bytes")
@@ -42,11 +50,28 @@ def print_summary(root_dir: Path, last_words: Sequence[str] = ()) -> None:
     sys.stdout.flush()
 
 
+def print_comparison(title: str, reports: Mapping[str, Report]) -> None:
+    print_table(title, standings.comparison(reports), "<>>>>>")
+
+
+def print_runs(root_dirs: Sequence[Path]) -> None:
+    """Prints their best policies in one table."""
+    runs = {str(root): RunRecord.read(root) for root in root_dirs}
+    scored = {name: run.best for name, run in runs.items() if run.best}
+    if scored:
+        print_comparison("The best policy of each run", scored)
+    for name, run in runs.items():
+        if run.best is None:
+            _say([f"{name} has no validated policy, so it is left out."])
+        else:
+            _say([f"{name}: {each}" for each in standings.nothing_added(run)])
+
+
 def print_next_step(root_dir: Path) -> None:
     """Names a finished run's policy, and the command that its figures call for."""
     run = RunRecord.read(root_dir)
     policy = shlex.quote(str(run.folder.best_policy.absolute()))
-    if run.best and run.best.gain > 0:
+    if run.best and run.best.gain > 0 and (run.best.fitted or standings.lead(run.best).is_proven):
         advice = "build with it, and have the program verified"
         command = f"mlcompopt run --policy_path={policy} -- make"
     else:
@@ -116,6 +141,18 @@ def _print_functions(program: ProgramReport) -> None:
             table += [["", "", _short(f"  with {name} inlined")] for name in each.inlined[:1]]
         print()
         print_table(f"{title}, in bytes", table, ">><")
+
+
+def _print_growth(report: Report) -> None:
+    table = [["before", "after", ""]]
+    for module in (each for each in report.grew_most[:_SHOWN_FUNCTIONS] if each.functions):
+        name = _short(f"{module.corpus}/{module.module}")
+        table.append([f"{module.default_size:,}", f"{module.policy_size:,}", name])
+        for each in module.functions[:_SHOWN_FUNCTIONS]:
+            table.append([f"{each.before:,}", f"{each.after:,}", _short(f"  {each.name}")])
+    if table[1:]:
+        print()
+        print_table("Objects that grew most, and their functions, in bytes", table, ">><")
 
 
 def _short(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The tables that the terminal and report.html share. Each has a name, two figures and a remark."""
+"""The tables of the terminal and of report.html. Most have a name, two figures and a remark."""
 
 from collections.abc import Sequence
 
@@ -99,6 +99,24 @@ def region_tables(report: Report) -> list[Table]:
         if lines:
             tables.append((f"Memory of {program.name} in bytes, with padding", [head, *lines]))
     return tables
+
+
+def pool_table(run: RunRecord) -> Table | None:
+    """It has seven columns of figures."""
+    lines = [
+        [
+            name,
+            f"{each.calls:,}",
+            *(f"{n:,.1f}" for n in (each.running_seconds, each.paused_seconds)),
+            *(f"{n:,.1f}" for n in (each.queued_seconds, each.cpu_seconds)),
+            f"{each.cancelled:,}",
+            f"{each.timed_out:,}",
+        ]
+        for name, each in run.pools().items()
+    ]
+    head = ["pool", "calls", "running", "paused", "queued", "CPU", "cancelled", "timed out"]
+    title = "The workers' calls, and their seconds, since the run last started"
+    return (title, [head, *lines]) if lines else None
 
 
 def ladder_table(rows: Sequence[MeasuredRung], is_checked: bool) -> Table:

@@ -55,14 +55,12 @@ class Clang:
     def major_version(self) -> int | None:
         return major_in(self.version)
 
-    def features_with(self, vocabulary: str) -> tuple[str, ...]:
-        """Its `features`, and the embeddings' elements if there is an IR2Vec vocabulary."""
-        if vocabulary and not _offers_embeddings(self.driver):
+    def require_embeddings(self) -> None:
+        if not _offers_embeddings(self.driver):
             raise UserError(
                 f"{self} gives its inliner no IR2Vec embeddings. Use clang 22 or later, such as "
                 "--clang_path=wheel."
             )
-        return self.features + embeddings.features_under(vocabulary)
 
     def empty_policy(self, kind: Kind, exempt_files: tuple[str, ...] = ()) -> Policy:
         return empty_policy(self.version, kind, exempt_files)

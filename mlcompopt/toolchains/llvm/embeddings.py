@@ -70,10 +70,15 @@ def flags_for(path: str) -> list[str]:
 
 
 @functools.lru_cache(4)
+def length_of(vocabulary: str) -> int:
+    """That of its vectors, or 0 if there is none."""
+    stored = parsed(vocabulary)
+    return max(stored.lengths) if stored else 0
+
+
 def features_under(vocabulary: str) -> tuple[str, ...]:
     """The names of the features that the vocabulary adds."""
-    stored = parsed(vocabulary)
-    length = max(stored.lengths) if stored else 0
+    length = length_of(vocabulary)
     return tuple(name for vector in VECTORS for name in elements_of(vector, length))
 
 

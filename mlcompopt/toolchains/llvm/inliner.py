@@ -9,6 +9,8 @@ from mlcompopt.toolchains.llvm import costs
 from mlcompopt.toolchains.llvm.channel import Header
 
 DEFAULT_FEATURE = "inlining_default"
+OVERWRITTEN_FEATURE = "callee_basic_block_count"
+"""Where clang 19 puts that answer instead."""
 INCLUDE_DEFAULT = ("-mllvm", "-inliner-interactive-include-default")
 """Makes clang add `DEFAULT_FEATURE`, the heuristic's own answer, to each observation."""
 

@@ -20,23 +20,20 @@ from mlcompopt.pool import CallTimeoutError, LocalWorkerPool
 from tests.measuring import drive, evaluators_on
 from tests.optimizers.gradient.runs import default_settings
 from tests.programs import cost_policy
-from tests.run.kit import corpus_of, files_of
+from tests.validation.kit import bitcode_of, corpus_of, files_of
 
 
 class Troubled(BuildWorker):
     """The real compiler, but for modules whose names ask for trouble. It marks each time."""
 
-    def __init__(self):
-        super().__init__("wheel")
+    def replay(self, job, network):
+        self._trouble(bitcode_of(job))
+        return super().replay(job, network)
 
-    def compile_plain(self, job, threshold=None):
-        self._trouble(job.bitcode.path)
-        return super().compile_plain(job, threshold)
-
-    def explore(self, job, policy, exploration):
-        self._trouble(job.bitcode.path)
-        episode = super().explore(job, policy, exploration)
-        if job.bitcode.path.stem.startswith("nameless"):
+    def explore(self, job, network, exploration, link):
+        self._trouble(bitcode_of(job))
+        episode = super().explore(job, network, exploration, link)
+        if bitcode_of(job).stem.startswith("nameless"):
             return dataclasses.replace(episode, sites=np.zeros_like(episode.sites))
         return episode
 

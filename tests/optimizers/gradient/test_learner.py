@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.worker import BuildWorker, Job
+from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.optimizers.gradient import rules as guards
 from mlcompopt.optimizers.gradient.learner import Learner
 from mlcompopt.optimizers.gradient.settings import Learning
@@ -12,14 +12,13 @@ from mlcompopt.optimizers.gradient.teacher import teacher_logits
 from mlcompopt.toolchains.policy import Policy
 from tests.optimizers.gradient.runs import default_settings
 from tests.programs import make_corpus
+from tests.validation.kit import job_of
 
 
 @pytest.fixture(scope="module")
-def shown(train_corpus):
-    compiler = BuildWorker("wheel")
-    return [
-        compiler.demonstrate(Job.of(module), 25) for module in open_corpus(train_corpus).modules
-    ]
+def shown(train_corpus, wheel):
+    corpus = open_corpus(train_corpus)
+    return [BuildWorker().demonstrate(job_of(corpus, wheel, m, 25)) for m in corpus.modules]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +64,7 @@ def test_the_veto_overrules_a_network_that_always_inlines(shapes, cost, users, a
 
 def test_the_margin_leans_to_the_answers_of_oz(clone, wheel, tmp_path):
     corpus = open_corpus(make_corpus(tmp_path / "c", wheel, [], c_seeds=range(4)))
-    by_oz = [BuildWorker("wheel").demonstrate(Job.of(module)) for module in corpus.modules]
+    by_oz = [BuildWorker().demonstrate(job_of(corpus, wheel, module)) for module in corpus.modules]
     rows = np.concatenate([each.observations for each in by_oz])
     answers = np.concatenate([each.actions for each in by_oz])
     assert 0 < answers.mean() < 1

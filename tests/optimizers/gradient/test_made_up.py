@@ -12,7 +12,7 @@ from mlcompopt.optimizers.gradient.settings import Collection, Learning, WarmSta
 from mlcompopt.optimizers.imitation.optimizer import Imitation
 from tests.optimizers.gradient.runs import default_settings
 from tests.optimizers.made_up import Calls, budget, measure, run
-from tests.run.kit import corpus_of
+from tests.validation.kit import corpus_of
 
 
 @pytest.fixture(params=[CostSensitiveTrainer, Imitation])

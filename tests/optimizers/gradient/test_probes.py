@@ -6,22 +6,24 @@ import numpy as np
 import pytest
 
 from mlcompopt.corpus import open_corpus
-from mlcompopt.measure.worker import BuildWorker, Exploration, Job
+from mlcompopt.measure.worker import BuildWorker, Exploration
 from mlcompopt.optimizers.gradient.credit import assign_credit
 from mlcompopt.optimizers.gradient.probes import plan
 from mlcompopt.optimizers.gradient.settings import Collection
 from mlcompopt.pool import SharedFile
 from tests.optimizers.gradient.runs import default_settings
 from tests.programs import cost_policy
+from tests.validation.kit import job_of
 
 
 @pytest.fixture(scope="module")
-def explore(train_corpus, tmp_path_factory):
+def explore(train_corpus, wheel, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policy")
     cost_policy(40).save(folder)
-    module = max(open_corpus(train_corpus).modules, key=lambda module: module.byte_size())
-    compiler, policy = BuildWorker("wheel"), SharedFile(folder / "policy.json")
-    return lambda exploration: compiler.explore(Job.of(module), policy, exploration)
+    corpus = open_corpus(train_corpus)
+    job = job_of(corpus, wheel, max(corpus.modules, key=lambda module: module.byte_size()))
+    worker, policy = BuildWorker(), SharedFile(folder / "policy.json")
+    return lambda exploration: worker.explore(job, policy, exploration, None)
 
 
 @pytest.fixture(scope="module")

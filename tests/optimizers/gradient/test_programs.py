@@ -28,7 +28,8 @@ def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind, more_c
     reports = lines(root / "validation.jsonl")
     best = [report for report in reports if report["best"]][-1]
     assert reports[0]["best"] and reports[0]["policy_linked_size"] == size(original.app)
-    assert reports[1]["policy_digest"] != reports[0]["policy_digest"]
+    assert reports[2]["role"] == "start"
+    assert reports[2]["policy_digest"] != reports[0]["policy_digest"]
     assert best["step"] > 0 and best["linked_reduction"] > gain
     assert Policy.load(root / "best_policy").config.build == kind
     project = Project(tmp_path / "source", kind, more_c=original.more_c)

@@ -7,7 +7,7 @@ from mlcompopt.measure.worker.episodes import key_of
 from mlcompopt.optimizers.gradient import sharing
 from mlcompopt.optimizers.gradient.languages import select_modules
 from mlcompopt.toolchains.llvm.bitcode import mergeable_functions
-from tests.run.kit import corpus_of
+from tests.validation.kit import corpus_of
 
 _SOURCE = """
 template <int N> int twice(int x) { return N * x; }

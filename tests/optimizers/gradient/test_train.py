@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from mlcompopt.measure.store import digest
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm.estimate import linked_size
 from mlcompopt.toolchains.policy import Policy
@@ -29,8 +30,9 @@ def run(wheel, train_corpus, held_out_corpus, tmp_path_factory):
 
 
 def best_line(root):
-    step = Policy.load(root / "best_policy").step
-    return next(line for line in lines(root / "validation.jsonl") if line["step"] == step)
+    best = [line for line in lines(root / "validation.jsonl") if line["best"]][-1]
+    assert best["policy_digest"] == digest((root / "best_policy/policy.json").read_bytes())
+    return best
 
 
 def test_reported_sizes_match_an_independent_compile(run, wheel, held_out_corpus, tmp_path):
@@ -48,7 +50,7 @@ def test_reported_sizes_match_an_independent_compile(run, wheel, held_out_corpus
             objects.append(folder / f"{source.stem}.o")
             subprocess.run([*start, "-Oz", "-c", source, "-o", objects[-1]], check=True)
         assert line[f"{name}_size"] == sum(object_size(path.read_bytes()) for path in objects)
-        assert line[f"{name}_linked_size"] == linked_size(wheel, objects, folder)
+        assert line[f"{name}_linked_size"] == linked_size(objects, folder)
 
 
 def test_the_folder_holds_the_whole_run(run):
@@ -61,6 +63,9 @@ def test_the_folder_holds_the_whole_run(run):
     assert json.loads((run.root / "test.json").read_text())["modules"] == 2
     assert json.loads((run.root / "stats.json").read_text())["phases"]["collect"]["entries"] == 3
     assert "Collection.rounds = 3" in (run.root / "operative_config.gin").read_text()
+    assert [line["role"] for line in reports[:3]] == ["no policy", "builtin", "start"]
+    for line in reports[2:]:
+        assert Policy.load(run.root / line["snapshot"]).step == line["step"]
     assert (run.root / "report.html").exists()
     assert list(run.root.glob("tensorboard/*tfevents*"))
 
@@ -70,6 +75,7 @@ def test_the_output_names_the_compiler_and_has_no_tensorflow_noise(run):
     expected = (
         "Compiler: ",
         "Round ",
+        "Rival ",
         "Starting from the builtin policy",
         "Training: ",
         "Trying ",
@@ -80,6 +86,22 @@ def test_the_output_names_the_compiler_and_has_no_tensorflow_noise(run):
     assert all(line.startswith(expected) for line in run.output.stderr.splitlines())
     assert "-inline-threshold" in run.output.stdout
     assert f"Policy: '{run.root / 'best_policy'}'\nNext, " in run.output.stdout
+
+
+def test_the_pools_times_are_those_of_the_reports_and_are_shown(run):
+    pools = json.loads((run.root / "stats.json").read_text())["pools"]
+    counted, reports = pools["validation"]["total"]["totals"], lines(run.root / "validation.jsonl")
+    for ours, its in (("active", "running"), *((n, n) for n in ("paused", "queued", "cpu"))):
+        total = sum(line[f"{ours}_seconds"] for line in reports)
+        assert total == pytest.approx(counted[f"{its}_seconds"]), ours
+    assert counted["cpu_seconds"] > 0 and counted["queued_seconds"] > 0
+    row = [f"{counted[f'{name}_seconds']:,.1f}" for name in ("running", "paused", "queued", "cpu")]
+    assert f"validation {pools['validation']['total']['calls']} {' '.join(row)} 0 0" in " ".join(
+        run.output.stdout.split()
+    )
+    assert f">{row[2]}<" in (run.root / "report.html").read_text()
+    events = b"".join(path.read_bytes() for path in run.root.glob("tensorboard/*"))
+    assert b"pools/training/queued_seconds" in events and b"pools/validation/cancelled" in events
 
 
 def test_evaluate_repeats_the_validation_figures(run, held_out_corpus, tmp_path):
@@ -109,6 +131,10 @@ def test_a_run_that_is_stopped_in_every_way_ends_with_the_same_policy(run, train
     assert "Resuming after round 1" in train(tmp_path, train_corpus, "--num_workers=1").stderr
     assert [line["step"] for line in lines(log)] == [0, 1, 2, 3]
     assert latest(tmp_path) == latest(run.root)
+    first, _, third = lines(tmp_path / "commands.jsonl")
+    assert (first["after_round"], third["after_round"]) == (None, 1)
+    assert "Collection.rounds = 1" in first["gin"] and "Collection.rounds = 3" in third["gin"]
+    assert "--num_workers=1" in third["argv"] and third["arguments"]["num_workers"] == 1
 
     for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         rounds = len(lines(log))
@@ -169,6 +195,9 @@ def test_broken_modules_are_named_and_patience_ends_the_run(
     done = train(tmp_path / "run", corpus, flag, rounds=None, bindings=frozen)
     assert "leaves out unit0" in done.stderr and "leaves out unit1" in done.stderr
     assert json.loads((tmp_path / "run" / "run.json").read_text())["stop_reason"] == "patience"
+    cause = "2 validated snapshots in a row gained less than 0.1 points."
+    assert f"Stopping early: {cause}" in done.stderr
+    assert f"Training stopped early, since {cause}" in " ".join(done.stdout.split())
 
 
 def test_a_corpus_with_nothing_to_learn_is_refused(train_corpus, tmp_path):

@@ -30,7 +30,8 @@ def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22,
 
     policy, reports = Policy.load(root / "best_policy"), lines(root / "validation.jsonl")
     assert (policy.config.options, policy.config.answers) == (found.options, {})
-    cold, best = reports[1], [report for report in reports if report["best"]][-1]
+    assert [report["role"] for report in reports[:4]] == ["no policy", "builtin", "start", ""]
+    cold, best = reports[3], [report for report in reports if report["best"]][-1]
     assert cold["step"] == 0 and best["linked_reduction"] > cold["linked_reduction"] + 0.02
     project = Project(tmp_path / "source", "full", more_c=original.more_c)
     project.build(root / "best_policy")

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from mlcompopt.api.shrinking import Shrinking, shrink
+from mlcompopt.api.validation import validate_fitted
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.builds import DatabaseCapture
 from mlcompopt.measure.guards.builds import BinaryGuards
@@ -101,7 +102,7 @@ def test_so_is_a_network_in_training(recursive, clang22, tmp_path):
         RunFolder(tmp_path).claim() as folder,
         RunContext(folder, pool, clang22, None, corpora, budget) as frame,
     ):
-        frame.validate(corpora, Objective(guards=[BinaryGuards()]), fitted=True)
+        validate_fitted(frame, corpora, Objective(guards=[BinaryGuards()]))
         frame.publish(eager)
         frame.await_validation()
     best = Policy.load(tmp_path / "best_policy")

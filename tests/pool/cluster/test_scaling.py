@@ -13,7 +13,7 @@ from mlcompopt.base.errors import UserError
 from mlcompopt.pool import NodeLostError, RayWorkerPool
 from mlcompopt.pool.cluster import internals, worker
 from mlcompopt.pool.cluster.runtime import Connection
-from mlcompopt.run.lending import Scheduler
+from mlcompopt.validation.lending import Scheduler
 from tests.pool.contract.owner import ROOT
 from tests.pool.toolbox import Toolbox
 from tests.support import wait_until

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from mlcompopt.measure.report import ModuleSizes, Report, Sizes
+from mlcompopt.measure.report import CorpusCost, ModuleSizes, Report, Sizes
 
 _BLANK = Report(
     step=0,
@@ -34,6 +34,15 @@ def report(step, linked, names=("app",), **changes):
     """Each corpus links to 10,000 bytes by default, 9,700 by threshold and `linked` by policy."""
     sizes = Sizes(4, 20_000, 18_000, 19_000, 10_000, linked, 9_700)
     return dataclasses.replace(_BLANK, step=step, corpora=dict.fromkeys(names, sizes), **changes)
+
+
+def by_module(step, savings, **changes):
+    """A corpus of modules of 1,000 linked bytes each, of which the policy saves so many."""
+    shares = [(1000, 1000 - each) for each in savings]
+    cost = CorpusCost(1000 * len(shares), sum(size for _, size in shares), shares)
+    sizes = Sizes(len(shares), 20_000, 18_000, None, cost.default, cost.policy, None)
+    figures = {"corpora": {"app": sizes}, "ranked": {"app": cost}, "threshold": None}
+    return dataclasses.replace(_BLANK, step=step, **figures, **changes)
 
 
 def write_run(root, reports=(), rounds=3, test=None, **facts):

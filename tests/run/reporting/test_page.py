@@ -1,10 +1,10 @@
 import json
 from html.parser import HTMLParser
 
-from mlcompopt.measure.report import ModuleSizes
-from mlcompopt.run.lending.timeline import USES, Slot, Timeline
+from mlcompopt.measure.report import FunctionChange, ModuleSizes
 from mlcompopt.run.reporting import write_report
-from tests.run.reporting.kit import report, write_run
+from mlcompopt.validation.lending.timeline import USES, Slot, Timeline
+from tests.run.reporting.kit import by_module, report, write_run
 from tests.support import mlcompopt
 
 
@@ -42,6 +42,13 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(tmp_path):
     assert page.text.count(name) == 3 and "<b>run" in page.text
     for words in ("10.0% smaller", "9.0% smaller", "winner.cpp", "machine 2, CPU 0", "idle 10.0%"):
         assert words in page.text
+
+
+def test_the_page_has_the_rivals_and_the_functions_of_a_module_that_grew(tmp_path):
+    grew = [ModuleSizes("app", "loser.cpp", 100, 130, [FunctionChange("f<T>()", 20, 50, [])])]
+    reports = [by_module(0, [50] * 6, role="builtin"), by_module(3, [90] * 6, grew_most=grew)]
+    text = " ".join(Page(write_report(write_run(tmp_path, reports))).text.split())
+    assert "builtin5,7005.0%5.0% to 5.0%-4.0%" in text and "f<T>(): 20 to 50" in text
 
 
 def test_a_long_run_makes_a_small_page(tmp_path):

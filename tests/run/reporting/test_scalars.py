@@ -4,6 +4,7 @@ import sys
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from mlcompopt.measure.report import Lead
 from mlcompopt.run.reporting import Scalars
 from tests.run.reporting.kit import report
 
@@ -22,7 +23,8 @@ def test_tensorboard_reads_them_while_the_run_goes_on(tmp_path):
     with Scalars(tmp_path) as scalars:
         scalars.write("training", 9, {"step": 9, "loss": np.float32(0.5), "a": None, "b": "text"})
     with Scalars(tmp_path) as scalars:
-        scalars.write("validation", 7, report(7, 7_500).to_json())
+        leads = {"builtin": Lead(0.25, 0.125, 0.5, 6, "modules")}
+        scalars.write("validation", 7, report(7, 7_500, against=leads).to_json())
         events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     found = {
         tag: [(event.step, event.value) for event in events.Scalars(tag)]
@@ -32,6 +34,7 @@ def test_tensorboard_reads_them_while_the_run_goes_on(tmp_path):
     assert found["validation/linked_reduction"] == [(7, 0.25)]
     assert found["validation/corpora/app/linked_reduction"] == [(7, 0.25)]
     assert found["validation/paused_seconds"] == [(7, 2.0)]
+    assert found["validation/against/builtin/low"] == [(7, 0.125)]
 
 
 def test_a_full_disk_warns_once_and_tensorflow_stays_out(tmp_path):

@@ -1,11 +1,14 @@
+import dataclasses
 import json
 
 import pytest
 
+from mlcompopt import api
 from mlcompopt.base.errors import UserError
+from mlcompopt.measure.report import Sizes
 from mlcompopt.measure.trial import Problem
-from mlcompopt.run.reporting import print_summary
-from tests.run.reporting.kit import report, write_run
+from mlcompopt.run.reporting import print_next_step, print_summary
+from tests.run.reporting.kit import by_module, report, write_run
 
 FAILED = {"best": False, "failed": 1, "failures": [Problem("app", "a.c", "crash")]}
 
@@ -46,6 +49,76 @@ def test_the_table_has_each_corpus_and_the_total(summary):
 )
 def test_the_verdict_is_plain(summary, reports, said):
     assert said in summary(*reports)
+
+
+STEADY, UNSTEADY = [90, 100, 110] * 3, [80, -60, 50, -40, 70, -50, 60, -30]
+NOTHING = by_module(0, [0] * 9, role="no policy")
+
+
+@pytest.mark.parametrize(
+    ("reports", "said"),
+    [
+        (
+            [by_module(1, STEADY)],
+            "10.0% smaller once linked. The 95% interval for its linked saving is 9.",
+        ),
+        (
+            [by_module(1, UNSTEADY)],
+            "No gain is proven: the best policy makes the 8 held-out modules 1.0% smaller once "
+            "linked, but the 95% interval for its linked saving is -4.",
+        ),
+        ([by_module(1, STEADY[:5])], "but too little is held out to tell that from chance"),
+        ([by_module(1, STEADY[:5])], "takes 6 modules or programs and this figure has 5"),
+        (
+            [NOTHING, by_module(1, [-5] * 9, best=False)],
+            "Training has added nothing: no snapshot beat the build without a policy.",
+        ),
+        (
+            [NOTHING, by_module(0, STEADY, role="start"), by_module(4, [50] * 9, best=False)],
+            "Training has added nothing: no snapshot beat the start.",
+        ),
+        (
+            [NOTHING, by_module(0, STEADY, role="builtin"), by_module(4, [130, 80, 99] * 3)],
+            "nothing that can be told from chance: the best policy leads the untrained `builtin` "
+            "by 0.3%, with a 95% interval of -",
+        ),
+    ],
+)
+def test_the_verdict_says_whether_a_gain_is_real(summary, reports, said):
+    assert said in summary(*reports)
+
+
+def test_a_proven_lead_is_shown_beside_each_rival(summary):
+    text = summary(NOTHING, by_module(0, STEADY, role="builtin"), by_module(4, [120, 130, 140] * 3))
+    assert "builtin 8,100 10.0% 9.3% to 10.7% -3.0% -3.0% to -3.0%" in text
+    assert "added nothing" not in text
+
+
+def test_only_a_proven_gain_is_recommended(tmp_path, capsys):
+    for savings, command in ((STEADY, "mlcompopt run"), (UNSTEADY, "mlcompopt evaluate")):
+        print_next_step(write_run(tmp_path, [by_module(1, savings)]))
+        assert command in capsys.readouterr().out
+
+
+def test_a_corpus_that_grew_is_named(summary):
+    best = report(1, 9_000)
+    grown = {**best.corpora, "lib": Sizes(4, 20_000, 18_000, 19_000, 10_000, 10_150, 9_700)}
+    assert "It makes lib 1.50% larger." in summary(dataclasses.replace(best, corpora=grown))
+
+
+def test_several_runs_come_in_one_table(tmp_path, capsys):
+    runs = {
+        "a": [by_module(1, STEADY)],
+        "b": [by_module(1, [110, 120, 130] * 3)],
+        "elsewhere": [by_module(1, STEADY, basis="other")],
+        "unvalidated": [],
+    }
+    roots = [write_run(tmp_path / name, reports) for name, reports in runs.items()]
+    assert api.report(roots, quiet=False) == [root / "report.html" for root in roots]
+    text = " ".join(capsys.readouterr().out.replace(f"{tmp_path}/", "").split())
+    assert "lead over a 95% interval a 8,100 10.0%" in text
+    assert "b 7,920 12.0% 11.3% to 12.7% 2.0% 2.0% to 2.0%" in text
+    assert "scored on other code" in text and "unvalidated has no validated policy" in text
 
 
 def test_a_test_figure_is_shown_only_for_the_policy_that_it_measured(summary):

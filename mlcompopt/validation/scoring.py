@@ -14,9 +14,13 @@ from mlcompopt.measure.evaluator import Evaluator
 from mlcompopt.measure.fitting import Units, changed_units, dead_entries
 from mlcompopt.measure.guards.builds import BinaryGuards, as_in_baseline
 from mlcompopt.measure.guards.stack import STACK, StackDepth
-from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.objective import Bytes, Objective, name_of
 from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.report import (
+    NO_POLICY,
+    THRESHOLD,
+    CorpusCost,
+    Lead,
     ModuleSizes,
     ProgramReport,
     Report,
@@ -25,13 +29,17 @@ from mlcompopt.measure.report import (
     by_name,
     extremes,
 )
+from mlcompopt.measure.speed import Instructions
 from mlcompopt.measure.store import DiskCache, digest
 from mlcompopt.measure.suitability import mismatch, own_build
 from mlcompopt.measure.trial import Build, Measurement, Problem, Trial
 from mlcompopt.measure.work import Executor, Plan
 from mlcompopt.toolchains.elf import program_size
+from mlcompopt.toolchains.foreign import FunctionPolicy
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
+from mlcompopt.validation.attribution import Attribution, with_functions
+from mlcompopt.validation.statistics import lead_of
 
 _LISTED_VIOLATIONS = 10
 
@@ -71,25 +79,47 @@ class Scorer:
         self._left_out: list[Problem] = []
         self._tuned: dict[int, dict[str, Build]] = {}
         self._held: Sequence[Measurement] = ()
-        self._key = ""
+        self._attributions: dict[str, Attribution] = {}
+        self._tuned_costs: dict[int, dict[str, CorpusCost]] = {}
+        self._key, self._expected = "", 0
+        self.restart_clock()
 
-    def prepare(self, threshold: int | None) -> str:
-        """Measures what is missing of the baselines. Returns a key for all that is scored."""
+    def restart_clock(self) -> None:
+        """The next report's seconds count from now."""
+        self._started = time.monotonic()
+        self._executor.reset_seconds()
+
+    def prepare(self, threshold: int | None, policies: int = 1) -> str:
+        """Measures what is missing of the baselines. Returns a key for all that is scored.
+
+        The progress counts on so many `policies` to follow.
+        """
         is_tuned = threshold is None or threshold in self._tuned
-        self._executor.expect(self._held_out.modules * (1 + (not self._key) + (not is_tuned)))
+        if baselines := [self._key != "", is_tuned].count(False):
+            self._executor.expect(self._held_out.modules * (baselines + policies))
+            self._expected = policies
         if not self._key:
             self._measure_baselines()
         if threshold is not None and not is_tuned:
             results = self._measure(None, threshold)
             problems = [each for result in results.values() for each in result.failures]
             _warn(problems, f"fails at threshold {threshold}, and counts at its default size there")
-            self._tuned[threshold] = self._builds(results)
+            builds = self._builds(results)
+            if not self._objective.workload:  # That isn't run under a threshold.
+                self._tuned_costs[threshold] = self._costs(builds)
+            self._tuned[threshold] = builds
         return self._key
 
-    def score(self, policy: Policy, threshold: int | None) -> Report:
-        """What fails under the policy counts at its default size, so the totals stay alike."""
-        key, started = self.prepare(threshold), time.monotonic()
-        self._executor.reset_seconds()
+    def score(self, policy: Policy, threshold: int | None, explains_all: bool = False) -> Report:
+        """What fails under the policy counts at its default size, so the totals stay alike.
+
+        With `explains_all`, each module that grew gets its functions, and not just those listed.
+        """
+        key = self.prepare(threshold)
+        if self._expected:
+            self._expected -= 1
+        else:
+            self._executor.expect(self._held_out.modules)
         results = self._measure(policy, None)
         builds, tuned = self._builds(results), {} if threshold is None else self._tuned[threshold]
         failures = [each for result in results.values() for each in result.failures]
@@ -98,7 +128,11 @@ class Scorer:
             name: _sizes(self._baselines[name], b, tuned.get(name)) for name, b in builds.items()
         }
         by_module = [row for name, build in builds.items() for row in self._by_module(name, build)]
+        grown = [each for each in by_module if each.growth > 0]
+        explained = self._explained(grown if explains_all else extremes(by_module)[0], builds)
+        by_module = [explained.get((each.corpus, each.module), each) for each in by_module]
         grew, shrank = extremes(by_module)
+        costs = self._costs(builds)
         reused = sum(result.reused for result in results.values())
         return Report(
             step=policy.step,
@@ -118,7 +152,7 @@ class Scorer:
             active_seconds=self._executor.active_seconds,
             paused_seconds=self._executor.paused_seconds,
             cpu_seconds=self._executor.cpu_seconds,
-            wall_seconds=time.monotonic() - started,
+            wall_seconds=time.monotonic() - self._started,
             policy_digest=digest(policy.to_bytes()),
             basis=key,
             by_module=by_module,
@@ -129,9 +163,15 @@ class Scorer:
             },
             unmodelled=self._held_out.unmodelled,
             fitted=self._fitted,
-            for_speed=self._objective.is_for_speed,
+            for_speed=isinstance(self._objective.metric, Instructions),
             dead_entries=self._dead_entries(policy, builds),
             entries=policy.config.count_entries(),
+            is_function=isinstance(policy, FunctionPolicy),
+            metric=name_of(self._objective.metric),
+            ranked=costs,
+            against=self._leads(costs, threshold),
+            grown=len(grown),
+            queued_seconds=self._executor.queued_seconds,
         )
 
     def remedies(self, policy: Policy) -> dict[str, bool]:
@@ -181,7 +221,12 @@ class Scorer:
         _warn(unlinked, "fails, so object sizes stand in for its linked sizes")
         self._baselines, self._left_out = baselines, left_out
         self._check_seconds = {name: result.check_seconds for name, result in results.items()}
-        key = digest(*sorted(estimates))
+        metric = self._objective.metric
+        self._attributions = {
+            name: Attribution(metric, build, not self._fitted) for name, build in baselines.items()
+        }
+        is_ours = isinstance(metric, Bytes | Instructions)
+        key = digest(*sorted(estimates), *([] if is_ours else [name_of(metric)]))
         self._key = digest(key, *sorted(programs)) if programs else key
 
     def _measure(self, policy: Policy | None, threshold: int | None) -> dict[str, Measurement]:
@@ -208,6 +253,24 @@ class Scorer:
 
     def _builds(self, results: Mapping[str, Measurement]) -> dict[str, Build]:
         return {name: result.build or self._baselines[name] for name, result in results.items()}
+
+    def _costs(self, builds: Mapping[str, Build]) -> dict[str, CorpusCost]:
+        plans = [self._attributions[name].cost_of(build) for name, build in builds.items()]
+        return dict(zip(builds, self._executor.carry_out(plans), strict=True))
+
+    def _leads(self, costs: Mapping[str, CorpusCost], threshold: int | None) -> dict[str, Lead]:
+        if self._fitted:
+            return {}
+        leads = {NO_POLICY: lead_of(costs.values())}
+        if threshold is not None and threshold in self._tuned_costs:
+            leads[THRESHOLD] = lead_of(costs.values(), self._tuned_costs[threshold].values())
+        return leads
+
+    def _explained(
+        self, grown: Sequence[ModuleSizes], builds: Mapping[str, Build]
+    ) -> dict[tuple[str, str], ModuleSizes]:
+        plans = [with_functions(m, self._baselines[m.corpus], builds[m.corpus]) for m in grown]
+        return {(each.corpus, each.module): each for each in self._executor.carry_out(plans)}
 
     def _by_module(self, name: str, build: Build) -> list[ModuleSizes]:
         corpus, baseline = self._corpora[name], self._baselines[name]

@@ -5,8 +5,8 @@ Scheduler ─▶ Dispatcher ─▶ workers
               Planner ─▶ Timeline
 """
 
-from mlcompopt.run.lending.dispatcher import LoanEndedError
-from mlcompopt.run.lending.scheduler import Scheduler
 from mlcompopt.toolchains.faults import Task
+from mlcompopt.validation.lending.dispatcher import LoanEndedError
+from mlcompopt.validation.lending.scheduler import Scheduler
 
 __all__ = ["LoanEndedError", "Scheduler", "Task"]

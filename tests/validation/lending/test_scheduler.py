@@ -14,9 +14,9 @@ from mlcompopt.pool import (
     local_worker,
     plan_cpus,
 )
-from mlcompopt.run.lending import LoanEndedError, Scheduler
-from tests.run.kit import Probe, count_of, release, task
+from mlcompopt.validation.lending import LoanEndedError, Scheduler
 from tests.support import wait_until
+from tests.validation.kit import Probe, count_of, release, task
 
 
 @pytest.fixture(scope="module")

@@ -18,10 +18,10 @@ from mlcompopt.pool import (
     WorkerPool,
     movable,
 )
-from mlcompopt.run.lending.pinning import kept_for_trainer, should_pin
-from mlcompopt.run.lending.planner import Lend, Pause, Planner, Side
-from mlcompopt.run.lending.timeline import Slot
 from mlcompopt.toolchains.faults import Task
+from mlcompopt.validation.lending.pinning import kept_for_trainer, should_pin
+from mlcompopt.validation.lending.planner import Lend, Pause, Planner, Side
+from mlcompopt.validation.lending.timeline import Slot
 
 _log = logging.getLogger(__name__)
 _BYTES_PER_PAUSED_TASK = 512 << 20  # They may take half of a machine's free memory.

@@ -20,9 +20,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from mlcompopt.pool import Call, CpuPlan, PoolError, WorkerPool
-from mlcompopt.run.lending.dispatcher import Dispatcher, TaskBatch
-from mlcompopt.run.lending.pinning import process_pinned
 from mlcompopt.toolchains.faults import Task
+from mlcompopt.validation.lending.dispatcher import Dispatcher, TaskBatch
+from mlcompopt.validation.lending.pinning import process_pinned
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -4,9 +4,8 @@ import pytest
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.pool import LocalWorkerPool, plan_cpus
-from mlcompopt.run.lending.scheduler import Scheduler
-from mlcompopt.run.validation import ValidationRunner
-from tests.run.kit import Borrowed, Faulty, Probe
+from mlcompopt.validation.lending.scheduler import Scheduler
+from tests.validation.kit import Borrowed, Faulty, Probe, runner_on
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +40,8 @@ def running(probes, pool, wheel, tmp_path):
     def make(corpora, training=(), **settings):
         scheduler = Scheduler(probes, plan_cpus())
         root = tmp_path / "run"
-        return ValidationRunner(
-            scheduler, lambda _: Borrowed(pool), wheel, corpora, training, root, **settings
+        return runner_on(
+            scheduler, lambda: Borrowed(pool), wheel, corpora, root, training, **settings
         )
 
     return make

@@ -9,12 +9,13 @@ from tests.run.reporting.kit import report
 
 _FULL_DISK = """
 import pathlib, resource, sys
-from mlcompopt.run.history import History
+from mlcompopt.validation.folder import ValidationFolder
+from mlcompopt.validation.history import History
 from tests.run.reporting.kit import report
-from tests.run.kit import snapshot
+from tests.validation.kit import snapshot
 
 root = pathlib.Path(sys.argv[1])
-history, log = History(root), root / "validation.jsonl"
+history, log = History(ValidationFolder(root)), root / "validation.jsonl"
 history.add(report(1, 9_500), snapshot(10, 1))
 history.flush()
 before, limits = log.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)

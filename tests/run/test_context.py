@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from mlcompopt.api import validation
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.measure.objective import Objective
@@ -16,45 +17,51 @@ from mlcompopt.run.folder import RunFolder
 from mlcompopt.run.reporting import print_next_step, print_summary
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.policy import Policy
-from tests.run.kit import snapshot
+from mlcompopt.validation.history import read_reports
+from tests.validation.kit import snapshot
 
 GOOD, BAD = 10, 10**6
 
 _NOTEBOOK = """
 import sys, gin
-from mlcompopt.training import Run
+from mlcompopt.api.training import Run
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 gin.bind_parameter("Collection.rounds", 3)
-run = Run(None, None, [], [], [], 1, 0, None)
+run = Run(None, find_toolchain("wheel"), [], [], [], 1, 0, None)
 print(run.collection.rounds, run.collection.modules_per_round, "tensorflow" in sys.modules)
 """
 
 
 class NoRoom(BuildWorker):
-    def compile(self, job, policy):
+    def replay(self, job, network):
+        if network is None:
+            return super().replay(job, network)
         raise OSError(28, "No space left on device", "/scratch")
 
 
 @pytest.fixture
-def search(wheel, tmp_path):
+def search(wheel, tmp_path, monkeypatch):
     """Publishes one policy in a run, and gives the round that is then the best."""
+    only_rival = {"no policy": wheel.empty_policy("plain")}
+    monkeypatch.setattr(validation, "_rivals", lambda *_: only_rival)
 
     def run(policy, held_out, compiler=BuildWorker):
         def make_pool(*_):
-            return LocalWorkerPool(compiler.factory(wheel), count=1)
+            return LocalWorkerPool(compiler, count=1)
 
         corpora = [open_corpus(path) for path in held_out]
         with (
             RunFolder(tmp_path).claim() as folder,
             RunContext(
                 folder, make_pool, wheel, None, corpora, Budget(0, time.monotonic())
-            ) as frame,
+            ) as context,
         ):
             if corpora:
-                frame.validate(corpora, Objective())
-            frame.publish(policy)
-            frame.describe(stop_reason="rounds")
-            frame.await_validation()
-            frame.finish()
+                validation.validate_held_out(context, corpora, Objective())
+            context.publish(policy)
+            context.describe(stop_reason="rounds")
+            context.await_validation()
+            context.finish()
         return Policy.load(folder.best_policy).step
 
     return run
@@ -81,9 +88,9 @@ def test_a_full_disk_in_the_last_validation_is_named_and_can_be_mended(
     monkeypatch.setattr(faults, "RETRY_SECONDS", 0)
     with pytest.raises(UserError, match="/scratch: No space left"):
         search(snapshot(GOOD, 1), [held_out_corpus], NoRoom)
-    assert not (tmp_path / "validation.jsonl").exists()
+    assert [report.role for report in read_reports(tmp_path)] == ["no policy"]
     search(snapshot(GOOD, 1), [held_out_corpus])
-    assert json.loads((tmp_path / "validation.jsonl").read_text())["best"]
+    assert [(r.step, r.best) for r in read_reports(tmp_path) if r.is_snapshot] == [(1, True)]
 
 
 def test_a_run_gets_its_defaults_without_the_command_line():

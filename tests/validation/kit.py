@@ -9,10 +9,18 @@ import sys
 import time
 
 from mlcompopt.corpus import open_corpus
+from mlcompopt.measure.jobs import Jobs
+from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.overlap import HeldOut
 from mlcompopt.measure.worker import BuildWorker
+from mlcompopt.measure.worker.episodes import EPISODE_PASSES
 from mlcompopt.pool import CancellationManager
-from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.configuration import Configuration, Kind
+from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.process import ToolError
+from mlcompopt.validation.cpus import BorrowedCpus
+from mlcompopt.validation.runner import ValidationRunner
+from mlcompopt.validation.settings import ValidationSettings
 from tests.programs import cost_policy
 
 _COUNTER = """
@@ -56,35 +64,47 @@ class Faulty(BuildWorker):
     """The real compiler, with the faults that files in the folder `faults` ask for."""
 
     def __init__(self, faults):
-        super().__init__("wheel")
+        super().__init__()
         self._faults = faults
 
-    def compile_plain(self, job, threshold=None):
-        self._note("plain")
-        if (self._faults / "bug").exists():
+    def replay(self, job, network):
+        self._note("policy" if network else "plain")
+        if network is None and (self._faults / "bug").exists():
             raise TypeError("a bug of ours")
-        return super().compile_plain(job, threshold)
+        if network:
+            while (self._faults / "hold").exists():
+                time.sleep(0.005)
+            subject = f"{self._load(network.path).step}-{bitcode_of(job).stem}"
+            if (self._faults / f"fail-{subject}").exists():
+                raise ToolError("clang died (Segmentation fault)")
+            if (self._faults / f"crash-{subject}").exists():
+                os._exit(3)
+        return super().replay(job, network)
 
-    def compile(self, job, policy):
-        self._note("policy")
-        while (self._faults / "hold").exists():
-            time.sleep(0.005)
-        step = Policy.load(policy.path).step
-        if (self._faults / f"fail-{step}-{job.bitcode.path.stem}").exists():
-            raise ToolError("clang died (Segmentation fault)")
-        if (self._faults / f"crash-{step}-{job.bitcode.path.stem}").exists():
-            os._exit(3)
-        return super().compile(job, policy)
-
-    def link(self, objects):
+    def estimate(self, objects):
         self._note("link")
         if (self._faults / "no-link").exists():
             raise ToolError("ld.lld exited with 1")
-        return super().link(objects)
+        return super().estimate(objects)
+
+    def modules(self):
+        return set(sys.modules)
 
     def _note(self, kind):
         with (self._faults / "calls").open("a") as log:
             log.write(kind + "\n")
+
+
+def job_of(corpus, toolchain, module=None, threshold=None):
+    """The traced compile of a module, by default the first, as an evaluator would ask for it."""
+    options = () if threshold is None else (f"-inline-threshold={threshold}",)
+    config = Configuration(Kind.NO_LTO, options, extra=ExtraFlags(("-ffunction-sections",)))
+    return Jobs(corpus, toolchain).compile(module or corpus.modules[0], config, EPISODE_PASSES)
+
+
+def bitcode_of(job):
+    """The module's file, in the job of a corpus without a link."""
+    return next(iter(job.files.values())).path
 
 
 def calls_so_far(faults):
@@ -107,11 +127,19 @@ class Borrowed:
     """A pool that outlives its runner, since starting workers is most of a test's time."""
 
     def __init__(self, pool):
-        self.workers, self._pool = pool.workers, pool
+        self.workers, self.stats, self._pool = pool.workers, pool.stats, pool
 
     def close(self):
         self._pool.cancel_all()
         self._pool.resume()
+
+
+def runner_on(scheduler, make_pool, toolchain, corpora, root, training=(), rivals=(), **settings):
+    """A runner that borrows the scheduler's CPUs. It has no rivals unless they are given."""
+    settings = {"cpu_share": 0.1, "patience": None, "min_gain": 0} | settings
+    chosen, held_out = ValidationSettings(**settings), HeldOut(corpora, training)
+    cpus = BorrowedCpus(scheduler, make_pool, chosen)
+    return ValidationRunner(cpus, toolchain, held_out, root, chosen, Objective(), dict(rivals))
 
 
 def validate(runner, policy):
@@ -135,6 +163,14 @@ def corpus_of(folder, files, command=("-c", "-Oz")):
     description = {"modules": list(files), "global_command_override": list(command)}
     (folder / "corpus_description.json").write_text(json.dumps(description))
     return open_corpus(folder)
+
+
+def write_vocabulary(folder):
+    """An embedding then counts a function's returns, its calls and its integers."""
+    opcodes = {"Ret": [1, 0, 0], "Call": [0, 1, 0]}
+    words = {"Opcodes": opcodes, "Types": {"IntegerTy": [0, 0, 1]}}
+    (folder / "words.json").write_text(json.dumps(words | {"Arguments": {"Variable": [0, 0, 0]}}))
+    return folder / "words.json"
 
 
 def files_of(corpus):

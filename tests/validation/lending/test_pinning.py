@@ -9,9 +9,9 @@ import pytest
 
 from mlcompopt.pool import Call, LocalWorkerPool, Machine, plan_cpus
 from mlcompopt.pool.topology import Cpu
-from mlcompopt.run.lending import Scheduler
-from tests.run.kit import Probe, task
+from mlcompopt.validation.lending import Scheduler
 from tests.support import wait_until
+from tests.validation.kit import Probe, task
 
 ALL = os.sched_getaffinity(0)
 FIRST = min(ALL)

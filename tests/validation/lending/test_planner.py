@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlcompopt.run.lending.planner import Lend, Pause, Planner, Start
-from mlcompopt.run.lending.timeline import Slot
+from mlcompopt.validation.lending.planner import Lend, Pause, Planner, Start
+from mlcompopt.validation.lending.timeline import Slot
 
 simulator = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[3] / "tools/benchmarks/lending.py"))

@@ -1,20 +1,23 @@
 import csv
 import dataclasses
 import json
+import re
 import subprocess
 
 import pytest
 
+from mlcompopt import api
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import Module, open_corpus
 from mlcompopt.measure.overlap import without_overlap
 from mlcompopt.measure.report import ModuleSizes, Report, bootstrap_interval
-from mlcompopt.run.evaluation import evaluate
+from mlcompopt.run.reporting import write_scores
 from mlcompopt.toolchains.elf import object_size
 from mlcompopt.toolchains.llvm.estimate import linked_size
+from mlcompopt.validation.evaluation import evaluate
 from tests.programs import cost_policy, source
-from tests.run.kit import corpus_of, files_of, validate
 from tests.support import mlcompopt
+from tests.validation.kit import corpus_of, files_of, validate
 
 
 def sizes_by_hand(wheel, corpus, folder, *flags):
@@ -23,7 +26,7 @@ def sizes_by_hand(wheel, corpus, folder, *flags):
     for module, path in zip(corpus.modules, objects, strict=True):
         subprocess.run([*wheel.driver, "-c", "-Oz", *flags, module.bitcode, "-o", path], check=True)
     total = sum(object_size(path.read_bytes()) for path in objects)
-    return total, linked_size(wheel, objects, folder)
+    return total, linked_size(objects, folder)
 
 
 def test_figures_match_independent_compiles(pool, wheel, held, tmp_path):
@@ -133,12 +136,44 @@ def test_the_command_writes_json_and_csv(held, tmp_path):
     assert bad["status"] == "left out"
 
 
+def test_several_policies_are_paired_and_what_grew_is_named(train_corpus, tmp_path, capsys):
+    paths = [tmp_path / "mild", tmp_path / "eager"]
+    for path, limit in zip(paths, (30, 10**6), strict=True):
+        cost_policy(limit).save(path)
+    output = {"output_path": tmp_path / "both.json", "quiet": False}
+    mild, eager = api.evaluate(train_corpus, paths, clang_path="wheel", **output)
+    lead = json.loads((tmp_path / "both.json").read_text())["policies"][1]["lead"]
+    assert lead["value"] == pytest.approx(eager.linked_reduction - mild.linked_reduction)
+    assert lead["low"] < lead["value"] < lead["high"] < 0
+    assert f"{lead['low']:.1%} to {lead['high']:.1%}" in capsys.readouterr().out
+    own, (cost,) = mild.against["no policy"], mild.ranked.values()
+    assert own.low < own.value == mild.linked_reduction < own.high
+    assert sum(size for _, size in cost.shares) == pytest.approx(mild.sizes.policy_linked_size)
+
+    write_scores({"mild": mild, "=eager": eager}, tmp_path / "both.csv")
+    rows = [*csv.DictReader((tmp_path / "both.csv").read_text().splitlines())]
+    grown = [row for row in rows if float(row["reduction"]) < 0 and row["policy"] == "'=eager"]
+    assert len(rows) == 16 and len(grown) == eager.grown > 0
+    for row in grown:
+        seed = row["module"].removeprefix("unit")
+        assert re.match(rf"([fh]{seed}_\d+|Vec<\w+>::\w+)\(.*?\) \+\d+", row["grew"]), row
+    write_scores({"mild": mild, "a|b": eager}, tmp_path / "both.md")
+    assert f"| a\\|b | {eager.sizes.policy_linked_size:,} |" in (tmp_path / "both.md").read_text()
+
+
+def test_split_warns_of_a_part_that_is_too_small_for_an_interval(tmp_path, caplog):
+    corpus = corpus_of(tmp_path / "all", {f"m{n}": bytes(n + 1) for n in range(20)})
+    api.split(corpus.path, tmp_path / "parts", validation_fraction=0.3, test_fraction=0.25)
+    (warning,) = caplog.messages
+    assert "test part has 5 of the 6 modules" in warning and "--test_fraction" in warning
+
+
 def test_the_command_refuses_bad_input(held, tmp_path):
     dataclasses.replace(cost_policy(10), features=("unheard_of",)).save(tmp_path / "policy")
     flags = [f"--data_path={held.path}", "--clang_path=wheel"]
     for more, message in [
         ([], "--policy_path is required"),
-        (["--policy_path=x", "--output_path=out.txt"], "ends in .json or .csv"),
+        (["--policy_path=x", "--output_path=out.txt"], "ends in .json, .csv or .md"),
         ([f"--policy_path={tmp_path}/policy"], "unheard_of"),
     ]:
         done = mlcompopt("evaluate", *flags, *more, check=False)

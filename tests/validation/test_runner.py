@@ -8,11 +8,12 @@ import pytest
 from mlcompopt.base.errors import UserError
 from mlcompopt.corpus import open_corpus
 from mlcompopt.measure import store
-from mlcompopt.run.evaluation import evaluate
 from mlcompopt.toolchains import faults as blaming
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.evaluation import evaluate
 from tests.programs import make_corpus
-from tests.run.kit import (
+from tests.support import wait_until
+from tests.validation.kit import (
     calls_so_far,
     corpus_of,
     files_of,
@@ -21,7 +22,6 @@ from tests.run.kit import (
     take_calls,
     validate,
 )
-from tests.support import wait_until
 
 # Cost limits. Inlining everything is far worse than inlining what is cheap.
 GOOD, BAD = 10, 10**6
@@ -50,6 +50,13 @@ def test_keeps_the_best_and_runs_out_of_patience(running, held, tmp_path):
     assert not list((tmp_path / "run/validation_cache").glob("scratch-*"))
 
 
+def test_a_gain_under_the_least_uses_up_patience(running, held):
+    with running([held], patience=1, min_gain=0.9) as runner:
+        validate(runner, snapshot(BAD, 1))
+        assert not runner.should_stop
+        assert validate(runner, snapshot(GOOD, 2)).best and runner.should_stop
+
+
 def test_replayed_decisions_give_the_figures_of_a_compile(running, pool, wheel, held, tmp_path):
     reused = []
     with running([held]) as runner:
@@ -73,6 +80,27 @@ def test_a_skipped_compile_is_no_recording_of_a_steered_one(running, wheel, tmp_
         skipped = validate(runner, dataclasses.replace(snapshot(500, 0), skips_c=True))
         steered = validate(runner, snapshot(500, 1))
     assert skipped.reduction == 0 > steered.reduction
+
+
+def test_the_start_is_never_passed_over_and_every_snapshot_is_kept(running, held, tmp_path):
+    (tmp_path / "hold").touch()
+    with running([held], rivals={"builtin": snapshot(BAD, 0)}) as runner:
+        for step, limit in enumerate([GOOD, 70, 100], 1):
+            runner.submit(snapshot(limit, step))
+        (tmp_path / "hold").unlink()
+        runner.finish()
+        first, last = runner.poll()
+    assert [(a["step"], a["role"]) for a in lines(tmp_path)] == [
+        (0, "builtin"),
+        (1, "start"),
+        (3, ""),
+    ]
+    assert (first.lag_steps, last.skipped) == (2, 1)
+    assert last.against.keys() == {"no policy", "builtin", "start", "best so far"}
+    assert last.against["start"].value == pytest.approx(last.score - first.score)
+    for report, limit in ((first, GOOD), (last, 100)):
+        kept = Policy.load(tmp_path / "run" / report.snapshot)
+        assert kept.to_bytes() == snapshot(limit, report.step).to_bytes()
 
 
 def test_the_newest_snapshot_wins(running, held, tmp_path):
@@ -147,9 +175,9 @@ def test_a_resume_mends_what_a_kill_left(running, held, tmp_path):
         runner.finish()
         assert runner.best.step == best_step(tmp_path) == 2
     kept = ["step", "best", "corpora", "basis"]
-    assert [[a[key] for key in kept] for a in lines(tmp_path)] == [
-        [a[key] for key in kept] for a in whole
-    ]
+    *mended, start = lines(tmp_path)
+    assert [[a[key] for key in kept] for a in mended] == [[a[key] for key in kept] for a in whole]
+    assert (start["role"], start["best"], start["corpora"]) == ("start", False, whole[0]["corpora"])
 
 
 def test_a_stored_policy_without_a_line_is_scored_beside_the_threshold(running, held, tmp_path):
@@ -174,6 +202,19 @@ def test_a_resume_on_other_terms_scores_the_best_again(running, held, tmp_path, 
         after = validate(runner, snapshot(BAD, 2))
         assert runner.best.step == best_step(tmp_path) == 1
         assert runner.best.basis == after.basis != before.basis
+
+
+def test_a_file_that_a_command_names_is_part_of_the_caches_key(running, held, tmp_path):
+    """LLVM reads this table of attributes as it would a profile."""
+    table, files = tmp_path / "attributes.csv", {"unit100": files_of(held)["unit100"]}
+    command = ["-c", "-Oz", "-mllvm", f"-forceattrs-csv-path={table}"]
+    corpus, sizes = corpus_of(tmp_path / "held", files, command), []
+    for step in (0, 1):
+        table.write_text("".join(f"_Z6h100_{n}ll,alwaysinline\n" for n in range(8 * step)))
+        with running([corpus]) as runner:
+            sizes.append(validate(runner, snapshot(GOOD, step)).sizes.default_size)
+        assert take_calls(tmp_path).count("plain") == 1
+    assert sizes[0] != sizes[1]
 
 
 def test_the_earlier_best_wins_again_once_a_module_is_back(running, held, tmp_path, monkeypatch):
@@ -204,7 +245,7 @@ def test_our_own_bug_is_put_on_no_module(running, held, tmp_path):
 
 
 def test_a_full_disk_is_told_and_outlived(running, held, tmp_path, caplog, monkeypatch):
-    def full(path, data):
+    def full(path, *_):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
 
     with monkeypatch.context() as patch, running([held]) as runner:
@@ -239,6 +280,7 @@ def test_leaving_mid_report_ends_everything(running, held, tmp_path, caplog):
         {"cpu_share": float("nan")},
         {"max_paused": 0},
         {"patience": 2.5},
+        {"min_gain": -0.1},
     ],
 )
 def test_bad_settings_are_refused(running, held, setting):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from mlcompopt.run.lending.timeline import Slot, Timeline, Use
+from mlcompopt.validation.lending.timeline import Slot, Timeline, Use
 
 W = TypeVar("W")
 Side = Literal["training", "validation"]

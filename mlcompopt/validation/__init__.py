@@ -1,0 +1,1 @@
+"""Scores snapshots on held-out code beside any training loop, and says whether a gain is real."""
