@@ -56,7 +56,7 @@ def evaluate_each(
         scorer = Scorer(executor, toolchain, held_out, objective, folder, folder)
         scorer.prepare(threshold, len(policies))
         for policy in policies:
-            scorer.restart_clock()
+            scorer.start_clock_for(policy)
             reports.append(scorer.score(policy, threshold, explains_all=True))
     return reports
 

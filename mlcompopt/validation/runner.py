@@ -16,7 +16,7 @@ from typing import Self
 from mlcompopt.base.errors import UserError
 from mlcompopt.measure.objective import Objective
 from mlcompopt.measure.overlap import HeldOut
-from mlcompopt.measure.report import NO_POLICY, START, Report
+from mlcompopt.measure.report import START, Report
 from mlcompopt.measure.work import OnProgress
 from mlcompopt.pool import PoolError
 from mlcompopt.toolchains.policy import Policy
@@ -249,7 +249,7 @@ class ValidationRunner:
         """The check's script may have changed since a program passed it, and so may the guards."""
         best, policy = self.best, self.best_policy
         if best and best.programs and policy:
-            self._scorer.restart_clock()
+            self._scorer.start_clock_for(policy)
             report = self._scorer.score(policy, best.threshold)
             if report.failed or report.corpora != best.corpora:
                 self._history.depose()
@@ -257,8 +257,7 @@ class ValidationRunner:
 
     def _validate(self, submission: _Submission, role: str) -> None:
         assert submission.policy is not None
-        if role != NO_POLICY:  # Its report has the time of the baselines.
-            self._scorer.restart_clock()
+        self._scorer.start_clock_for(submission.policy)
         policy = self._repaired(submission.policy)
         report = self._scorer.score(policy, self._threshold)
         if not role:

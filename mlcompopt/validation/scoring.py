@@ -34,6 +34,7 @@ from mlcompopt.measure.store import DiskCache, digest
 from mlcompopt.measure.suitability import mismatch, own_build
 from mlcompopt.measure.trial import Build, Measurement, Problem, Trial
 from mlcompopt.measure.work import Executor, Plan
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.elf import program_size
 from mlcompopt.toolchains.foreign import FunctionPolicy
 from mlcompopt.toolchains.policy import Policy
@@ -82,12 +83,18 @@ class Scorer:
         self._attributions: dict[str, Attribution] = {}
         self._tuned_costs: dict[int, dict[str, CorpusCost]] = {}
         self._key, self._expected = "", 0
-        self.restart_clock()
+        self._started, self._has_reported = time.monotonic(), False
 
-    def restart_clock(self) -> None:
-        """The next report's seconds count from now."""
-        self._started = time.monotonic()
-        self._executor.reset_seconds()
+    def start_clock_for(self, policy: Policy) -> None:
+        """The next report's seconds count from now.
+
+        An empty policy's build is the baseline, so if it comes first it gets that one's seconds.
+        """
+        config = policy.config
+        is_empty = not policy.has_network and config == Configuration(config.build, gcc=config.gcc)
+        if self._has_reported or not is_empty:
+            self._started = time.monotonic()
+            self._executor.reset_seconds()
 
     def prepare(self, threshold: int | None, policies: int = 1) -> str:
         """Measures what is missing of the baselines. Returns a key for all that is scored.
@@ -132,7 +139,7 @@ class Scorer:
         explained = self._explained(grown if explains_all else extremes(by_module)[0], builds)
         by_module = [explained.get((each.corpus, each.module), each) for each in by_module]
         grew, shrank = extremes(by_module)
-        costs = self._costs(builds)
+        costs, self._has_reported = self._costs(builds), True
         reused = sum(result.reused for result in results.values())
         return Report(
             step=policy.step,

@@ -244,5 +244,6 @@ def test_the_manuals_example_learns(train_corpus, held_out_corpus, tmp_path, mon
     monkeypatch.setattr(sys, "argv", ["example.py", *map(str, arguments)])
     runpy.run_path(tmp_path / "example.py", run_name="__main__")
     run = RunRecord.read(tmp_path / "run")
-    assert run.best_trained.score > run.rivals["start"].score + 0.02
+    assert run.reports[-1].step == 12  # Its reward is in the objects' bytes.
+    assert run.reports[-1].reduction > run.rivals["start"].reduction + 0.02
     assert f"{run.best.linked_reduction:.1%}" in capsys.readouterr().out

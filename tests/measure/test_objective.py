@@ -5,7 +5,8 @@ from mlcompopt.measure.trial import Build
 
 
 def build(size, object_size=0):
-    return Build(size, {}, object_size)
+    """Guards are for programs, and read nothing of this one."""
+    return Build(size, {}, object_size, program=object())
 
 
 class AtLeast500:

@@ -17,6 +17,7 @@ from typing import Any
 
 from mlcompopt import api
 from mlcompopt.corpus import Corpus
+from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.configuration import ANY_FUNCTION, Kind
 from mlcompopt.toolchains.llvm.allocator import SIZES
 from mlcompopt.toolchains.llvm.clang import find_toolchain
@@ -34,12 +35,13 @@ TRAINING, VALIDATION, TEST = (
 
 
 def trained(flags: argparse.Namespace, label: str, start: Path | None, **settings: Any) -> Path:
-    """The best policy once each advisor has had its turn."""
+    """The best snapshot once each advisor has had its turn, even if `builtin` beats that."""
     for advisor in ("priority", "eviction"):
         shutil.rmtree(root := flags.work_dir / "runs" / f"{advisor}-{label}", ignore_errors=True)
         budget = flags.time_budget
         api.train(root_dir=root, advisor=advisor, policy_path=start, time_budget=budget, **settings)
-        start = root / "best_policy"
+        snapshots = (r for r in RunRecord.read(root).reports if r.snapshot and not r.failed)
+        start = root / max(snapshots, key=lambda report: report.score).snapshot
     assert start is not None
     return start
 

@@ -6,6 +6,7 @@ Everything runs on one CPU, as in a training worker. The ways alternate module b
 """
 
 import argparse
+import dataclasses
 import os
 import statistics
 import tempfile
@@ -16,23 +17,26 @@ from pathlib import Path
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
-from mlcompopt.measure.worker import BuildWorker, Exploration, Job
+from mlcompopt.corpus.replay import Job
+from mlcompopt.measure.jobs import Jobs
+from mlcompopt.measure.worker import BuildWorker, Exploration
+from mlcompopt.measure.worker.episodes import EPISODE_PASSES
 from mlcompopt.pool import SharedFile
-from mlcompopt.toolchains.llvm.clang import Clang, find_toolchain
+from mlcompopt.toolchains.configuration import Configuration
+from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.inliner import REPLIES, Inliner
-from mlcompopt.toolchains.process import run_tool
+from mlcompopt.toolchains.policy import Policy
 
 
-def replay(toolchain: Clang, job: Job, replies: bytes) -> bytes:
+def replay(job: Job, replies: bytes) -> bytes:
     """Compiles with the answers in a regular file, which is the limit for any host."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "channel.in").write_bytes(replies)
-        start = toolchain.clang if job.command.is_cc1 else toolchain.driver
-        index = job.thinlto_index.path if job.thinlto_index else None
-        argv = job.command.argv(job.bitcode.path, index, folder / "a.o")
-        run_tool([*start, *argv, *Inliner.flags(folder / "channel")], folder)
-        return (folder / "a.o").read_bytes()
+        Path(scratch, "channel.in").write_bytes(replies)
+        options = tuple(Inliner.flags(Path(scratch, "channel"))[1::2])
+        configs = {number: each._replace(options=options) for number, each in job.configs.items()}
+        made, _ = BuildWorker().replay(dataclasses.replace(job, configs=configs), None)
+    (content,) = made.outputs.values()
+    return content
 
 
 def main() -> None:
@@ -45,22 +49,28 @@ def main() -> None:
     toolchain = find_toolchain(args.clang_path)
     corpus = open_corpus(args.data_path or demo_corpora(toolchain)[1])
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    compiler, policy = BuildWorker(args.clang_path), SharedFile(args.policy_path.absolute())
+    worker, jobs = BuildWorker(), Jobs(corpus, toolchain)
+    config = Configuration(corpus.kind)
+    # A cautious network sets limits of its own, under which the recorded answers wouldn't fit.
+    folder = tempfile.TemporaryDirectory()
+    dataclasses.replace(Policy.load(args.policy_path), cautious=False).save(Path(folder.name))
+    policy = SharedFile(Path(folder.name, "policy.json"))
 
     modules: list[dict[str, Callable[[], object]]] = []
     decisions = 0
-    for job in map(Job.of, corpus.modules):
-        compiled = compiler.compile(job, policy)
-        decisions += len(compiled.decisions)
-        replies = b"".join(REPLIES[action] for action in compiled.decisions.actions.tolist())
-        assert replay(toolchain, job, replies) == compiled.object_file
+    for module in corpus.modules:
+        job, traced = jobs.compile(module, config), jobs.compile(module, config, EPISODE_PASSES)
+        made, asked = worker.replay(job, policy)
+        decisions += len(asked)
+        replies = b"".join(REPLIES[action] for action in asked.actions.tolist())
+        assert [replay(job, replies)] == [*made.outputs.values()]
         modules.append(
             {
-                "recorded answers": partial(replay, toolchain, job, replies),
-                "plain clang": partial(compiler.compile_plain, job),
-                "policy": partial(compiler.compile, job, policy),
+                "recorded answers": partial(replay, job, replies),
+                "plain clang": partial(worker.replay, job, None),
+                "policy": partial(worker.replay, job, policy),
                 "policy, traced for training": partial(
-                    compiler.explore, job, policy, Exploration()
+                    worker.explore, traced, policy, Exploration(), None
                 ),
             }
         )

@@ -55,7 +55,7 @@ def main() -> None:
             while (elapsed := time.monotonic() - started) < args.time_budget:
                 if trainer.poll() is not None:
                     break
-                if first_report is None and (args.root_dir / "validation.jsonl").exists():
+                if first_report is None and (args.root_dir / "snapshots").exists():
                     first_report = elapsed
                 keepers = trainer.children()
                 workers = [worker for keeper in keepers for worker in keeper.children()]

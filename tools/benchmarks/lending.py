@@ -152,14 +152,17 @@ def compare(load: Workload, share: float) -> tuple[Outcome, Outcome, Outcome]:
 def measure_demo() -> dict[str, list[float]]:
     from mlcompopt.corpus import open_corpus
     from mlcompopt.corpus.demo import demo_corpora
-    from mlcompopt.measure.worker import BuildWorker, Job
+    from mlcompopt.measure.jobs import Jobs
+    from mlcompopt.measure.worker import BuildWorker
+    from mlcompopt.toolchains.configuration import Configuration
     from mlcompopt.toolchains.llvm.clang import find_toolchain
 
-    compiler, seconds = BuildWorker("wheel"), []
-    for folder in demo_corpora(find_toolchain("wheel")):
-        for module in open_corpus(folder).modules:
+    toolchain, worker, seconds = find_toolchain("wheel"), BuildWorker(), []
+    for corpus in map(open_corpus, demo_corpora(toolchain)):
+        jobs = Jobs(corpus, toolchain)
+        for module in corpus.modules:
             start = time.monotonic()
-            compiler.compile_plain(Job.of(module))
+            worker.replay(jobs.compile(module, Configuration(corpus.kind)), None)
             seconds.append(time.monotonic() - start)
     return {"compile_seconds": seconds}
 

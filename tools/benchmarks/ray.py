@@ -62,7 +62,8 @@ def train(flags):
         if driver.returncode:
             log.seek(0)
             raise SystemExit(f"The run failed:\n{log.read()}")
-        return rounds, [line["step"] for line in lines(root / "validation.jsonl")]
+        reports = lines(root / "validation.jsonl")
+        return rounds, [line["step"] for line in reports if line["snapshot"]]
 
 
 def figures(rounds, validated, count):

@@ -24,12 +24,19 @@ import psutil
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.corpus.demo import demo_corpora
-from mlcompopt.measure.worker import BuildWorker, Compiler, Exploration, Job
+from mlcompopt.measure.jobs import Jobs
+from mlcompopt.measure.objective import Objective
+from mlcompopt.measure.overlap import HeldOut
+from mlcompopt.measure.worker import Builder, BuildWorker, Exploration
+from mlcompopt.measure.worker.episodes import EPISODE_PASSES
 from mlcompopt.pool import LocalWorkerPool, SharedFile, plan_cpus
+from mlcompopt.toolchains.configuration import Configuration
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.cpus import BorrowedCpus
 from mlcompopt.validation.lending.scheduler import Scheduler
 from mlcompopt.validation.runner import ValidationRunner
+from mlcompopt.validation.settings import ValidationSettings
 
 PLAN = plan_cpus()
 
@@ -47,7 +54,7 @@ def idle_seconds() -> float:
 
 
 def explore(job, policy, seed, worker):
-    return worker.submit(Compiler.explore, job, policy, Exploration(seed, 0.3, 0.02))
+    return worker.submit(Builder.explore, job, policy, Exploration(seed, 0.3, 0.02), None)
 
 
 @dataclass
@@ -130,6 +137,7 @@ def main() -> None:
     flags = parser.parse_args()
     toolchain = find_toolchain("wheel")
     train, held_out = map(open_corpus, demo_corpora(toolchain))
+    train_jobs, config = Jobs(train, toolchain), Configuration(train.kind)
     make_pool = functools.partial(LocalWorkerPool, BuildWorker)
 
     with contextlib.ExitStack() as stack:
@@ -140,7 +148,9 @@ def main() -> None:
             scheduler, root = Scheduler(pool, PLAN), Path(tempfile.mkdtemp(dir=folder))
             for cache in list(folder.glob("*/validation_cache"))[:1]:
                 shutil.copytree(cache, root / cache.name)
-            runner = ValidationRunner(scheduler, make_pool, toolchain, [held_out], [train], root)
+            settings, scored = ValidationSettings(share), HeldOut([held_out], [train])
+            cpus = BorrowedCpus(scheduler, make_pool, settings)
+            runner = ValidationRunner(cpus, toolchain, scored, root, settings, Objective(), {})
             stack.enter_context(runner).submit(snapshot(0))
             runner.finish()  # Baselines are made once in a run's life, and so are not timed.
             runner.poll()
@@ -156,7 +166,7 @@ def main() -> None:
             step += 1
             modules = rng.choices(train.modules, k=flags.modules_per_round)
             modules.sort(key=lambda module: -module.byte_size())
-            jobs = map(Job.of, modules)
+            jobs = [train_jobs.compile(module, config, EPISODE_PASSES) for module in modules]
             tasks = [functools.partial(explore, job, policy, n) for job in jobs for n in range(5)]
             turns = turns[1:] + turns[:1]
             reported = {id(mode): mode.play(step, tasks, flags.update_seconds) for mode in turns}

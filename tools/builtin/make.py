@@ -24,6 +24,7 @@ from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.optimizers.search.choices import name_of
 from mlcompopt.pool import LocalWorkerPool
+from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import HOSTED, Target
 from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
@@ -91,7 +92,10 @@ class Maker:
 
     def network(self, kind: Kind) -> Policy:
         """Its weights are cut to seven digits, which halves the file that each compile reads."""
-        policy = Policy.load(self.train(kind) / "best_policy")
+        run = RunRecord.read(self.train(kind))  # Its best_policy may be the builtin that ships.
+        if run.best_trained is None:
+            sys.exit(f"Every snapshot in {run.folder.root} has failed validation.")
+        policy = Policy.load(run.folder.root / run.best_trained.snapshot)
         cut = np.vectorize(lambda weight: float(f"{weight:.7g}"))
         return dataclasses.replace(policy, layers=tuple((cut(w), cut(b)) for w, b in policy.layers))
 
