@@ -11,8 +11,8 @@ from mlcompopt.measure.trial import Trial
 from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.configuration import Verification
+from mlcompopt.validation.lending import Scheduler
 
 
 def evaluators_on(pool, corpus, toolchain, scratch):

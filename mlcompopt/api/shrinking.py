@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlcompopt.api.validation import validate_fitted
 from mlcompopt.base import secrets
 from mlcompopt.base.config import configured
 from mlcompopt.base.errors import UserError
@@ -145,7 +146,7 @@ def shrink(
             settings = check and check.argv, chosen, *sorted(request.rungs)
             settings += (LIBRARY,) if request.library_source else ()
             objective = request.limits.objective(corpora, [bounds], check, settings)
-            context.validate(corpora, objective, fitted=True, baselines=measured)
+            validate_fitted(context, corpora, objective, baselines=measured)
             pairs = zip(corpora, baseline.each, strict=True)
             fingerprints = [context.evaluators[each.path].fingerprint(own) for each, own in pairs]
             state = state.valid_for(digest(*fingerprints, *objective.settings))
@@ -258,12 +259,14 @@ def _stored_policies(request: Shrinking, folder: RunFolder) -> list[Policy]:
         *sorted(folder.earlier_best.glob("round-*"))[-1:],
     ]
     paths += sorted(folder.front.glob("*-bytes")) if request.limits.workload else ()
-    paths += map(Path, filter(None, request.corpus.program.policies if request.corpus.program else ()))
+    paths += map(
+        Path, filter(None, request.corpus.program.policies if request.corpus.program else ())
+    )
     policies = []
     for policy in filter(None, [*(Policy.load(p) for p in paths if p.exists()), request.start]):
         if sentence := mismatch(policy.config, request.corpus):
             _log.warning("%s", sentence)
         if bool(policy.config.gcc) != bool(request.toolchain.features):
-            policy.columns(request.toolchain.features)
+            policy.require(request.toolchain.features)
             policies.append(policy)
     return policies

@@ -25,9 +25,9 @@ from mlcompopt.measure.trial import Measurement, Trial
 from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
 from mlcompopt.pool import LocalWorkerPool, PoolError, usable_cpu_count
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.elf import program_digest, program_size
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.lending import Scheduler
 
 _TIMEOUT_SECONDS = 3600
 

@@ -25,6 +25,7 @@ from mlcompopt.pool import CallTimeoutError
 from mlcompopt.toolchains import faults
 from mlcompopt.toolchains.configuration import Configuration, Kind, Verification
 from mlcompopt.toolchains.extra_flags import ExtraFlags, RebuiltMember
+from mlcompopt.toolchains.foreign import ForeignPolicy
 from mlcompopt.toolchains.llvm.versions import require_size_pipelines
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
@@ -110,6 +111,9 @@ class Evaluator:
             return dataclasses.replace(empty, config=empty.config._replace(options=options))
         if policy is None or mismatch(policy.config, self.corpus):
             return empty
+        if isinstance(policy, ForeignPolicy):  # It decides wherever a network of ours would.
+            config = empty.config._replace(pipeline=self.corpus.kind.network_pipeline)
+            return dataclasses.replace(policy, config=config)
         if policy.config.build and policy.config.gcc:  # Its options suit either kind.
             kind = policy.config.kind_in(self.corpus.kind)
             return dataclasses.replace(policy, config=policy.config._replace(build=kind))
@@ -209,7 +213,7 @@ class Evaluator:
                 Work(task(Builder.explore, job, network, trial.trace, link), cost=cost)
             ]
         else:
-            (call,) = yield [Work(task(Builder.demonstrate, job), cost=cost)]
+            (call,) = yield [Work(task(Builder.demonstrate, job, trial.vocabulary), cost=cost)]
         if error := call.exception():
             result.failures.append(Problem.of(self.corpus.name, name, error))
             result.timed_out = isinstance(error, CallTimeoutError)
@@ -223,7 +227,7 @@ def _key_of(policy: Policy) -> str:
     """Equal for policies that must give the same build of a program."""
     config, scope = policy.config, policy.config.verification
     choices = config._replace(units={}, verification=Verification(), gcc=None)
-    if choices == Configuration(config.build) and not policy.layers:
+    if choices == Configuration(config.build) and not policy.has_network:
         return ""
     calls = [unit.calls for unit in config.units.values()] if any(config.answers.values()) else []
     limits = scope.exempt_functions, scope.max_stack_growth

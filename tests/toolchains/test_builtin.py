@@ -214,4 +214,8 @@ def test_shrink_starts_from_it(built, clang22, tmp_path):
     assert set() < {*policy.config.options} <= {*Policy.load("builtin:full:x86-64").config.options}
     levers = json.loads((tmp_path / "run.json").read_text())["levers"]
     assert levers[0][0] == "the builtin policy"
-    assert sum(gain for _, gain, _ in levers) == best["default_linked_size"] - best["policy_linked_size"] > 0
+    assert (
+        sum(gain for _, gain, _ in levers)
+        == best["default_linked_size"] - best["policy_linked_size"]
+        > 0
+    )

@@ -123,5 +123,5 @@ def test_a_policy_may_not_break_an_assert(tmp_path, monkeypatch):
     kit.write_script(folder, sections=exact)
     corpus = kit.watch(folder, monkeypatch, "app.bin")
     policy = kit.gcc_policy(corpus, exempt_files=("startup.c",))
-    with pytest.raises(UserError, match='fails the linker script.s ASSERT "moved"'):
+    with pytest.raises(UserError, match='fails the linker script\'s ASSERT "moved"'):
         api.evaluate(corpus.path, policy, must_build=True, workers=api.Workers(1))

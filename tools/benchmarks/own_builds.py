@@ -64,7 +64,7 @@ def measure(name: str, flags: argparse.Namespace) -> list[str]:
 
 
 def _executed(name: str, own: own_builds.OwnBuild) -> int:
-    """The instructions of a firmware's self-test. U-Boot's depend on a timer, and aren't counted."""
+    """The instructions of a firmware's self-test. U-Boot's depend on a timer, so none count."""
     if own.program != "app.bin":
         return 0
     workload = Check.parse(shlex.join([*own_builds.emulator_of(name), "{program}"]), "workload")

@@ -178,7 +178,8 @@ class _Writer:
         self.names += ["product", "scaled"]
         self.main += (
             f"volatile float gain = {self.rng.uniform(1, 2):.7f}f;\n"
-            "static unsigned bits(float f) { union { float f; unsigned n; } u = {f}; return u.n; }\n"
+            "static unsigned bits(float f) {\n"
+            "  union { float f; unsigned n; } u = {f}; return u.n; }\n"
             f"static float product(float a) {{ char t[{room}]; fill(t, 4, 1); return a * gain; }}\n"
             "static inline float scaled(float a) { return a * gain; }\n"
         )

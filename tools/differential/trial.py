@@ -21,9 +21,9 @@ from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.trial import Measurement, Trial
 from mlcompopt.measure.work import Executor
 from mlcompopt.pool import LocalWorkerPool
-from mlcompopt.run.lending import Scheduler
 from mlcompopt.toolchains.elf import program_digest
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.validation.lending import Scheduler
 from tools.differential.choices import random_policy
 from tools.differential.programs import LEAK, Program, edited, from_csmith, generated
 from tools.differential.targets import Target, targets_for

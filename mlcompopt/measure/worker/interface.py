@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ class Decisions:
     """The inliner's questions in one compile, in order, and the answers that it got."""
 
     features: tuple[str, ...]
-    observations: NDArray[np.int64]
-    """A row for each question and a column for each feature."""
+    observations: NDArray[Any]
+    """A row for each question and a column for each feature: int64, or with embeddings float64."""
     actions: NDArray[np.bool_]
 
     def __len__(self) -> int:
@@ -70,7 +70,7 @@ class Builder(Protocol):
         """Runs the steps as a real build under the policy does."""
         ...
 
-    def demonstrate(self, job: Job) -> Decisions:
+    def demonstrate(self, job: Job, vocabulary: str = "") -> Decisions:
         """Records the answers of the inliner's heuristic, for a network to imitate."""
         ...
 
@@ -85,6 +85,14 @@ class Builder(Protocol):
 
     def estimate(self, objects: Sequence[SharedFile]) -> int:
         """The size of these objects when a link of ours takes them in this order."""
+        ...
+
+    def apportion(self, objects: Sequence[SharedFile]) -> list[float]:
+        """Each object's bytes, where a template that n of them define counts for 1/n in each."""
+        ...
+
+    def grown_functions(self, before: SharedFile, after: SharedFile) -> list[tuple[str, int, int]]:
+        """Each symbol that grew from one object to the other, with both sizes, the most first."""
         ...
 
     def check(self, check: Check, binary: SharedFile, name: str, limit: float | None) -> float:
