@@ -44,6 +44,8 @@ from mlcompopt.toolchains.llvm.embeddings import read_vocabulary
 from mlcompopt.toolchains.policy import Policy
 from mlcompopt.toolchains.protocols import Toolchain
 
+OPTIMIZERS = ("imitation", "gradient", "evolution", "search")
+
 _log = logging.getLogger(__name__)
 
 
@@ -74,14 +76,15 @@ class Run:
     """All of it is kept but the advisor's own part, from which training starts."""
 
     def __post_init__(self) -> None:
-        if self.searches and (self.optimizer or self.advisor != "inliner"):
+        if self.optimizer not in (None, *OPTIMIZERS):
             raise UserError(
-                "GCC has no advisor, so `train` searches its options. Leave out --advisor and "
-                "--optimizer."
+                f"--optimizer is {self.optimizer!r}. Give one of {', '.join(OPTIMIZERS)}."
             )
-        if self.optimizer not in (None, "gradient", "imitation", "evolution"):
+        if self.searches and (self.optimizer not in (None, "search") or self.advisor != "inliner"):
+            cause = "--optimizer=search trains" if self.toolchain.features else "GCC has"
             raise UserError(
-                f"--optimizer is {self.optimizer!r}. Give gradient, imitation or evolution."
+                f"{cause} no advisor: `train` searches the compiler's options. Leave out --advisor "
+                "and --optimizer."
             )
         if self.optimizer in ("gradient", "imitation") and not self._is_inlining_for_size:
             raise UserError(
@@ -95,7 +98,7 @@ class Run:
 
     @property
     def searches(self) -> bool:
-        return not self.toolchain.features
+        return self.optimizer == "search" or not self.toolchain.features
 
     @property
     def evolves(self) -> bool:
@@ -184,7 +187,7 @@ def _arguments(run: Run) -> dict[str, object]:
 
 def _empty_policy(run: Run) -> Policy:
     """GCC's options suit any of its targets, with LTO or without."""
-    if not run.searches:
+    if run.toolchain.features:
         return run.toolchain.empty_policy(kind_of(run.corpora))
     empty = run.toolchain.empty_policy(run.corpora[0].kind)
     return replace(empty, config=empty.config._replace(gcc=ForGcc("")))

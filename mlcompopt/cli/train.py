@@ -22,7 +22,7 @@ def define_flags() -> None:
     )
     flags.DEFINE_enum("advisor", "inliner", ["inliner", "eviction", "priority"], "What to train.")
     text = "How. Default: imitation for the inliner and size, or else evolution."
-    flags.DEFINE_enum("optimizer", None, ["gradient", "imitation", "evolution"], text)
+    flags.DEFINE_enum("optimizer", None, ["imitation", "gradient", "evolution", "search"], text)
     flags.DEFINE_string("policy_path", None, "A policy that the trained advisor is added to.")
     options.define_run_flags(time_budget=600)
     options.define_limit_flags()

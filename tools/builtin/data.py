@@ -9,14 +9,17 @@ libstdc++-arm-none-eabi-dev for their headers, and llvm-nm.
 """
 
 import argparse
+import contextlib
 import os
 import random
+import shlex
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlcompopt import api
 from mlcompopt.base.files import file_digest
 from mlcompopt.corpus import Corpus, Module, open_corpus
 from mlcompopt.corpus.database import Entry
@@ -53,11 +56,6 @@ _TRIPLES = {
     "RV32": "riscv32-unknown-elf",
 }
 _RV32 = ["-march=rv32imac", "-mabi=ilp32", "-isystem/usr/include/newlib"]
-_GCC = {
-    "x86-64": ["gcc"],
-    "Cortex-M": ["arm-none-eabi-gcc", *CORTEX_M4F],
-    "RV32": ["riscv64-unknown-elf-gcc", *_RV32],
-}
 
 
 @dataclass(frozen=True)
@@ -166,11 +164,22 @@ def program_of(name: str, kind: Kind, work: Path, toolchain: Clang, target: str 
     return open_corpus(folder)
 
 
-def gcc_commands(name: str, target: str, work: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each compile of the package's sample, with the folder to run it in."""
-    source = source_of(name, work)
-    for path in _sample(source, PACKAGES[name].sources.split()):
-        yield source, [*_GCC[target], "-Os", *_own_flags(name, work), "-c", str(path)]
+def gcc_program_of(name: str, work: Path) -> Corpus:
+    """The package's sample as GCC builds it for a Cortex-M4F, with every function kept."""
+    folder, source = work / "corpora" / "gcc" / name, source_of(name, work)
+    if not (folder / DESCRIPTION).exists():
+        (build := work / "gcc" / name).mkdir(parents=True, exist_ok=True)
+        command = ["arm-none-eabi-gcc", *CORTEX_M4F, "-Os", *_own_flags(name, work), "-nostdlib"]
+        command += map(str, _sample(source, PACKAGES[name].sources.split()))
+        command += ["-Wl,--unresolved-symbols=ignore-all,--entry=0", "-o", str(build / "app")]
+        with contextlib.chdir(source):
+            api.extract(
+                output_dir=folder,
+                build_command=shlex.join(command),
+                clean_command=shlex.join(["rm", "-f", str(build / "app")]),
+                program=build / "app",
+            )
+    return open_corpus(folder)
 
 
 def _own_flags(name: str, work: Path) -> list[str]:

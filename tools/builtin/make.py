@@ -1,8 +1,8 @@
 """Makes the builtin policies again, and writes them into the package.
 
-It chooses options, trains networks with and without LTO, and puts together what validation likes
+`train` searches for options and trains networks, and this puts together what validation likes
 best. Steps that are finished in --work_dir are not repeated. Needs clang-22 with its lld, clang-19,
-gcc-riscv64-unknown-elf, and what data.py names.
+and what data.py names.
 """
 
 import argparse
@@ -10,41 +10,29 @@ import dataclasses
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mlcompopt.corpus import Corpus
-from mlcompopt.measure.evaluator import Evaluators
 from mlcompopt.measure.report import Report
-from mlcompopt.measure.trial import Trial
-from mlcompopt.measure.work import Executor
 from mlcompopt.measure.worker import BuildWorker
-from mlcompopt.optimizers.search.choices import name_of
 from mlcompopt.pool import LocalWorkerPool
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains import builtin
 from mlcompopt.toolchains.builtin import HOSTED, Target
 from mlcompopt.toolchains.configuration import Configuration, ForGcc, Kind
 from mlcompopt.toolchains.gcc.driver import version_of
-from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS, options_for
+from mlcompopt.toolchains.llvm.catalogue import IR_OPTIONS
 from mlcompopt.toolchains.llvm.clang import find_toolchain
 from mlcompopt.toolchains.llvm.versions import adapted
 from mlcompopt.toolchains.policy import Policy, builtin_with_network
 from mlcompopt.validation.evaluation import evaluate
-from mlcompopt.validation.lending import Scheduler
-from tools.builtin import options as choosing
-from tools.builtin.data import TRAINING, VALIDATION, among, program_of
+from tools.builtin.data import TRAINING, VALIDATION, among, gcc_program_of, program_of
 
 CLANG, OLDEST_CLANG, COMPILERS = "clang-22", "clang-19", "clang version 19 to 22"
-SECONDS = 3600
-"""Of training, on one CPU."""
 
-_LEAST_PRIOR_GAIN = 0.04
-_MAX_BITCODE = 600_000
-"""Options are tried on the programs with less, whose links are quick."""
 _NETWORKS_LEAD = 0.0025
 """A network slows builds and can make a program grow, so it has to save this much more."""
 _MARGINS = (0.0, 0.7)
@@ -53,38 +41,62 @@ _TWICE = "default<Oz>,lto<Oz>"
 
 
 class Maker:
-    def __init__(self, work: Path, workers: int) -> None:
+    def __init__(self, work: Path, workers: int, seconds: float = 3600) -> None:
+        """Each run of `train` gets `seconds`."""
+        self.seconds = seconds
         self.work, self.workers, self.toolchain = work, workers, find_toolchain(CLANG)
         self._reports: dict[tuple[bytes | str, ...], Report] = {}
 
     def options(self, target: Target) -> tuple[str, ...]:
-        """Those of `other` are chosen on all targets' programs. Clang's two others add to them."""
-        file = self.work / f"options.{target}.json"
-        if not file.exists() and target == builtin.GCC:
-            file.write_text(json.dumps(choosing.for_gcc(self.work)))
-        if not file.exists():
-            general = target == "other"
-            names = among(TRAINING, builtin.TARGETS if general else [target])
-            start = () if general else self.options("other")
-            file.write_text(json.dumps(self._choose_options(names, start)))
-        return tuple(json.loads(file.read_text()))
+        """What `train` finds by its search. The options that ship are its start, and a rival."""
+        if target == builtin.GCC:
+            training, held_out = (
+                [gcc_program_of(name, self.work) for name in among(packages, ["bare-metal"])]
+                for packages in (TRAINING, VALIDATION)
+            )
+            return self._searched(target, training, held_out).options
+        training, held_out = (
+            [self.program(name, Kind.NO_LTO) for name in among(packages, [target])]
+            for packages in (TRAINING, VALIDATION)
+        )
+        found = self._searched(target, training, held_out, f"--clang_path={CLANG}")
+        return adapted(found, self.toolchain.version, [OLDEST_CLANG])[0].options
+
+    def _searched(
+        self, target: Target, training: Sequence[Corpus], held_out: Sequence[Corpus], *flags: str
+    ) -> Configuration:
+        root = self._run(f"options-{target}", training, held_out, "--optimizer=search", *flags)
+        run = RunRecord.read(root)
+        # Where `builtin` has a network, it would beat any options alone.
+        best = run.best_trained
+        return Policy.load(root / best.snapshot if best else run.folder.best_policy).config
 
     def train(self, kind: Kind, suffix: str = "", *flags: str) -> Path:
-        """Runs `train` from cold, unless that run is finished, and returns its folder."""
-        root = self.work / "runs" / f"{kind}-hosted{suffix}"
+        """Trains a network from cold, and returns the run's folder."""
+        training, held_out = (
+            # The network steps aside in a compile that makes no unwind tables.
+            [
+                self.program(name, kind)
+                for name in among(packages, HOSTED)
+                if kind.has_lto or not packages[name].is_bare
+            ]
+            for packages in (TRAINING, VALIDATION)
+        )
+        cold = f"--clang_path={CLANG}", "--gin_bindings=WarmStart.builtin = False"
+        return self._run(f"{kind}-hosted{suffix}", training, held_out, *cold, *flags)
+
+    def _run(
+        self, name: str, training: Sequence[Corpus], held_out: Sequence[Corpus], *flags: str
+    ) -> Path:
+        """Runs `train`, unless that run is finished, and returns its folder."""
+        root = self.work / "runs" / name
         if not root.exists():
             argv = [sys.executable, "-m", "mlcompopt", "train", f"--root_dir={root}"]
-            argv += [f"--time_budget={SECONDS}", f"--clang_path={CLANG}"]
-            argv += [f"--num_workers={self.workers}"]
-            for flag, packages in (("data_path", TRAINING), ("validation_data_path", VALIDATION)):
-                # The network steps aside in a compile that makes no unwind tables.
-                names = [
-                    n for n in among(packages, HOSTED) if kind.has_lto or not packages[n].is_bare
-                ]
-                argv += [f"--{flag}={self.program(name, kind).path}" for name in names]
-            gin = ["WarmStart.builtin = False", "ValidationRunner.patience = None"]
-            gin.append("ValidationRunner.cpu_share = 0.2")
-            argv += [f"--gin_bindings={binding}" for binding in gin]
+            argv += [f"--time_budget={self.seconds}", f"--num_workers={self.workers}"]
+            argv += [f"--data_path={corpus.path}" for corpus in training]
+            argv += [f"--validation_data_path={corpus.path}" for corpus in held_out]
+            argv += ["--gin_bindings=ValidationRunner.patience = None"]
+            argv += ["--gin_bindings=ValidationRunner.cpu_share = 0.2"]
             subprocess.run([*argv, *flags], stdout=sys.stderr, check=True)
         if json.loads((root / "run.json").read_text())["stop_reason"] in (None, "interrupted"):
             sys.exit(f"{root} was cut short, and resuming would give it extra time. Remove it.")
@@ -154,33 +166,6 @@ class Maker:
 
     def program(self, name: str, kind: Kind) -> Corpus:
         return program_of(name, kind, self.work, self.toolchain)
-
-    def _choose_options(self, names: Sequence[str], start: Sequence[str]) -> list[str]:
-        """Out of those that `shrink` tries first."""
-        corpora = [self.program(name, Kind.FULL) for name in names]
-        small = [c for c in corpora if sum(m.byte_size() for m in c.modules) < _MAX_BITCODE]
-        prior_gains = options_for(corpora[0].triple if start else "")
-        likely = sorted(
-            (o for o in prior_gains if prior_gains[o] >= _LEAST_PRIOR_GAIN),
-            key=lambda o: -prior_gains[o],
-        )
-        likely = [option for option in likely if not option.startswith("-inline-")]
-        known, _ = adapted(
-            Configuration(Kind.NO_LTO, tuple(likely)), self.toolchain.version, [OLDEST_CLANG]
-        )
-        with self._pool() as pool, tempfile.TemporaryDirectory() as scratch:
-            executor = Executor(Scheduler(pool, None).run)
-            measure = Evaluators(small, self.toolchain, Path(scratch), executor).measure
-
-            def sizes(options: Sequence[str]) -> np.ndarray:
-                config = Configuration(
-                    Kind.FULL, tuple(options), pipeline=Kind.FULL.network_pipeline
-                )
-                # With no module to compile, a trial links the stored objects.
-                trials = [Trial(c.path, Policy((), (), config=config), modules=()) for c in small]
-                return np.array([each.build.size for each in measure(trials)])
-
-            return choosing.chosen(known.options, start, sizes, name_of)
 
     def _pool(self) -> LocalWorkerPool:
         return LocalWorkerPool(BuildWorker, count=self.workers)

@@ -158,7 +158,7 @@ def verdict(run: RunRecord) -> list[str]:
         ]
     else:
         said = [_headline(best), _standing(best), *_against_threshold(best)]
-    said = [*_larger_win(run), *standings.nothing_added(run), *said]
+    said = [*standings.nothing_added(run), *said]
     said += standings.grown_corpora(best) if best else []
     if step := run.facts.next_step:
         said.append(
@@ -204,7 +204,7 @@ def _headline(best: Report) -> str:
     return f"No gain is proven: the best policy {effect}, but the {interval}."
 
 
-def _larger_win(run: RunRecord) -> list[str]:
+def larger_win(run: RunRecord) -> list[str]:
     """What the rungs that are only advice save, if that is more than the search does."""
     rows = [row for row in run.facts.switches[1:] if row.size]
     advised = [row for row in rows if not row.is_taken]

@@ -21,6 +21,9 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 def print_summary(root_dir: Path, last_words: Sequence[str] = ()) -> None:
     """Prints what the run in `root_dir` has found so far."""
     run = RunRecord.read(root_dir)
+    if advice := findings.larger_win(run):
+        print()
+        _say(advice)
     if run.best:
         for program in run.best.programs.values():
             _print_functions(program)
