@@ -134,7 +134,9 @@ class Project:
 
 
 def size(binary):
-    """Text plus data, by llvm-size."""
+    """Text plus data, by llvm-size. A firmware's is the length of its image, padding included."""
+    if b"elf32-littlearm" in subprocess.check_output([require("llvm-objdump"), "-f", binary]):
+        return len(subprocess.check_output([require("llvm-objcopy"), "-Obinary", binary, "-"]))
     text, data = subprocess.check_output([require("llvm-size"), binary]).split()[6:8]
     return int(text) + int(data)
 

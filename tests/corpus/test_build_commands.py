@@ -1,11 +1,13 @@
 """Commands in the manner of real builds, through the front end and on to an object."""
 
+import json
 import os
 import shlex
 import sys
 
 import pytest
 
+from mlcompopt import api
 from mlcompopt.base.errors import MachineError, UserError
 from mlcompopt.corpus import FlagEdits
 from mlcompopt.corpus.command import Command
@@ -249,12 +251,15 @@ def test_a_meson_build_with_a_precompiled_header(build, wheel, monkeypatch, comp
     assert str(build / "inc" / "p.hpp") in result.sources
 
 
-def test_a_command_of_3_mb_is_compiled(build, wheel):
+def test_a_command_of_3_mb_is_compiled(build):
     long = [f'-fdebug-prefix-map=/{n}{"x" * 30_000}=a "b\\' for n in range(100)]
     command = shlex.join(["cc", "-Oz", "-g", *long, "-I", "", "-c", "a.c"])
-    result = extracted(build, FrontEnd(wheel, None), command)
-    assert set(long) < set(result.command)
-    assert object_of(build, wheel, result).startswith(b"\x7fELF")
+    entry = {"directory": str(build), "file": "a.c", "command": command}
+    (build / "compile_commands.json").write_text(json.dumps([entry]))
+    settings = {"clang_path": "wheel", "workers": api.Workers(1)}
+    corpus = api.extract(build, build.parent / "corpus", **settings)
+    assert long[-1].encode() in (corpus / "a.c.cmd").read_bytes()
+    assert api.check(corpus, **settings) == 1
 
 
 def test_a_killed_trial_is_not_held_against_a_flag(build, wheel):

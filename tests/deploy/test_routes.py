@@ -65,7 +65,7 @@ def test_a_clone_builds_the_verified_bytes_in_silence(tmp_path, monkeypatch, sys
     shutil.copytree(folder / "size", clone / "size")
     shutil.rmtree(folder)
     append(clone / file, lines)
-    assert kit.shell(clone, f"PATH=/usr/bin:/bin; {command}").stderr == ""
+    assert kit.shell(clone, f"PATH=/usr/bin:/bin; export TQDM_DISABLE=1; {command}").stderr == ""
     (verified,) = Policy.load(policy).config.verification.programs.values()
     assert kit.size(clone / program) == verified.size != verified.default_size
 

@@ -57,17 +57,20 @@ def test_a_longer_loop_adds_exactly_its_instructions(tmp_path, firmware, command
     assert counts[1] - counts[0] == 2 * 5000 * runs
 
 
-def test_what_ran_before_a_fork_counts_once(tmp_path):
+def test_what_ran_before_a_fork_counts_once(tmp_path, tmp_path_factory):
     require("valgrind")
     source = """#include <unistd.h>
         int main(int n) { for (volatile int i = 0; i < 500000; i++);
           while (--n) if (!fork()) _exit(0); }"""
     app = program(tmp_path, source, "-w")
-    alone, forking = (
-        sum(count_instructions(Check.parse(command, "workload"), app, "app", tmp_path, 60).values())
-        for command in ("{program}", "{program} 1 2 3")
-    )
-    assert alone <= forking < 1.1 * alone
+
+    def executed(command):
+        scratch = tmp_path_factory.mktemp("scratch")
+        workload = Check.parse(command, "workload")
+        return sum(count_instructions(workload, app, "app", scratch, 60).values())
+
+    alone = executed("{program}")
+    assert alone <= executed("{program} 1 2 3") < 1.1 * alone
 
 
 def test_a_qemu_with_another_interface_is_named(tmp_path):

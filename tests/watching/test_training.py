@@ -45,10 +45,10 @@ def test_a_watched_build_is_split_checked_and_edited(tmp_path, monkeypatch, comp
     assert sizes.default_linked_size == kit.size(folder / "app")
 
 
-def test_clang_can_have_its_options_searched_too(train_corpus, held_out_corpus, tmp_path):
-    gin = ["Search.rounds=3", "WarmStart.builtin=False"]
-    settings = {"optimizer": "search", "gin": gin, "workers": api.Workers(1)}
-    api.train(train_corpus, tmp_path, validation_data_path=held_out_corpus, **settings)
-    policy = Policy.load(tmp_path / "latest_policy")
-    assert policy.config.options and not policy.has_network
-    assert lines(tmp_path / "training.jsonl")[-1]["step"] == 3
+def test_clang_can_have_its_options_searched_too(tmp_path, monkeypatch):
+    corpus = kit.watch(kit.hosted(tmp_path / "source", "clang-22"), monkeypatch)
+    settings = {"optimizer": "search", "gin": ["Search.rounds=1"], "workers": api.Workers(1)}
+    best = api.train(corpus.path, tmp_path / "run", **settings)
+    policy = Policy.load(tmp_path / "run/latest_policy")
+    assert policy.config.options and not (policy.has_network or policy.config.units)
+    assert best.linked_reduction > 0

@@ -31,6 +31,8 @@ from tools.differential.targets import Target, targets_for
 _CHECKSUM = re.compile(rb"(?m)^(checksum = \w+|[0-9a-f]{8})$")
 _SCRIPTS = sysconfig.get_path("scripts")
 _EXPORT = "make -f Makefile -f mlcompopt.mk"
+# A board that faults never ends. This limit only feeds a count, and never decides on a fault.
+_UNGUARDED_SECONDS = 2
 
 Behaviour = list[tuple[int, bytes]]
 """Each run's status and output."""
@@ -129,7 +131,7 @@ class _Examination:
         self.outcome.choices = build.policy.config.count_entries()
         if unguarded and self.outcome.was_repaired:
             (self.folder / tuned).write_bytes(unguarded.image.path.read_bytes())
-            self.outcome.was_wrong_unguarded = not self._behaves(5 * self.seconds)
+            self.outcome.was_wrong_unguarded = not self._behaves(_UNGUARDED_SECONDS)
         return fitting.with_results(build.policy, [baseline], [build])
 
     def _runs_plainly(self) -> bool:

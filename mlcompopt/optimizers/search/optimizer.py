@@ -166,10 +166,11 @@ class LocalSearch(InRounds):
         elif self._suspect:
             if time.monotonic() >= pace.budget.cutoff:
                 return Stop("time budget")
-            if not (yield from self._await_baseline()):
+            is_outage = not (yield from self._trials.passes({}))
+            if is_outage and not (yield from self._await_baseline()):
                 _log.warning("The check keeps failing on your own build, so the search stops.")
                 return Stop("check")
-            yield from self._repair(self._suspect)
+            yield from self._repair(self._suspect, is_outage)
         elif self._stop is None:
             yield from self._search()
         if self._stop and self._audited is not searcher.best and not self._suspect:
@@ -206,9 +207,11 @@ class LocalSearch(InRounds):
             time.sleep(_RETRY_SECONDS)
         return True
 
-    def _repair(self, suspect: Solution) -> Steps[None]:
+    def _repair(self, suspect: Solution, is_outage: bool) -> Steps[None]:
         """Finds by bisection the choice that fails the check, and drops it."""
-        found = yield from culprit(self._sound.choices, suspect.choices, self._trials.passes)
+        found = None
+        if not is_outage:
+            found = yield from culprit(self._sound.choices, suspect.choices, self._trials.passes)
         self._waiting.clear()
         self._suspect = self._offered = None
         self._has_news = True

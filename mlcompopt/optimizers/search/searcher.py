@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.protocol import Steps
 from mlcompopt.optimizers.search.choices import (
@@ -115,6 +116,8 @@ class Searcher:
             found = lever.judge(proposal, seen := _view(lever, base), build, spent)
             if build and any(each.reach for each in found):
                 spoiled = self._problem.spoiled(build)
+                if not all(spoiled.isdisjoint(each.reach) for each in found):
+                    self._note_refusals(build)
                 found = [each for each in found if spoiled.isdisjoint(each.reach)]
             self._candidates += found
             _trace(proposal.change, seen, build, _promise(found), spent)
@@ -242,11 +245,14 @@ class Searcher:
         objective = self._problem.objective
         if build is None or objective.gain(self.best.build, build) <= 0:
             return None
-        violations = objective.violations(self._problem.baseline, build)
+        violations, broken = self._note_refusals(build), Solution(tried, build)
+        return self._repairer.repaired(before.choices, broken, violations) if violations else None
+
+    def _note_refusals(self, build: Build) -> Sequence[Violation]:
+        violations = self._problem.objective.violations(self._problem.baseline, build)
         for each in violations:
             self.refusals.setdefault(each.message, each.guard)
-        broken = Solution(tried, build)
-        return self._repairer.repaired(before.choices, broken, violations) if violations else None
+        return violations
 
     def _remainder(
         self, candidates: Sequence[Candidate], tried: Choices, repaired: Choices

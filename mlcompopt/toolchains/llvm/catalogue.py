@@ -1,6 +1,6 @@
 """The options and passes that the search tries, each with the percent that it usually saves.
 
-The figures only order the trials. They come from the config programs of docs/benchmarks.md.
+The figures only order the trials. They come from the programs that the search was tuned on.
 """
 
 import re

@@ -1,7 +1,6 @@
 """`mlcompopt train`, `shrink` and `evaluate` on a cluster of two nodes, with real clang."""
 
 import contextlib
-import re
 import subprocess
 import time
 
@@ -32,8 +31,8 @@ def _catch_a_compiler(node):
 
     def catch(process):
         with contextlib.suppress(psutil.Error):
-            # The node's copy of a module tells a compile from the probe of a starting worker.
-            if re.search(r"mlcompopt-node-\S+\.bc", " ".join(process.cmdline())):
+            # Bitcode tells a compile from the probe of a starting worker.
+            if "module.bc" in process.cmdline():
                 process.suspend()
                 time.sleep(0.05)
                 return state(process) == "stopped"
