@@ -1,10 +1,11 @@
+import collections
 import functools
 
 import pytest
 
 from mlcompopt.corpus import open_corpus
 from mlcompopt.toolchains.llvm.clang import find_toolchain
-from tests import programs, projects, support
+from tests import measuring, programs, projects, support
 
 _SLOW = (
     "optimizers/gradient/test_train.py",
@@ -13,6 +14,11 @@ _SLOW = (
     "watching/",
     "deploy/",
     "test_",
+    "toolchains/test_builtin.py",
+    "corpus/test_program.py",
+    "validation/",
+    "api/",
+    "measure/",
 )
 _QUICK = (
     *("base/", "cli/test_flags.py", "measure/test_objective.py", "measure/test_work.py"),
@@ -30,8 +36,25 @@ _QUICK = (
 )
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slow variants")
+
+
+def _slow_variants(items):
+    seen = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("thorough"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.kwargs.get("after", 0):
+                yield item
+
+
+def pytest_collection_modifyitems(config, items):
     """The slow files go first, so that no worker is left alone with one at the end."""
+    if not config.getoption("--thorough"):
+        left_out = list(_slow_variants(items))
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
 
     def rank(item):
         name = item.nodeid.removeprefix("tests/")
@@ -41,6 +64,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(_QUICK):
             item.add_marker(pytest.mark.quick)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_worker_outlives_a_file():
+    yield
+    measuring.close_shared_pool()
 
 
 @pytest.fixture(scope="session")
@@ -72,7 +101,7 @@ def built(tmp_path_factory):
     """Gives the built `Project` of a kind, with its `corpus`. Don't change either."""
 
     @functools.cache
-    def project(kind, firmware=False, clang="clang-22", more_c=""):
+    def project(kind, firmware, clang, more_c):
         folder = tmp_path_factory.mktemp(kind)
         made = projects.Project(folder / "source", kind, clang, firmware=firmware, more_c=more_c)
         made.build()
@@ -81,7 +110,10 @@ def built(tmp_path_factory):
         made.corpus = open_corpus((folder / "extracted").rename(folder / "corpus"))
         return made
 
-    return project
+    def with_defaults(kind, firmware=False, clang="clang-22", more_c=""):
+        return project(kind, firmware, clang, more_c)
+
+    return with_defaults
 
 
 @pytest.fixture(scope="session")

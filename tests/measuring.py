@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 from mlcompopt.base.folders import scratch_folder
 from mlcompopt.corpus.tools import toolchain_of
@@ -15,6 +16,18 @@ from mlcompopt.toolchains.configuration import Verification
 from mlcompopt.validation.lending import Scheduler
 
 
+@functools.cache
+def shared_pool():
+    """A worker takes longer to start than most trials do, so a file's tests share one."""
+    return LocalWorkerPool(BuildWorker, 1)
+
+
+def close_shared_pool():
+    if shared_pool.cache_info().currsize:
+        shared_pool().close()
+        shared_pool.cache_clear()
+
+
 def evaluators_on(pool, corpus, toolchain, scratch):
     return Evaluators([corpus], toolchain, scratch, Executor(Scheduler(pool, None).run))
 
@@ -22,8 +35,7 @@ def evaluators_on(pool, corpus, toolchain, scratch):
 @contextlib.contextmanager
 def measuring(corpus, toolchain, scratch):
     """Yields a function from trials to their measurements, on a real worker."""
-    with LocalWorkerPool(BuildWorker, 1) as pool:
-        yield evaluators_on(pool, corpus, toolchain, scratch).measure
+    yield evaluators_on(shared_pool(), corpus, toolchain, scratch).measure
 
 
 @contextlib.contextmanager

@@ -107,7 +107,8 @@ class Project:
 
     def extract(self, corpus, **options):
         link = shlex.join(self.link)
-        self.extraction = DatabaseCapture(self.folder, link_command=link, **options).extract(corpus)
+        capture = DatabaseCapture(self.folder, link_command=link, **options)
+        self.extraction = capture.extract(corpus, workers=1)
         return open_corpus(corpus)
 
     def runner(self):

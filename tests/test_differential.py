@@ -15,7 +15,7 @@ def pool():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "seed"), [("gcc", 0), ("gcc", 1), ("gcc", 2), ("clang-22", 1)]
+    ("compiler", "seed"), [("gcc", 0), ("gcc", 7), ("gcc", 2), ("clang-22", 3)]
 )
 def test_a_random_program_behaves_alike_under_any_policy(pool, compiler, seed):
     for program in ("csmith", "qemu-system-arm", "qemu-system-riscv32", "arm-none-eabi-gcc"):

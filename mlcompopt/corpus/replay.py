@@ -212,14 +212,17 @@ class Replay:
 
     def _execute(self, step: Step, applied: Applied, notes: Notes) -> str:
         spawner = self._sandbox.spawner(step, {scripts.NOTES: str(notes.folder)})
-        argv = shortened(applied.argv, notes.folder / "words") if step.tool else applied.argv
         prefix = () if step.sources and not step.links else self.prefix
+
+        def runnable(argv: Sequence[str]) -> Sequence[str]:
+            return shortened(argv, notes.folder / "words") if step.tool else argv
+
         if not (advisors := self._hosts(applied)):
-            said = run_tool([*prefix, *argv], self._sandbox.folder, spawner)
+            said = run_tool([*prefix, *runnable(applied.argv)], self._sandbox.folder, spawner)
         else:
             with Channels(notes.folder, advisors) as channels:
                 spell = for_linker if applied.decides_in_link else for_compiler
-                argv = with_flags(argv, spell(argv, channels.flags))
+                argv = runnable(with_flags(applied.argv, spell(applied.argv, channels.flags)))
                 said = run_tool(argv, self._sandbox.folder, spawner, channels.serve)
         return said.decode(errors="surrogateescape")
 

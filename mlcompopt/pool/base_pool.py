@@ -3,10 +3,10 @@
 import abc
 import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from mlcompopt.pool.call import Call
-from mlcompopt.pool.protocols import W_co, Worker
+from mlcompopt.pool.protocols import W_co, Worker, WorkerPool
 from mlcompopt.pool.router import Router
 from mlcompopt.pool.stats import PoolStats
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 A = TypeVar("A")
 
 
-class BasePool(abc.ABC, Generic[W_co]):
+class BasePool(WorkerPool[W_co]):
     _router: Router
 
     @property

@@ -16,6 +16,7 @@ from tests import projects
 from tests.deploy.helpers import run
 from tests.projects import MODULES, Project
 from tests.support import mlcompopt, require
+from tests.watching import kit
 
 _CMAKE = """cmake_minimum_required(VERSION 3.16)
 project(app C CXX ASM)
@@ -40,6 +41,7 @@ def names(corpus):
 
 
 @pytest.mark.parametrize("generator", ["Ninja", "Unix Makefiles"])
+@pytest.mark.thorough(after=1)
 def test_finds_the_links_of_a_cmake_build(tmp_path, generator):
     source = tmp_path / "my project"
     projects.write_sources(source)
@@ -66,6 +68,7 @@ def test_finds_the_links_of_a_cmake_build(tmp_path, generator):
         DatabaseCapture(build, [build / "libunits.a"]).extract(tmp_path / "corpus")
 
 
+@pytest.mark.thorough
 def test_finds_the_link_of_a_meson_build_through_a_thin_library(tmp_path):
     projects.write_sources(tmp_path)
     (tmp_path / "meson.build").write_text(_MESON)
@@ -204,7 +207,7 @@ def test_secure_entries_and_their_veneers_are_measured(tmp_path):
     link = [require("ld.lld-22"), "unit.o", "--gc-sections", "--cmse-implib", "--out-implib=gate.o"]
     link += ["--section-start=.gnu.sgstubs=0x80000", "-o", "app"]
     (program,) = extract_alone(tmp_path, "unit.c", source, flags, link).programs
-    assert program.size == projects.size(tmp_path / "app") > 32
+    assert program.size == kit.size(tmp_path / "app") > 32
 
 
 def test_a_module_interface_is_taken(tmp_path):

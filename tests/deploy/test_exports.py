@@ -93,6 +93,7 @@ def callees(binary):
     ],
     ids=["unity", "interface", "inactive", "active", "ipo", "mixed"],
 )
+@pytest.mark.thorough(after=2)
 def test_the_cmake_file_builds_what_the_launcher_does(tmp_path, kind, lists):
     policy = fitted_in(tmp_path, lists, policy_for(kind))
     said = build(tmp_path, lists, policy)
@@ -123,6 +124,7 @@ def test_an_earlier_link_of_the_same_code_gets_the_policy_too(tmp_path):
 @pytest.mark.parametrize(
     ("generator", "clang"), [("Ninja", "clang-22"), ("Unix Makefiles", "clang-19")]
 )
+@pytest.mark.thorough(after=1)
 def test_names_and_paths_stay_text(tmp_path, generator, clang):
     # CMake itself crashes on that name with Makefiles.
     sources = ["main.c", *(["p].c"] if generator == "Ninja" else []), "a.c", "b.c"]

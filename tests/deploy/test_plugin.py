@@ -52,6 +52,7 @@ def _build(folder, clang, plugin):
 
 # One test for each compiler, since a plugin takes seconds to build.
 @pytest.mark.parametrize("clang", ["clang-19", "clang-22"])
+@pytest.mark.thorough(after=1)
 def test_plugin_launcher_and_evaluate_agree(clang, exported, policy, policy_path, tmp_path):
     plugin = _build(exported, clang, tmp_path / "plugin.so")
     toolchain = find_toolchain(clang)
@@ -102,6 +103,7 @@ def _check_thinlto_link(corpus, plugin):
     assert results[0] != results[1] == results[2]
 
 
+@pytest.mark.thorough
 def test_a_missing_feature_fails_the_compile(work):
     export(needing("future_feature"), "plugin", work / "plugin")
     plugin = _build(work / "plugin", "clang-22", work / "plugin.so")

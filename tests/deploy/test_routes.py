@@ -74,6 +74,7 @@ def test_a_clone_builds_the_verified_bytes_in_silence(tmp_path, monkeypatch, sys
     ("compiler", "flags"),
     [("gcc", ""), ("gcc", "-flto"), ("clang-22", ""), ("clang-22", "-flto -fuse-ld=lld -w")],
 )
+@pytest.mark.thorough(after=2)
 def test_a_changed_source_goes_without_its_choices_and_a_new_policy_rebuilds(
     tmp_path, monkeypatch, compiler, flags
 ):

@@ -101,6 +101,7 @@ def test_a_network_overrides_none_either_and_obeys_answers(tmp_path, toolchain):
         assert called == _ATTRIBUTES.keys() - ({"usual"} if inlines else set())
 
 
+@pytest.mark.thorough
 def test_nor_does_the_plugin_whose_flags_change_with_its_network(tmp_path):
     (tmp_path / "a.c").write_text(_CALLEES)
     export(store(tmp_path, "plain", programs.cost_policy(5000)), "plugin", tmp_path)
@@ -187,6 +188,7 @@ def test_builtin_puts_no_buffer_into_a_recursion(tmp_path, kind, callee):
     run("./a.out", cwd=tmp_path)
 
 
+@pytest.mark.thorough
 def test_a_cautious_network_steps_aside_without_unwind_tables_by_every_route(tmp_path):
     source = f"void use(int); int usual{_BODY} int top(int x) {{ return usual(x) * usual(~x); }}"
     (tmp_path / "a.cpp").write_text(source)

@@ -106,6 +106,7 @@ def test_ccache_is_looked_past(tmp_path, monkeypatch):
         ("full", False, "clang-19"),
     ],
 )
+@pytest.mark.thorough(after=1)
 def test_the_launcher_picks_the_one_for_the_build(built, tmp_path, kind, firmware, clang):
     project = built(kind, firmware, clang, sparse_switches())
     again = copy_of(project, tmp_path)
@@ -199,7 +200,8 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
 
 
 def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_path):
-    shipped, corpus = Policy.load("builtin:full:bare-metal"), built("full", True).corpus
+    shipped = Policy.load("builtin:full:bare-metal")
+    corpus = built("full", True, "clang-22", sparse_switches()).corpus
     assert not shipped.layers and not shipped.config.pipeline
     bindings = ["WarmStart.builtin=True", "WarmStart.thresholds=[]"]
     train(tmp_path, corpus.path, "--clang_path=clang-22", rounds=1, bindings=bindings)
@@ -209,8 +211,8 @@ def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_pat
 
 
 def test_shrink_starts_from_it(built, clang22, tmp_path):
-    levers = ["options"]
-    policy, best = search(tmp_path, built("full").corpus, clang22, 0, levers, builtin=True)
+    corpus = built("full", False, "clang-22", sparse_switches()).corpus
+    policy, best = search(tmp_path, corpus, clang22, 0, ["options"], builtin=True)
     assert set() < {*policy.config.options} <= {*Policy.load("builtin:full:x86-64").config.options}
     levers = json.loads((tmp_path / "run.json").read_text())["levers"]
     assert levers[0][0] == "the builtin policy"

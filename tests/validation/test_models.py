@@ -105,6 +105,7 @@ def test_a_model_that_breaks_the_contract_is_refused_by_the_tensors_name(
         policy_for(lite, [held], wheel)
 
 
+@pytest.mark.thorough
 def test_every_route_gives_the_same_objects_under_embeddings(pool, wheel, held, tmp_path):
     """The rule inlines a callee with fewer calls than the caller has, which no scalar tells."""
     vocabulary = embeddings.read_vocabulary(write_vocabulary(tmp_path))

@@ -99,7 +99,8 @@ def watch(folder, monkeypatch, program="app", build="make", clean="make clean"):
     """Extracts the build in `folder` to a corpus beside it."""
     monkeypatch.chdir(folder)
     output = folder.with_name(f"{folder.name}.corpus")
-    api.extract(output_dir=output, build_command=build, clean_command=clean, program=program)
+    commands = {"build_command": build, "clean_command": clean}
+    api.extract(output_dir=output, program=program, workers=api.Workers(1), **commands)
     return open_corpus(output)
 
 

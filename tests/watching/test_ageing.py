@@ -16,6 +16,7 @@ from tests.watching.test_shrink import BUILD, shrink
     ("form", "line"),
     [("make", "include size/mlcompopt.mk"), ("flags", "CFLAGS += @size/compile.flags")],
 )
+@pytest.mark.thorough(after=1)
 def test_every_command_sees_through_the_policy_that_a_build_has(tmp_path, monkeypatch, form, line):
     folder = kit.firmware(tmp_path / "source", is_startup_plain=True)
     corpus, plain = kit.watch(folder, monkeypatch, "app.bin"), kit.size(folder / "app.elf")

@@ -57,6 +57,7 @@ def objects(*names):
 
 
 @pytest.mark.parametrize("flags", ["-MMD", "-flto -fuse-ld=gold -g -pipe -MMD"])
+@pytest.mark.thorough(after=1)
 def test_a_compiler_that_is_named_by_its_absolute_path(tmp_path, agree, flags):
     build = agree(kit.hosted(tmp_path / "a b", require("gcc"), flags))
     assert [step.is_independent for step in build.steps] == [True, True, True, False]
@@ -122,6 +123,7 @@ def test_a_two_pass_link_whose_table_comes_through_a_pipe(tmp_path, agree):
     assert sum(step.links for step in build.steps) == 2
 
 
+@pytest.mark.thorough
 def test_a_checksum_that_objcopy_writes_after_the_link(tmp_path, agree):
     folder = kit.firmware(tmp_path / "p", sections=".sum : { LONG(0) } > FLASH")
     commands = script(
@@ -149,6 +151,7 @@ def test_kbuilds_thin_archives_and_direct_links(tmp_path, agree):
     assert agree(folder, "app.bin", **commands).linked[1] == str(folder / "app")
 
 
+@pytest.mark.thorough
 def test_ninja_multi_config_with_unity_and_a_pre_link_command(tmp_path, agree):
     folder = kit.hosted(tmp_path / "p")
     (folder / "CMakeLists.txt").write_text(
@@ -179,6 +182,7 @@ def test_secure_entries_keep_their_veneers(tmp_path, agree):
     assert ".gnu.sgstubs" in [each[0] for each in loaded_bytes((folder / "app").read_bytes())]
 
 
+@pytest.mark.thorough
 def test_addresses_that_pass_through_the_script_make_trials_use_the_build(tmp_path, agree):
     folder = kit.firmware(tmp_path / "p")
     link = f"{ARM} -nostdlib -Tboard.ld startup.o main.o one.o two.o"

@@ -57,6 +57,7 @@ def flash(build):
     return next(each for each in build.usage if each.name == "FLASH")
 
 
+@pytest.mark.thorough(after=1)
 def test_padding_counts_in_the_size_and_not_in_the_steering(measure):
     aligned = ".table : ALIGN(512) { LONG(1) } > FLASH"
     room = -flash(measure()).used % 512
@@ -68,6 +69,7 @@ def test_padding_counts_in_the_size_and_not_in_the_steering(measure):
     assert after.size - before.size == flash(after).used - flash(before).used == 512
 
 
+@pytest.mark.thorough(after=1)
 def test_a_fill_is_not_counted_even_where_the_image_overflows(measure):
     fill = ".fill : { FILL(0xffffffff); LONG(1); . = ORIGIN(FLASH) + LENGTH(FLASH) - 4; LONG(2) }"
     bare, filled = measure(), measure("8K", f"{fill} > FLASH")
@@ -76,6 +78,7 @@ def test_a_fill_is_not_counted_even_where_the_image_overflows(measure):
     assert measure(flash(bare).used - 40, f"{fill} > FLASH").overflow == {"FLASH": 48}
 
 
+@pytest.mark.thorough(after=1)
 def test_the_linker_says_what_overflows(measure):
     used = flash(measure()).used
     assert measure(used - 12).overflow == {"FLASH": 12}

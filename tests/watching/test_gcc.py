@@ -71,6 +71,7 @@ def test_a_function_that_gcc_or_its_source_rules_out_takes_no_answer(tmp_path, m
 
 
 @pytest.mark.parametrize("lto", ["", "-flto"])
+@pytest.mark.thorough(after=1)
 def test_every_route_gives_the_same_bytes_and_says_nothing(tmp_path, monkeypatch, lto):
     folder = kit.hosted(tmp_path / "it's $here", flags=f"{lto} -Wall -Wextra -Wpedantic -Werror")
     policy, seen = policy_for(kit.watch(folder, monkeypatch)), []
@@ -94,6 +95,7 @@ def test_every_route_gives_the_same_bytes_and_says_nothing(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("lto", ["", "-flto"])
+@pytest.mark.thorough(after=1)
 def test_builtin_gives_one_size_by_every_way_into_a_build(tmp_path, monkeypatch, lto):
     folder = kit.firmware(tmp_path / "p", lto, is_startup_plain=True)
     name, gcc = f"builtin:{'full' if lto else 'no_lto'}", "arm-none-eabi-gcc"

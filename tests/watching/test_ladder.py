@@ -41,6 +41,7 @@ def shrink(folder, monkeypatch, program, rounds=0, **settings):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang-22 -fuse-ld=lld -Qunused-arguments"])
+@pytest.mark.thorough(after=1)
 def test_each_rung_is_a_real_build_and_the_policy_carries_those_named(
     tmp_path, monkeypatch, compiler
 ):

@@ -31,6 +31,7 @@ def write_check(folder, runner, program):
 
 
 @pytest.mark.parametrize(("flags", "limit"), [("", "region"), ("-flto", "assert")])
+@pytest.mark.thorough(after=1)
 def test_a_firmware_that_does_not_fit_is_shrunk_until_it_does(tmp_path, flags, limit):
     require("qemu-system-arm")
     folder = kit.firmware(tmp_path, flags)
@@ -67,6 +68,7 @@ def test_a_firmware_that_does_not_fit_is_shrunk_until_it_does(tmp_path, flags, l
 
 
 @pytest.mark.parametrize("lto", ["", "-flto -fuse-ld=lld -Wno-unused-command-line-argument"])
+@pytest.mark.thorough(after=1)
 def test_a_clang_build_gets_clangs_policy(tmp_path, lto):
     folder = kit.hosted(tmp_path, require("clang-22"), lto)
     if not lto:
@@ -105,6 +107,7 @@ def test_ctrl_c_in_a_build_under_the_policy_leaves_the_tree_without_it(tmp_path)
     assert (folder / "app.bin").read_bytes() == plain
 
 
+@pytest.mark.thorough
 def test_a_generated_source_that_differs_each_time_is_named_at_the_end(tmp_path):
     folder = kit.firmware(tmp_path)
     (folder / "count.sh").write_text(

@@ -50,7 +50,7 @@ def lever_table(
             ",".join(filter(None, [choices.get(PIPELINE), *passes])),
         ),
         ("options", gains["option"] + gains["prelink"], f"{options} set"),
-        ("options for single files", gains["file"], f"{files} with their own"),
+        ("options for single files", gains["file"] + gains["exempt"], f"{files} with their own"),
         ("options for single functions", gains["function"], f"{functions} with their own"),
         (
             "register allocation",

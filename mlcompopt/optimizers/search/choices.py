@@ -14,6 +14,7 @@ Key = tuple[str, ...]
     ("option", name)        the option
     ("prelink", name)       the option, for the compiles of an LTO build
     ("file", module, name)  the option for that file, or "" for none of that name
+    ("exempt", module)      any text, for a file that gets no choice at all
     ("pipeline",)           the passes of an LTO link
     ("pass", passes)        the same text, for passes that follow those, in the order of choosing
     ("function", symbol, name)  an option for that function
@@ -29,7 +30,7 @@ Change = Mapping[Key, Any]
 """Like `Choices`. None takes a choice back."""
 
 PIPELINE, NETWORK, OUTLINING = ("pipeline",), ("network",), ("outlining",)
-ADVISORS = ("eviction", "priority")
+ADVISORS, EXEMPT = ("eviction", "priority"), "exempt"
 FOR_FUNCTIONS = ("answer", "level", "function", *ADVISORS)
 _WITH_PASSES = re.compile(r"(\w+<O.>(?:,\w+<O.>)*+),(.+)")
 _REPEATABLE = ("-opt-disable",)
@@ -88,6 +89,7 @@ def policy_of(choices: Choices, empty: Policy, step: int = 0) -> Policy:
         pipeline=pipeline,
         prelink_options=_listed(_of_sort(choices, "prelink")),
         file_options={file: each for file, each in own.items() if each != _listed(options)},
+        exempt_files=tuple(sorted({*empty.config.exempt_files, *_of_sort(choices, EXEMPT)})),
         function_options={symbol: _listed(each) for symbol, each in functions.items()},
         eviction=_of_sort(choices, "eviction"),
         priority=_of_sort(choices, "priority"),
@@ -112,6 +114,7 @@ def choices_of(policy: Policy) -> dict[Key, Any]:
     for file, listed in config.file_options.items():
         own = dict.fromkeys(options, "") | {name_of(option): option for option in listed}
         choices |= {("file", file, n): v for n, v in own.items() if options.get(n) != v}
+    choices |= {(EXEMPT, file): EXEMPT for file in config.exempt_files}
     choices |= {("level", symbol): level for symbol, level in config.levels.items()}
     for symbol, own_options in config.function_options.items():
         choices |= {("function", symbol, name_of(option)): option for option in own_options}
@@ -134,6 +137,8 @@ def describe(key: Key, value: Any) -> str:
             return f"{f'-{value}' if value else 'the usual level'} for {symbol}"
         case ("eviction" | "priority" as advisor, symbol):
             return f"{'weights' if value else 'no weights'} of {advisor} for {symbol or 'all'}"
+        case ("exempt", file):
+            return f"{'leaving' if value else 'not leaving'} {file} as it is"
         case ("network",):
             return "the network" if value else "having no network"
         case ("outlining",):

@@ -7,6 +7,8 @@ from mlcompopt.measure.guards.builds import OUTLINER, as_in_baseline
 from mlcompopt.measure.objective import Violation
 from mlcompopt.measure.trial import Build
 from mlcompopt.optimizers.search.choices import (
+    ADVISORS,
+    EXEMPT,
     FOR_FUNCTIONS,
     OUTLINING,
     Change,
@@ -81,3 +83,6 @@ class Repairer:
         own = [key for key in fresh if key[0] in FOR_FUNCTIONS and stem(key[1]) in near]
         for group in ([key for key in own if fresh[key] is True], own):
             yield {key: sound.get(key) for key in group}
+        # An advisor of the register allocator answers for all functions of a compile.
+        if not self._empty.has_lto and any(key[0] in ADVISORS for key in fresh):
+            yield {(EXEMPT, file): EXEMPT for file in files}

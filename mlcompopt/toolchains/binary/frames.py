@@ -3,18 +3,11 @@
 import functools
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import capstone
+if TYPE_CHECKING:
+    import capstone
 
-_MODES = {
-    "x86-64": (capstone.CS_ARCH_X86, capstone.CS_MODE_64),
-    "x86": (capstone.CS_ARCH_X86, capstone.CS_MODE_32),
-    "aarch64": (capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM),
-    "arm": (capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM),
-    "thumb": (capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB),
-    "riscv32": (capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC),
-    "riscv64": (capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV64 | capstone.CS_MODE_RISCVC),
-}
 _N = r"#?(-?(?:0x[0-9a-f]+|\d+))"
 _SUBTRACTS = re.compile(rf"sub\S* [re]?sp, (?:sp, )?{_N}(, lsl #12)?")
 _ADDS = re.compile(rf"(?:add\S*|c\.addi\S*) [re]?sp, (?:sp, )?{_N}")
@@ -83,7 +76,18 @@ def _signed(value: int) -> int:
 
 
 @functools.cache
-def _decoder(isa: str) -> capstone.Cs:
-    decoder = capstone.Cs(*_MODES[isa])
+def _decoder(isa: str) -> "capstone.Cs":
+    import capstone as cs  # It is slow to import, and many a worker decodes nothing.
+
+    modes = {
+        "x86-64": (cs.CS_ARCH_X86, cs.CS_MODE_64),
+        "x86": (cs.CS_ARCH_X86, cs.CS_MODE_32),
+        "aarch64": (cs.CS_ARCH_ARM64, cs.CS_MODE_ARM),
+        "arm": (cs.CS_ARCH_ARM, cs.CS_MODE_ARM),
+        "thumb": (cs.CS_ARCH_ARM, cs.CS_MODE_THUMB),
+        "riscv32": (cs.CS_ARCH_RISCV, cs.CS_MODE_RISCV32 | cs.CS_MODE_RISCVC),
+        "riscv64": (cs.CS_ARCH_RISCV, cs.CS_MODE_RISCV64 | cs.CS_MODE_RISCVC),
+    }
+    decoder = cs.Cs(*modes[isa])
     decoder.skipdata = True  # Literal pools, and extensions that it doesn't know.
     return decoder

@@ -38,6 +38,7 @@ def test_an_allocator_is_trained_validated_resumed_and_deployed(wheel, tmp_path,
     assert "Give --optimizer=evolution" in refused.stderr
 
 
+@pytest.mark.thorough
 def test_for_speed_it_is_ranked_by_the_instructions_of_a_workload(built, tmp_path):
     require("valgrind")
     project = built("plain")

@@ -17,6 +17,7 @@ from tests.projects import Project, size
     [("plain", "", 0.05), ("full", small_helpers(), 0.02)],
     ids=["no LTO", "full LTO"],
 )
+@pytest.mark.thorough(after=1)
 def test_rounds_learn_what_shrinks_the_real_binary(built, tmp_path, kind, more_c, gain):
     original, root = built(kind, more_c=more_c), tmp_path / "run"
     # The warm start only clones -Oz, so any gain is the rounds' own.

@@ -88,6 +88,7 @@ def test_an_option_is_overruled_for_the_function_concerned(recursive, clang22, t
 
 
 @pytest.mark.parametrize("flags", [[], ["-flto"]])
+@pytest.mark.thorough(after=1)
 def test_a_function_stays_in_its_section_even_from_an_earlier_policy(clang22, tmp_path, flags):
     source = _SECTION.replace("risky(n) + 1", "risky(n) * risky(noise)")
     program, kind = Small(tmp_path / "source", source, *flags), "full" if flags else "plain"

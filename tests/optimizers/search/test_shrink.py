@@ -72,6 +72,7 @@ def test_one_command_goes_from_a_build_to_a_smaller_binary(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "firmware"), [("plain", True), ("full", False)])
+@pytest.mark.thorough(after=1)
 def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kind, firmware):
     original = built(kind, firmware, "clang-22", crowded(4))
     policy, best = search(tmp_path / "run", original.corpus, clang22, 10, ["registers"])
@@ -80,11 +81,13 @@ def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kin
     assert size(project.app) == best["policy_linked_size"] < size(original.app)
     assert project.result() == original.result()
     assert any(name.startswith("crowd") for name in policy.config.eviction)
+    assert policy.config.exempt_files == ("startup.c",) * firmware
     with pytest.raises(UserError, match="advises the register allocator"):
         export(policy, "flags", tmp_path / "flags")
 
 
 @pytest.mark.parametrize(("kind", "firmware"), [("thin", False), ("full", True)])
+@pytest.mark.thorough(after=1)
 def test_an_lto_build_shrinks_and_runs(built, clang22, tmp_path, kind, firmware):
     original = built(kind, firmware)
     check = Check.parse(original.check_command())
@@ -135,6 +138,7 @@ def test_an_option_that_clang_lacks_is_skipped(built, clang22, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["plain", "full"])
+@pytest.mark.thorough(after=1)
 def test_exempt_code_stays_as_it_is_even_after_an_earlier_run(built, clang22, tmp_path, kind):
     original, root = built(kind), tmp_path / "run"
 

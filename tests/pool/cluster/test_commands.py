@@ -76,6 +76,7 @@ def test_a_run_that_loses_a_node_ends_with_the_figures_of_a_local_run(
     wait_until(lambda: not head.leftovers(), PATIENCE)
 
 
+@pytest.mark.thorough
 def test_an_allocator_is_trained_on_a_node_as_it_is_here(
     cluster, head, train_corpus, held_out_corpus, tmp_path
 ):
@@ -89,6 +90,7 @@ def test_an_allocator_is_trained_on_a_node_as_it_is_here(
     assert latest(remote) == latest(local) and Policy.load(remote / "latest_policy").config.priority
 
 
+@pytest.mark.thorough
 def test_a_program_is_shrunk_and_checked_on_a_node(cluster, head, built, tmp_path):
     original = built("full")
     flags = [f"--data_path={original.corpus.path}", f"--root_dir={tmp_path}", "--num_workers=1"]
