@@ -15,10 +15,10 @@ def pool():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "seed"), [("gcc", 0), ("gcc", 7), ("gcc", 2), ("clang-22", 3)]
+    ("compiler", "seed"), [("gcc", 7), ("gcc", 2), ("gcc", 0), ("clang-22", 0)]
 )
 def test_a_random_program_behaves_alike_under_any_policy(pool, compiler, seed):
     for program in ("csmith", "qemu-system-arm", "qemu-system-riscv32", "arm-none-eabi-gcc"):
         require(program)
-    outcome = examine(seed, compiler, pool, seconds=60)
+    outcome = examine(seed, compiler, pool, every_route=True, seconds=60)
     assert outcome.ran and outcome.choices and not outcome.faults

@@ -1,4 +1,4 @@
-"""One program: built plainly, under `builtin`, under random choices, and again after an edit."""
+"""One program: built plainly and under random choices, and maybe by every route too."""
 
 import contextlib
 import os
@@ -45,24 +45,29 @@ class Outcome:
     machine: str
     kind: str
     ran: bool = True
+    every_route: bool = False
     faults: list[str] = field(default_factory=list)
     was_repaired: bool = False
     """Whether the guards made it drop some of the random choices."""
     was_wrong_unguarded: bool = False
-    """Whether it behaved otherwise with all of them."""
+    """Whether it behaved otherwise with all of them. That is tried with `every_route`."""
     choices: int = 0
     """How many were left."""
 
 
-def examine(seed: int, compiler: str, pool: LocalWorkerPool, seconds: float = 2) -> Outcome:
+def examine(
+    seed: int, compiler: str, pool: LocalWorkerPool, every_route: bool, seconds: float = 1
+) -> Outcome:
     """The seed settles the program, the target, the kind of build, the choices and the edit.
 
+    `every_route` adds `builtin`, the export and `run` after an edit, which take twice as long.
     A program that runs for over `seconds` or crashes without a policy is left out.
     """
     rng, targets = random.Random(seed), targets_for(compiler)
-    target, is_csmith = targets[seed % len(targets)], seed // len(targets) % 4 == 3
+    target, is_csmith = targets[seed % len(targets)], seed // len(targets) % 2 == 1
     kind = rng.choice(target.kinds)
     outcome = Outcome(seed, "csmith" if is_csmith else "generated", target.machine, kind.label)
+    outcome.every_route = every_route
     with tempfile.TemporaryDirectory(prefix="differential-") as scratch:
         (folder := Path(scratch, "source")).mkdir()
         program = (
@@ -88,8 +93,6 @@ class _Examination:
         if not self._runs_plainly():
             self.outcome.ran = False
             return
-        launcher = shlex.quote(f"CC=mlcompopt-cc {self.target.compiler}")
-        self._compare("builtin", f"MLCOMPOPT_POLICY=builtin make {launcher}")
         tuned = "libhooked.so" if self.program.library else "app"
         with contextlib.chdir(self.folder):
             commands = {"build_command": "make", "clean_command": "make clean"}
@@ -101,6 +104,14 @@ class _Examination:
                 **commands,
             )
         policy = self._verified(open_corpus(path), tuned, rng, pool)
+        if not self._behaves(20 + self.seconds):
+            self.outcome.faults.append("it behaves otherwise under choices that the guards passed")
+        if self.outcome.every_route:
+            self._try_routes(policy, tuned, rng)
+
+    def _try_routes(self, policy: Policy, tuned: str, rng: random.Random) -> None:
+        launcher = shlex.quote(f"CC=mlcompopt-cc {self.target.compiler}")
+        self._compare("builtin", f"MLCOMPOPT_POLICY=builtin make {launcher}")
         policy.save(self.folder / "policy")
         api.export(self.folder / "policy", self.folder, format="make")
         self._compare("the export", _EXPORT)
@@ -116,7 +127,7 @@ class _Examination:
     def _verified(
         self, corpus: Corpus, tuned: str, rng: random.Random, pool: LocalWorkerPool
     ) -> Policy:
-        """Random choices, less those that the guards refuse."""
+        """Random choices, less those that the guards refuse. Their binary replaces `tuned`."""
         toolchain, scratch = toolchain_of(corpus.graph), self.folder.with_name("scratch")
         scratch.mkdir()
         evaluators = Evaluators([corpus], toolchain, scratch, Executor(Scheduler(pool, None).run))
@@ -129,9 +140,10 @@ class _Examination:
         build = Repairs(evaluators[corpus.path], measure, remarks).run(wild, may_repair=True)
         self.outcome.was_repaired = any("dropped" in remark for remark in remarks)
         self.outcome.choices = build.policy.config.count_entries()
-        if unguarded and self.outcome.was_repaired:
+        if unguarded and self.outcome.was_repaired and self.outcome.every_route:
             (self.folder / tuned).write_bytes(unguarded.image.path.read_bytes())
             self.outcome.was_wrong_unguarded = not self._behaves(_UNGUARDED_SECONDS)
+        (self.folder / tuned).write_bytes(build.image.path.read_bytes())
         return fitting.with_results(build.policy, [baseline], [build])
 
     def _runs_plainly(self) -> bool:
