@@ -59,11 +59,13 @@ def search(flags: argparse.Namespace, name: str, lean: Path, root: Path) -> None
     if flags.max_slowdown is not None:
         more += [f"--workload_command={check}", f"--max_slowdown={flags.max_slowdown}"]
     if flags.command == "shrink":
-        more += [f"--compile_commands={lean.parent}", f"--program={lean}"]
-        more += [f"--check_command={check}", "--verbosity=1"]
+        cmake = shlex.join(["cmake", "--build", str(lean.parent)])
+        more += [f"--build_command={cmake}", f"--clean_command={cmake} --target clean"]
+        more += [f"--program={lean}", f"--check_command={check}", "--verbosity=1"]
     else:
         more.append(f"--data_path={api.extract(lean.parent, lean.parent / 'corpus', program=lean)}")
-    (root / "output.txt").write_text(run([program_path("mlcompopt"), flags.command, *more]))
+    said = run([program_path("mlcompopt"), flags.command, *more], folder=lean.parent)
+    (root / "output.txt").write_text(said)
 
 
 def measure(flags: argparse.Namespace, name: str, kind: str) -> list[str]:
