@@ -27,12 +27,14 @@ __attribute__((used)) void *memcpy(void *to, const void *from, size_t size) {
   return to;
 }
 
-// The struct invites the compiler to call memset.
+// The struct invites clang to call memset. GCC would do so without any policy.
 __attribute__((used)) void *memset(void *to, int value, size_t size) {
-  struct block { int words[4]; };
   char *at = to;
+#ifdef __clang__
+  struct block { int words[4]; };
   for (; !value && size >= 16 && !((size_t)at & 3); size -= 16, at += 16)
     *(struct block *)at = (struct block){0};
+#endif
   while (size--) *(volatile char *)at++ = value;
   return to;
 }
