@@ -120,9 +120,15 @@ class Compiles:
             return None
         try:
             survey = Survey.from_bytes(module.storage.file(module.recorded.survey).read_bytes())
-            return Object(file, size_of(file.path.read_bytes()), key, survey)
+            return Object(file, self._size_of(file.path.read_bytes()), key, survey)
         except (OSError, ValueError):
             return None
+
+    def _size_of(self, content: bytes) -> int:
+        """A program's compile may stop at the assembly, which a later step takes."""
+        return (
+            0 if self._corpus.program and not content.startswith(b"\x7fELF") else size_of(content)
+        )
 
     def _work(
         self,
@@ -152,7 +158,7 @@ class Compiles:
         replayed, decisions = call.result()
         (content,) = replayed.outputs.values()
         try:
-            size = size_of(content)
+            size = self._size_of(content)
         except ToolError as fault:
             return Problem.of(self._corpus.name, module.name, fault)
         survey = replayed.survey

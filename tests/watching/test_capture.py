@@ -256,3 +256,40 @@ def test_a_clean_command_that_would_delete_the_results_is_refused(tmp_path, monk
     folder = kit.hosted(tmp_path / "p")
     with pytest.raises(UserError, match="The clean command deletes"):
         kit.watch(folder, monkeypatch, clean="rm -r ../p.corpus")
+
+
+_THROUGH_ASSEMBLY = """\
+CFLAGS = -Os
+app: main.o one.o two.o width.o
+\t$(CC) $^ -o $@
+%.s: %.c
+\t$(CC) $(CFLAGS) -S $< -o $@
+one.o: one.s
+\t$(CC) -c $< -o $@
+offsets.h: offsets.s
+\tsed -n 's/.*->/#define WIDTH /p' $< > $@
+width.o: width.S offsets.h
+\t$(CC) -c $< -o $@
+clean:
+\trm -f *.o *.s *.h app
+"""
+
+
+def test_a_compile_that_stops_at_the_assembly_is_tuned_unless_it_makes_a_header(
+    tmp_path, monkeypatch
+):
+    folder = kit.hosted(tmp_path / "source")
+    (folder / "Makefile").write_text(_THROUGH_ASSEMBLY)
+    (folder / "offsets.c").write_text('void offsets(void) { asm("#->%c0" : : "i"(sizeof 1L)); }')
+    (folder / "width.S").write_text(
+        '#include "offsets.h"\n.data\n.long WIDTH\n.section .note.GNU-stack,"",%progbits\n'
+    )
+    corpus = kit.watch(folder, monkeypatch)
+    assert {module.name for module in corpus.modules} == {"main.c", "one.c", "two.c"}
+    plain = {"main.c": (), "two.c": ()}
+    own = kit.size(folder / "app"), kit.shell(folder, "./app", check=False).returncode
+    kit.run_under(
+        kit.gcc_policy(corpus, ("-fno-omit-frame-pointer",), file_options=plain), folder, "make"
+    )
+    assert kit.size(folder / "app") != own[0]
+    assert kit.shell(folder, "./app", check=False).returncode == own[1]

@@ -18,6 +18,7 @@ from mlcompopt.tracing.recorder import PIPES, SYSTEM, Process
 
 _BUILD_TOOLS = ("make", "gmake", "ninja", "samu")
 _PARTIAL = {"-r", "--relocatable", "-Wl,-r", "-i"}
+_INCLUDED = (".h", ".inc")
 _NOT_INHERITED = (
     "MAKEFLAGS",
     "MFLAGS",
@@ -92,9 +93,10 @@ class Graph:
             self._connect(unit)
         for unit in self.units:
             # A header of offsets comes from a compile too, but only addresses vary with a policy.
-            is_compile = unit.sources and not unit.links
+            is_compile = unit.process.tool and not unit.links
             for path, maker in list(unit.producers.items()) if is_compile else ():
-                if not (path.startswith(PIPES) or any(u.links for u in self.ancestors(maker))):
+                is_code = path.startswith(PIPES) or not (unit.sources or path.endswith(_INCLUDED))
+                if not (is_code or any(u.links for u in self.ancestors(maker))):
                     del unit.producers[path]
 
     def producer(self, path: str, digest: str, before: float = float("inf")) -> ProcessGroup | None:
