@@ -22,8 +22,9 @@ _AMPLE, _LEAST_ROOM = 16 << 20, 64 << 10
 _OVERFLOW = re.compile(r"(?:will not fit in|not within|end of) region [`']?([\w.]+)")
 _PAST_THE_END = re.compile(r"move location counter backward|dot may not move backward")
 _OF_NO_LIMIT = re.compile(
-    r"undefined (reference|symbol)|multiple definition|duplicate symbol|dangerous|error|"
-    r"relocation .*(truncated|out of range)|cannot |can't |failed"
+    r"undefined (reference|symbol)|multiple definition|duplicate symbol|"
+    r"relocation .*(truncated|out of range)|cannot |can't |"
+    r"(?<![\w./`-])(dangerous|error|failed)(?![\w/-]|\.\w)"  # As words, and not in a file's name.
 )
 _ROW = re.compile(r"^ *([\w.]+): +(\d+) ([KMG]?)B +(\d+) ([KMG]?)B", re.MULTILINE)
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30}

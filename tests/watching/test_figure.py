@@ -11,6 +11,7 @@ from mlcompopt.corpus.tools import toolchain_for
 from mlcompopt.measure.trial import Trial
 from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.policy import Policy
+from mlcompopt.toolchains.relaxation import other_fault
 from tests.measuring import builds_of, measuring
 from tests.support import require
 from tests.watching import kit
@@ -128,3 +129,19 @@ def test_a_policy_may_not_break_an_assert(tmp_path, monkeypatch):
     policy = kit.gcc_policy(corpus, exempt_files=("startup.c",))
     with pytest.raises(UserError, match='fails the linker script\'s ASSERT "moved"'):
         api.evaluate(corpus.path, policy, must_build=True, workers=api.Workers(1))
+
+
+@pytest.mark.parametrize(
+    ("line", "is_fault"),
+    [
+        ("(/lib/libc_nano.a)lib_a-ferror.o", False),
+        ("drivers/error.o", False),
+        ("ld: failed_boot.o: in function `error':", False),
+        ("ld: error: app.elf uses VFP register arguments", True),
+        ("ld: final link failed: bad value", True),
+        ("a.o:(.text+0x4): dangerous relocation: unsupported", True),
+    ],
+)
+def test_a_name_in_the_output_of_a_link_that_overflows_is_no_fault(line, is_fault):
+    output = f"{line}\nld: region `FLASH' overflowed by 349 bytes"
+    assert other_fault(output, []) == (line if is_fault else None)

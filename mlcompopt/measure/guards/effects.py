@@ -111,7 +111,18 @@ class Effects:
             if any(key in self._old.holders for key in pair.old.keys[callee])
             and callee not in host.old
             and max(uses[key] for key in pair.old.keys[callee]) < count
+            and self._is_meant(host, callee)
         ]
+
+    def _is_meant(self, host: Host, callee: int) -> bool:
+        """Code near address 0 has numbers that look like addresses. Those have no relocation."""
+        old = self._pair.old
+        gone = (node for node in self._pair.old_uses(host) if not self._pair.survives(node))
+        users = [node for node in (*host.old, *gone) if callee in old.nodes[node].uses]
+        if not old.isa or any(callee in old.nodes[n].calls | old.nodes[n].jumps for n in users):
+            return True
+        named = {name for each in _instructions(old, self._old, users) for name in each.targets}
+        return not named.isdisjoint(old.keys[callee]) or any(n.startswith(".text") for n in named)
 
     def _old_closure(self, host: Host) -> list[int]:
         return [*host.old, *self._taken_in(host)]

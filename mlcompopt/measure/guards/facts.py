@@ -130,12 +130,15 @@ def _ordinary_sections(elf: Elf, nodes: Sequence[Node]) -> frozenset[str]:
     sizes: defaultdict[str, int] = defaultdict(int)
     for node in nodes:
         sizes[node.section] += len(node.code)
-    main = ".text" if ".text" in sizes else max(sizes, key=sizes.__getitem__, default="")
+    largest = max(sizes, key=sizes.__getitem__, default="")
+    main = ".text" if ".text" in sizes else largest
+    # A script may keep `.text` for what must come first, and put the rest in one like `.text_rest`.
+    usual = {main, largest} if largest.startswith(".text") else {main}
     titled = ((os.fsdecode(elf.string(elf.names, each.name)), each) for each in elf.sections)
     kin = sorted(
         (each.address, each.size, title)
         for title, each in titled
-        if title == main or _ORDINARY_CODE.fullmatch(title)
+        if title in usual or _ORDINARY_CODE.fullmatch(title)
     )
     runs: list[set[str]] = []
     end = -_NEARBY

@@ -35,19 +35,19 @@ CALL void use(void *place) { noise = *(char *)place; }
 def refusals(tmp_path, monkeypatch):
     """Gives what the guards say of each set of choices on a program whose entry calls `work`."""
 
-    def corpus_of(compiler, source):
+    def corpus_of(compiler, source, script=_SCRIPT):
         (folder := tmp_path / "source").mkdir()
         require(_COMPILERS[compiler].split()[0])
         entry = "void work(void); void top(void) { work(); for (;;); }"
-        files = {"a.c": _HEAD + source, "top.c": entry, "script": _SCRIPT}
+        files = {"a.c": _HEAD + source, "top.c": entry, "script": script}
         library = "-lgcc" if compiler == "rv32" else ""
         files["build.sh"] = f"{_COMPILERS[compiler]} -w a.c top.c {library} -o app"
         for name, text in files.items():
             (folder / name).write_text(text)
         return kit.watch(folder, monkeypatch, "app", "sh build.sh", "rm -f app")
 
-    def refusals(compiler, source, *choices, **verification):
-        corpus, policies = corpus_of(compiler, source), []
+    def refusals(compiler, source, *choices, script=_SCRIPT, **verification):
+        corpus, policies = corpus_of(compiler, source, script), []
         for each in choices:
             policy = Policy.load(kit.gcc_policy(corpus, **{"options": ()} | each))
             own = policy.config.verification._replace(**verification)
@@ -80,6 +80,26 @@ def test_placed_code_stays_and_the_rest_may_change(refusals, compiler):
     assert "changes timed, which is placed" in by_script
     assert "changes fast, which is placed in .fast" in by_attribute
     assert free == ""
+
+
+def test_the_rest_of_the_code_may_follow_in_a_section_of_another_name(refusals):
+    script = _SCRIPT.replace("*(.text .text.*)", "} .text_rest : { *(.text*)")
+    source = _HELPED.format("timed", "") + _HELPED.format("free", "")
+    source += "void work(void) { timed(noise); free(noise); noise = 0; }"
+    choices = ({"answers": {f"step{name}": False}} for name in ("timed", "free"))
+    placed, free = refusals("cortex-m4f", source, *choices, script=script, max_stack_growth=99)
+    assert "changes timed, which is placed" in placed and free == ""
+
+
+def test_a_number_that_equals_a_wipers_address_is_no_call_of_it(refusals):
+    """The wiper lies at the start of `.text`, until a new function takes that place."""
+    script = _SCRIPT.replace("0 : { *(.text.timed)", "0x12344 : { *(SORT(.text.*))")
+    source = """static inline void a_step(int x) { noise = x; }
+        CALL void b_wipe(long *k) { k[0] = k[1] = k[2] = k[3] = k[4] = k[5] = 0; }
+        CALL void count(void) { a_step(1); a_step(noise); noise = 0x12345; }
+        void work(void) { count(); b_wipe((long *)noise); noise = 0; }"""
+    choice = {"answers": {"a_step": False}}
+    assert refusals("cortex-m4f", source, choice, script=script, max_stack_growth=99) == [""]
 
 
 def test_so_it_does_on_avr(refusals):
