@@ -1,6 +1,7 @@
 """Keeps a tree's objects in step with the policy, so that incremental builds are right."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from mlcompopt.deploy.choosing import BuildCommand
 from mlcompopt.deploy.ledger import Ledger, Output, digest_of
 from mlcompopt.toolchains import invocation
-from mlcompopt.toolchains.archive import is_archive, read_archive
+from mlcompopt.toolchains.archive import Member, is_archive, read_archive
 from mlcompopt.toolchains.process import ToolError
 from mlcompopt.tracing.commands import Listed
 from mlcompopt.tracing.journal import LONG_AGO, Journal
@@ -64,15 +65,31 @@ class Products:
         """The policy that any of them was made under, or the empty string."""
         entries = self._ledger.entries
         by_content = {each.digest: each.policy for each in entries.values() if each.policy}
-        by_name = {
-            os.path.basename(path): each.policy for path, each in entries.items() if each.policy
-        }
-        for path in _inputs_of(command) if by_name else ():
-            known = (by_name.get(name, "") for name in _members_of(path))
+        for path in _inputs_of(command) if by_content else ():
             own = entries[path].policy if path in entries else by_content.get(digest_of(path), "")
-            if found := own or next(filter(None, known), ""):
+            if found := own or next(filter(None, self._policies_of_members(path)), ""):
                 return found
         return ""
+
+    def _policies_of_members(self, library: str) -> Iterator[str]:
+        """A member goes by its content. One that a step has changed since goes by its name."""
+        if not (members := _read_members(library)):
+            return
+        entries, spared = self._ledger.entries, self._ledger.spared
+        ordered = sorted(entries.values(), key=lambda each: each.policy)  # Among equal objects.
+        by_content = {each.digest: each.policy for each in ordered}
+        by_name = {
+            os.path.basename(path): each.policy
+            for path, each in entries.items()
+            if each.policy and path not in spared
+        }
+        for member in members:
+            digest = hashlib.sha256(member.content).hexdigest()[:32]
+            path = os.path.realpath(os.path.join(os.path.dirname(library), member.name))
+            if digest in by_content:
+                yield by_content[digest]
+            elif path in entries or digest_of(path) != digest:
+                yield by_name.get(os.path.basename(member.name), "")
 
     def backdate_unknown(self, link: Listed) -> int:
         """A plain build may have made some of a link's objects. Returns how many those are."""
@@ -158,11 +175,15 @@ def _inputs_of(command: Listed) -> Iterator[str]:
     return map(os.path.realpath, invocation.link_inputs(command.argv, command.directory))
 
 
-def _members_of(path: str) -> list[str]:
+def _read_members(path: str) -> list[Member]:
     with contextlib.suppress(OSError, ToolError):
         if os.path.isfile(path) and is_archive(Path(path)):
-            return [os.path.basename(member.name) for member in read_archive(Path(path))]
+            return read_archive(Path(path))
     return []
+
+
+def _members_of(path: str) -> list[str]:
+    return [os.path.basename(member.name) for member in _read_members(path)]
 
 
 def _files_in(folder: str) -> Iterator[str]:

@@ -75,6 +75,18 @@ def test_another_program_of_the_build_keeps_its_bytes(firmware):
     assert kit.loaded(folder / "boot.elf") == boot and len(image(folder)) < len(plain)
 
 
+def test_a_member_of_another_programs_library_may_have_an_objects_name(firmware):
+    folder, policy = firmware
+    plain = image(folder)
+    (folder / "boot").mkdir()
+    (folder / "boot/one.s").write_text(".globl begin\nbegin: .long 7\n")
+    with (folder / "Makefile").open("a") as file:
+        file.write("boot.elf: one.o\n\t$(CC) -c boot/one.s -o boot/one.o\n")
+        file.write("\tar rcs libboot.a boot/one.o\n\t$(CC) -nostdlib -ebegin libboot.a -o $@\n")
+    said = kit.run_under(policy, folder, "make", "-B", "boot.elf", "app.bin").stderr
+    assert "mlcompopt" not in said and len(image(folder)) < len(plain)
+
+
 def test_ccache_serves_each_policy_its_own_objects(firmware, tmp_path):
     folder, policy = firmware
     plain, ccache = image(folder), ["env", f"CCACHE_DIR={tmp_path / 'cache'}", require("ccache")]
