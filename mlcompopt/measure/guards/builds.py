@@ -115,6 +115,8 @@ class BinaryGuards:
         for guard, found in zip(_NAMES, findings, strict=True):
             yield from ((guard, each) for each in found)
         yield from ((DELICATE, each) for each in delicate.changes(frozen, start.code, code))
+        whole = {name: each.reason for name, each in frozen.items() if not each.may_be_inlined}
+        yield from ((DELICATE, each) for each in effects.copies(whole))
 
     def _of_start(self, build: Build) -> _Start:
         if build not in self._starts:

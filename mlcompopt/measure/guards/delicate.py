@@ -24,6 +24,7 @@ class Frozen(NamedTuple):
     """What follows `which` in a sentence about the function."""
     length: int | None = None
     """If given, only so many of its first instructions count, and their registers may change."""
+    may_be_inlined: bool = True
 
 
 def frozen_in(
@@ -37,18 +38,18 @@ def frozen_in(
             if length is None or name not in found:
                 found[name] = Frozen("is start-up code", length)
     for name, section in placing.placed_functions(start.program, facts, code):
-        found[name] = Frozen(f"is placed in {section}")
+        found[name] = Frozen(f"is placed in {section}", may_be_inlined=False)
     if not facts.isa:
         found |= dict.fromkeys(
             _beyond_judging(start, code), Frozen("can't be judged on this machine")
         )
     exempt = exemptions.with_hosts(exemptions.exempt_functions(patterns, files, start), start, code)
-    found |= dict.fromkeys(exempt, Frozen("is exempt"))
+    found |= dict.fromkeys(exempt, Frozen("is exempt", may_be_inlined=False))
     return {n: each for n, each in found.items() if n in code.holders and n in facts.by_name}
 
 
 def changes(frozen: Mapping[str, Frozen], old: Code, new: Code) -> Iterator[Breach]:
-    for name, (reason, length) in sorted(frozen.items()):
+    for name, (reason, length, _) in sorted(frozen.items()):
         if old.holders[name] == new.holders.get(name):
             continue
         before, after = old.listings(name), new.listings(name)

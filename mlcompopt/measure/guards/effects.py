@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from mlcompopt.measure.guards.code import Code
 from mlcompopt.measure.guards.facts import BinaryFacts
@@ -53,6 +53,16 @@ class Effects:
                         f"lose {what}",
                         symbols(old, callee),
                     )
+
+    def copies(self, reasons: Mapping[str, str]) -> Iterator[Breach]:
+        """Inlined, one of these functions would run as another's code, while its own is intact."""
+        old, new = self._pair.old, self._pair.new
+        for host in self._hosts if reasons else ():
+            for callee in self._taken_in(host):
+                for key in sorted(old.keys[callee] & reasons.keys()):
+                    what = f"{title(old, callee)}, which {reasons[key]},"
+                    message = f"it inlines {what} into {title(new, host.new[0])}"
+                    yield Breach(message, symbols(old, callee))
 
     def roundings(self, is_loose: bool) -> Iterator[Breach]:
         """A product is rounded unless it is fused with a sum, and a constant's sine is exact."""

@@ -82,6 +82,13 @@ def test_placed_code_stays_and_the_rest_may_change(refusals, compiler):
     assert free == ""
 
 
+def test_code_that_a_script_places_is_not_inlined_though_its_own_copy_stays(refusals):
+    source = """void timed(int x) { noise = x; noise = x + 1; noise = x * 3; noise = x ^ 77; }
+        void work(void) { timed(noise); timed(noise + 1); timed(noise + 2); noise = 0; }"""
+    (said,) = refusals("cortex-m4f", source, {"answers": {"timed": True}}, max_stack_growth=99)
+    assert said == "it inlines timed, which is placed in .text.timed, into work"
+
+
 def test_the_rest_of_the_code_may_follow_in_a_section_of_another_name(refusals):
     script = _SCRIPT.replace("*(.text .text.*)", "} .text_rest : { *(.text*)")
     source = _HELPED.format("timed", "") + _HELPED.format("free", "")
