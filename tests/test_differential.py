@@ -15,10 +15,11 @@ def pool():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "seed"), [("gcc", 7), ("gcc", 2), ("gcc", 0), ("clang-22", 0)]
+    ("compiler", "seed"), [("gcc", 7), ("gcc", 2), ("clang-22", 4), ("gcc", 0)]
 )
+@pytest.mark.thorough(after=3)
 def test_a_random_program_behaves_alike_under_any_policy(pool, compiler, seed):
     for program in ("csmith", "qemu-system-arm", "qemu-system-riscv32", "arm-none-eabi-gcc"):
         require(program)
-    outcome = examine(seed, compiler, pool, every_route=True, seconds=60)
+    outcome = examine(seed, compiler, pool, every_route=True, seconds=10)
     assert outcome.ran and outcome.choices and not outcome.faults

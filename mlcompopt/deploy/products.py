@@ -63,7 +63,8 @@ class Products:
 
     def policy_of_inputs(self, command: Listed) -> str:
         """The policy that any of them was made under, or the empty string."""
-        entries = self._ledger.entries
+        # A shared library is verified at its own link, and none of its code goes into another.
+        entries = {p: e for p, e in self._ledger.entries.items() if not _is_shared_library(e)}
         by_content = {each.digest: each.policy for each in entries.values() if each.policy}
         for path in _inputs_of(command) if by_content else ():
             own = entries[path].policy if path in entries else by_content.get(digest_of(path), "")
@@ -193,3 +194,7 @@ def _files_in(folder: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in names)
         if (seen := seen + len(names)) > _MOST_FILES:
             return
+
+
+def _is_shared_library(entry: Output) -> bool:
+    return entry.is_link and "-shared" in entry.command.argv

@@ -8,6 +8,8 @@ from tests.projects import size
 
 _SCRIPT = """
 import sys
+import pytest
+
 from mlcompopt import api
 
 source, link = sys.argv[1:]
@@ -21,6 +23,7 @@ print(*(r.sizes.policy_linked_size for r in (shrunk, scored, trained)))
 """
 
 
+@pytest.mark.thorough
 def test_extracts_shrinks_evaluates_and_trains(built, tmp_path):
     project = built("full")
     argv = [sys.executable, "-c", _SCRIPT, project.folder, shlex.join(project.link)]

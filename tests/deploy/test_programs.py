@@ -71,7 +71,7 @@ def copy_of(project, folder):
         ("full", False, "clang-19"),
     ],
 )
-@pytest.mark.thorough(after=3)
+@pytest.mark.thorough(after=1)
 def test_the_launcher_builds_what_evaluate_foretold(built, tmp_path, kind, firmware, clang):
     project = built(kind, firmware, clang)
     allocators = {name: {"": (0.5,) * count} for name, count in SIZES.items()}
@@ -109,7 +109,7 @@ def test_the_script_gives_the_launchers_bytes_and_so_do_flag_files_for_options(
 
 
 @pytest.mark.parametrize("kind", ["thin", "full"])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_the_plugin_gives_the_launchers_bytes_and_steps_aside_elsewhere(built, tmp_path, kind):
     policy, project = network_policy(kind), copy_of(built(kind), tmp_path / "source")
     policy.save(tmp_path / "policy")
@@ -172,7 +172,7 @@ def test_another_clang_gets_a_warning_and_the_options_that_it_has(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "generator"), [("plain", "Unix Makefiles"), ("full", "Ninja")])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_the_cmake_file_applies_a_policy_and_follows_it(built, tmp_path, kind, generator):
     source, original = tmp_path / "my project", built(kind)
     projects.write_sources(source)

@@ -180,6 +180,7 @@ def test_a_limit_on_speed_costs_only_the_gain_in_hot_code(hot, tmp_path):
         api.evaluate(hot, tmp_path / "both", must_build=True, **limits)
 
 
+@pytest.mark.thorough
 def test_for_speed_the_hot_function_is_inlined_and_each_point_of_the_front_is_real(tmp_path):
     hot = corpus_of_hot(tmp_path, "-Os", "-mllvm", "-inline-threshold=0")
     settings = {"workload_command": "{program}", "objective": "speed", "workers": api.Workers(1)}

@@ -199,6 +199,7 @@ def test_train_starts_from_it_and_resumes_with_its_options(built, clang22, tmp_p
     assert later.step == 1 and later.config == first.config == shipped.config
 
 
+@pytest.mark.thorough
 def test_a_start_that_has_no_network_leaves_room_for_one(built, clang22, tmp_path):
     shipped = Policy.load("builtin:full:bare-metal")
     corpus = built("full", True, "clang-22", sparse_switches()).corpus

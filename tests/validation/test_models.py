@@ -139,6 +139,7 @@ def test_every_route_gives_the_same_objects_under_embeddings(pool, wheel, held, 
         api.evaluate(held.path, tmp_path / "policy", clang_path=require("clang-19"))
 
 
+@pytest.mark.thorough
 def test_training_reads_the_embeddings_that_the_commands_ask_for(train_corpus, tmp_path):
     path, root = write_vocabulary(tmp_path), tmp_path / "run"
     train(

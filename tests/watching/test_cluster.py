@@ -1,10 +1,13 @@
 import shutil
 
+import pytest
+
 from mlcompopt import api
 from tests.pool.cluster.conftest import cluster, ray_environment  # noqa: F401
 from tests.watching import kit
 
 
+@pytest.mark.thorough
 def test_a_node_replays_a_build_whose_tree_is_gone(cluster, tmp_path, monkeypatch):  # noqa: F811
     folder = kit.firmware(tmp_path / "p", "-flto")
     corpus = kit.watch(folder, monkeypatch, "app.bin")

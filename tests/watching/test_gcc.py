@@ -95,7 +95,7 @@ def test_every_route_gives_the_same_bytes_and_says_nothing(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("lto", ["", "-flto"])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_builtin_gives_one_size_by_every_way_into_a_build(tmp_path, monkeypatch, lto):
     folder = kit.firmware(tmp_path / "p", lto, is_startup_plain=True)
     name, gcc = f"builtin:{'full' if lto else 'no_lto'}", "arm-none-eabi-gcc"

@@ -16,6 +16,7 @@ unsigned erase(unsigned x) { return step(x) + 1; }
 """
 
 
+@pytest.mark.thorough
 def test_code_in_ram_gains_no_call_into_flash(tmp_path, monkeypatch):
     folder = kit.firmware(tmp_path / "source", "-Wa,-W")
     main = (

@@ -79,6 +79,7 @@ def test_each_rung_is_a_real_build_and_the_policy_carries_those_named(
     )
 
 
+@pytest.mark.thorough
 def test_a_firmwares_c_library_is_laid_to_the_function_that_uses_it(tmp_path, monkeypatch):
     require("qemu-system-arm")
     folder = kit.firmware(tmp_path / "source")

@@ -48,6 +48,7 @@ def code_of(folder, function):
 
 
 @pytest.mark.parametrize("flags", ["", "-flto"])
+@pytest.mark.thorough(after=1)
 def test_repeated_code_is_shared_and_exempt_code_is_spared(tmp_path, flags):
     check = repetitive(tmp_path, flags)
     before = kit.size(tmp_path / "app.elf")

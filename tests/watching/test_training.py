@@ -45,6 +45,7 @@ def test_a_watched_build_is_split_checked_and_edited(tmp_path, monkeypatch, comp
     assert sizes.default_linked_size == kit.size(folder / "app")
 
 
+@pytest.mark.thorough
 def test_clang_can_have_its_options_searched_too(tmp_path, monkeypatch):
     corpus = kit.watch(kit.hosted(tmp_path / "source", "clang-22"), monkeypatch)
     settings = {"optimizer": "search", "gin": ["Search.rounds=1"], "workers": api.Workers(1)}

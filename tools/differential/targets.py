@@ -10,7 +10,7 @@ from tools.differential.programs import Program
 
 _PROGRAMS, _RUNTIME = Path(__file__).parents[1] / "programs", Path(__file__).parent / "runtime"
 _LTO = {Kind.NO_LTO: "", Kind.THIN: "-flto=thin", Kind.FULL: "-flto"}
-_CLANG = "-Oz -fuse-ld=lld -Wl,--icf=safe,--threads=1"
+_CLANG = "-Oz -fuse-ld=lld -Wl,--icf=safe,--threads=1,-z,nostart-stop-gc"
 _M4F = "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16"
 _QEMU = "-display none -nic none -monitor none"
 _MAKEFILE = """\

@@ -50,7 +50,7 @@ def main() -> int:
         if status := subprocess.call([sys.executable, "-m", "pip", *install]):
             return status
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([overlay, str(ROOT)])}
-        pytest = [sys.executable, "-m", "pytest", "-q", *TESTS, *sys.argv[1:]]
+        pytest = [sys.executable, "-m", "pytest", "-q", "--thorough", *TESTS, *sys.argv[1:]]
         return subprocess.call(pytest, cwd=ROOT, env=environment)
 
 

@@ -104,6 +104,7 @@ def test_the_pools_times_are_those_of_the_reports_and_are_shown(run):
     assert b"pools/training/queued_seconds" in events and b"pools/validation/cancelled" in events
 
 
+@pytest.mark.thorough
 def test_evaluate_repeats_the_validation_figures(run, held_out_corpus, tmp_path):
     flags = f"--policy_path={run.root / 'best_policy'}", f"--data_path={held_out_corpus}"
     mlcompopt("evaluate", *flags, "--clang_path=wheel", f"--output_path={tmp_path / 'a.json'}")

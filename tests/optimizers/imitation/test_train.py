@@ -45,7 +45,7 @@ def test_it_learns_the_answers_of_a_search_and_keeps_its_options(built, clang22,
 @pytest.mark.parametrize(
     ("flags", "expected"), [([], "imitation"), (["--optimizer=gradient"], "gradient")]
 )
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_it_is_the_default_but_a_resumed_run_keeps_its_own(train_corpus, tmp_path, flags, expected):
     train(tmp_path, train_corpus, *flags, rounds=1)
     train(tmp_path, train_corpus, rounds=2)

@@ -69,6 +69,7 @@ def levers_for(corpus, measure):
     return [AnswerLever(problem), LevelLever(problem, "-Oz")], Solution({}, baseline)
 
 
+@pytest.mark.thorough
 def test_a_candidate_that_is_never_confirmed_is_not_tried_again(built, clang22, tmp_path):
     corpus = built("plain").corpus
     with measuring(corpus, clang22, tmp_path) as measure:

@@ -87,7 +87,7 @@ def test_registers_are_allocated_for_each_function(built, clang22, tmp_path, kin
 
 
 @pytest.mark.parametrize(("kind", "firmware"), [("thin", False), ("full", True)])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_an_lto_build_shrinks_and_runs(built, clang22, tmp_path, kind, firmware):
     original = built(kind, firmware)
     check = Check.parse(original.check_command())
@@ -108,6 +108,7 @@ def test_a_failure_is_traced_to_its_cause_and_dropped(built, clang22, tmp_path, 
     assert policy.config.answers.get(symbol) is not True and best["linked_reduction"] > 0
 
 
+@pytest.mark.thorough
 def test_a_check_that_hangs_is_killed_with_its_children(built, clang22, tmp_path, monkeypatch):
     monkeypatch.setattr("mlcompopt.measure.checker.SLOWEST", 1)
     monkeypatch.setattr("mlcompopt.optimizers.search.optimizer._OUTAGE_SECONDS", 0)
@@ -138,7 +139,7 @@ def test_an_option_that_clang_lacks_is_skipped(built, clang22, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["plain", "full"])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_exempt_code_stays_as_it_is_even_after_an_earlier_run(built, clang22, tmp_path, kind):
     original, root = built(kind), tmp_path / "run"
 

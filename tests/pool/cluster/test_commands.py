@@ -50,6 +50,7 @@ def _running(*arguments):
             process.kill()
 
 
+@pytest.mark.thorough
 def test_a_run_that_loses_a_node_ends_with_the_figures_of_a_local_run(
     cluster, head, train_corpus, held_out_corpus, tmp_path
 ):
@@ -76,7 +77,6 @@ def test_a_run_that_loses_a_node_ends_with_the_figures_of_a_local_run(
     wait_until(lambda: not head.leftovers(), PATIENCE)
 
 
-@pytest.mark.thorough
 def test_an_allocator_is_trained_on_a_node_as_it_is_here(
     cluster, head, train_corpus, held_out_corpus, tmp_path
 ):

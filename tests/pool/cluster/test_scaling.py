@@ -25,6 +25,7 @@ def _demand(cluster):
     return sum(each.bundle["CPU"] * each.count for d in demands for each in d.bundles_by_count)
 
 
+@pytest.mark.thorough
 def test_missing_cpus_are_asked_for_and_retries_have_a_limit(cluster, monkeypatch, tmp_path):
     def kill_the_agent():
         with (tmp_path / "attempts").open("a") as log:
