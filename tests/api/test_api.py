@@ -4,6 +4,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from tests.projects import size
 
 _SCRIPT = """
