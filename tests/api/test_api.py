@@ -10,8 +10,6 @@ from tests.projects import size
 
 _SCRIPT = """
 import sys
-import pytest
-
 from mlcompopt import api
 
 source, link = sys.argv[1:]
