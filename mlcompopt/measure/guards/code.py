@@ -4,14 +4,23 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from mlcompopt.measure.trial import Build, Object
 from mlcompopt.toolchains import faults
+from mlcompopt.toolchains.binary.linkage import WEAK
 from mlcompopt.toolchains.binary.listing import Instruction, ObjectCode
 from mlcompopt.toolchains.configuration import stem
 
 Listing = tuple[Instruction, ...]
-_listings = weakref.WeakKeyDictionary[Object, dict[str, list[Listing]]]()
+
+
+class _Definition(NamedTuple):
+    listing: Listing
+    is_weak: bool
+
+
+_known = weakref.WeakKeyDictionary[Object, dict[str, list[_Definition]]]()
 _read = functools.lru_cache(16)(lambda path: ObjectCode(faults.retry(path.read_bytes)))
 
 
@@ -28,16 +37,26 @@ class Code:
 
     def listings(self, name: str) -> list[Listing]:
         """Those of all functions of that name, and of their clones and parts."""
-        found = []
-        for each in self.holders.get(name, ()):
-            if name not in (known := _listings.setdefault(each, {})):
-                code = _read(each.file.path)
-                known[name] = [tuple(code.listing(symbol)) for symbol in code.functions[name]]
-            found += known[name]
-        return sorted(found)
+        return sorted(each.listing for each in self._definitions(name))
 
     def instructions(self, name: str) -> Sequence[Instruction]:
-        return [each for listing in self.listings(name) for each in listing]
+        """Of a template that several objects define, those of one copy, as the link keeps one."""
+        definitions = self._definitions(name)
+        weak = [each.listing for each in definitions if each.is_weak]
+        kept = [each.listing for each in definitions if not each.is_weak] + weak[:1]
+        return [each for listing in sorted(kept) for each in listing]
+
+    def _definitions(self, name: str) -> list[_Definition]:
+        found = []
+        for each in self.holders.get(name, ()):
+            if name not in (known := _known.setdefault(each, {})):
+                code = _read(each.file.path)
+                known[name] = [
+                    _Definition(tuple(code.listing(symbol)), symbol.info >> 4 == WEAK)
+                    for symbol in code.functions[name]
+                ]
+            found += known[name]
+        return found
 
     def sections(self) -> Iterator[tuple[str, set[str]]]:
         """Each section of each object that has code, with its functions."""

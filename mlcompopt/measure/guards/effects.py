@@ -16,7 +16,7 @@ _FILLS = re.compile(
     r"(__aeabi_|__)?(mem(set|clr)[48]?(_chk|_s|_explicit)?|(explicit_)?bzero)(@plt)?"
 )
 _WIPING_NAME = re.compile(r"(?i)zeroi[sz]e|memzero|bzero|wipe|burn|scrub|cleanse")
-_STARTING_NAME = re.compile(r"(?i)(?<!de)(?<!un)init|_new|create|^_ZN.*C[12][EI]")
+_STARTING_NAME = re.compile(r"(?i)(?<!de)(?<!un)init|uninitialized_|_new|create|^_ZN.*C[12][EI]")
 _LEAST_WIPE, _LEAST_WIPE_IN_CXX, _FILL_BYTES, _THIN = 16, 32, 32, 24
 _MATHS = re.compile(
     r"(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p)?|pow|cbrt|hypot|erfc?|[lt]gamma)"
@@ -169,8 +169,13 @@ class Effects:
 
 
 def _instructions(facts: BinaryFacts, code: Code, nodes: Iterable[int]) -> list[Instruction]:
-    keys = sorted({key for node in nodes for key in facts.keys[node]})
-    return [each for key in keys for each in code.instructions(key)]
+    """A node into which the link has folded several functions has the code of just one."""
+    names = set()
+    for node in nodes:
+        own = sorted(key for key in facts.keys[node] if key in code.holders)
+        if own:  # Statics of several files can share a name, which then stands for them all.
+            names.add(min(own, key=lambda key: len(facts.by_name[key])))
+    return [each for name in sorted(names) for each in code.instructions(name)]
 
 
 def _fills(facts: BinaryFacts, node: int) -> int:

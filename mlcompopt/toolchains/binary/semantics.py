@@ -17,7 +17,8 @@ _CLEARS = re.compile(
     r"(?:c\.)?(?:mov[sw]?(?:\.w)?|movi|vmov\.i\d+|li) (\w+)(?:\.\w+)?, #?0(?:x0+|0*)"
     r"|(?:v?xorp[sd]|v?pxor|xor|eors?) (\w+), (?:\2, )?\2|(?:mv|mov) (\w+), (?:zero|[wx]zr)"
 )
-_X86_STORE = re.compile(r"v?mov\w* (\w+) ptr [^,]*, (\w+)")
+# At -Oz, clang stores a zero with `and`, which is shorter.
+_X86_STORE = re.compile(r"(?:v?mov\w*|and) (\w+) ptr [^,]*, (\w+)")
 _OTHER_STORE = re.compile(r"(?:c\.)?(v?st\w*?|s[bhwd])(?:\.\w+)? \{?([^[(}]*)")
 _X86_WIDTHS = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16, "ymmword": 32}
 _BRANCHES_BACK = re.compile(r"-\d+$")

@@ -6,7 +6,7 @@ import pytest
 
 from mlcompopt.measure.guards.builds import BinaryGuards
 from mlcompopt.measure.limits import NO_LIMITS
-from mlcompopt.toolchains.configuration import Configuration
+from mlcompopt.toolchains.configuration import Configuration, Kind
 from mlcompopt.toolchains.extra_flags import ExtraFlags
 from mlcompopt.toolchains.policy import Policy
 from tests.measuring import builds_of
@@ -20,6 +20,7 @@ _COMPILERS = {
     "rv32": f"riscv64-unknown-elf-gcc -Os -march=rv32imac -mabi=ilp32 -msave-restore {_BARE}",
     "xtensa": f"xtensa-lx106-elf-gcc -Os -mtext-section-literals {_BARE}",
     "avr": f"avr-gcc -Os -mmcu=atmega328p {_BARE}",
+    "clang-x86-64": "clang-22 -Oz -fPIC -shared -fno-semantic-interposition -fuse-ld=lld",
     "clang": f"clang-22 -Oz --target=thumbv7em-none-eabi -fuse-ld=lld -fdata-sections {_BARE}",
 }
 _SCRIPT = """SECTIONS { .text 0 : { *(.text.timed) *(.text .text.*) *(.rodata*) }
@@ -137,6 +138,18 @@ def test_a_key_is_still_wiped(refusals, compiler):
         void work(void) { struct key k; use(&k); drop(&k); sign(); }"""
     (said,) = refusals(compiler, source, {"answers": {"drop": True}}, max_stack_growth=99)
     assert "inlines drop into" in said and "may lose memory that it wipes" in said
+
+
+def test_so_is_one_that_clang_wipes_with_and(refusals):
+    source = """struct key { long words[6]; };
+        void drop(struct key *k) { use(0); use(0); use(0); noise = 1; noise = 2; noise = 3;
+          k->words[0] = k->words[2] = k->words[4] = 0; }
+        void work(void) { struct key k; use(&k); drop(&k); }"""
+    corpus = refusals.corpus_of("clang-x86-64", source)
+    policy = Policy((), (), config=Configuration(Kind.NO_LTO, answers={"drop": True}))
+    with builds_of(corpus, None, policy) as (baseline, build):
+        (breach,) = NO_LIMITS.objective([corpus]).violations(baseline, build)
+    assert breach.message == "it inlines drop into work, and may lose memory that it wipes"
 
 
 def test_a_fused_product_stays_fused(refusals):
