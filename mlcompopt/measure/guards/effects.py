@@ -17,6 +17,9 @@ _FILLS = re.compile(
 )
 _WIPING_NAME = re.compile(r"(?i)zeroi[sz]e|memzero|bzero|wipe|burn|scrub|cleanse")
 _STARTING_NAME = re.compile(r"(?i)(?<!de)(?<!un)init|uninitialized_|_new|create|^_ZN.*C[12][EI]")
+_BOOKKEEPING = re.compile(r"_ZN?K?St(?!.*fill)")
+"""The C++ library, whose zeros are null pointers and counts unless it is asked to fill."""
+_OWN_FRAME = re.compile(r"[\[(]([re]?sp|x29)\b")
 _LEAST_WIPE, _LEAST_WIPE_IN_CXX, _FILL_BYTES, _THIN = 16, 32, 32, 24
 _MATHS = re.compile(
     r"(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p)?|pow|cbrt|hypot|erfc?|[lt]gamma)"
@@ -142,13 +145,15 @@ class Effects:
         if not facts.isa:
             return True
         names, own = " ".join(facts.keys[node]), _instructions(facts, self._old, [node])
-        amount = semantics.zeroed_bytes(own) + _FILL_BYTES * _fills(facts, node)
+        # Had a store to its own frame been a wipe, the compiler would have dropped it already.
+        outward = [each for each in own if not _OWN_FRAME.search(each.operands)]
+        amount = semantics.zeroed_bytes(outward) + _FILL_BYTES * _fills(facts, node)
         if amount and _WIPING_NAME.search(names):
             return True
         least = _LEAST_WIPE_IN_CXX if names.startswith("_Z") else _LEAST_WIPE
         if _STARTING_NAME.search(names):
             return False
-        if amount >= least:
+        if amount >= least and not all(map(_BOOKKEEPING.match, facts.keys[node])):
             return True
         callees = facts.nodes[node].uses.keys() - {node} if depth and 0 < len(own) <= _THIN else ()
         return any(self._wipes(callee, depth - 1) for callee in callees)
