@@ -77,6 +77,11 @@ def instructions(policy: Policy, source: Path, form: str, folder: Path) -> Itera
         if policy.vocabulary:
             flags = embeddings.flags_for(str(folder.absolute() / embeddings.FILE_NAME))
             yield f"The model reads embeddings, so give each compile:\n  {shlex.join(flags)}"
+        if policy.restrained:
+            yield (
+                "A model can't tell public or recursive functions, so it may save less than the "
+                "policy. To score it, give its folder to `evaluate` as --policy_path."
+            )
         if policy.skips_c:
             yield "The policy is not for C, and LLVM can't tell: turn it on for C++ files only."
         if (

@@ -21,12 +21,12 @@ def write_plugin(policy: Policy, folder: Path, name: str) -> None:
     )
     engine.filters.update(string=_string, numbers=_numbers)
     model = engine.from_string((templates / "InlinerSizeModel.h.jinja").read_text())
-    limits = stack_limits(policy.config.has_lto) if policy.cautious else []
     tensors = embeddings.tensors_of(policy.features)
     header = model.render(
         policy=policy,
         forced=costs.FORCED,
-        limits=limits,
+        magnifier=costs.MAGNIFIER if policy.restrained else 0,
+        limits=stack_limits(policy.use, policy.config.has_lto),
         tensors=[(name, name in embeddings.VECTORS) for name in tensors],
         dimension=embeddings.length_of(policy.vocabulary),
         sources=[_source(name, tensors) for name in policy.features],

@@ -86,7 +86,7 @@ class Compiles:
             decides = policy.config.reaches([module.name]) or not policy.config.units
             decides = decides and (not part.has_lto or bool(module.thinlto_index))
             network = policy if policy.has_network and decides and not is_left_alone else None
-            rest = digest(known.content, part, network and (network.cautious, network.vocabulary))
+            rest = digest(known.content, part, network and network.use)
             compiles.append(_Compile(module, part, network, rest))
         cache = self._cache if self._cache and (is_baseline or self._cache.holds_choices) else None
         found = {each.module: self._found(each, cache) for each in compiles}

@@ -48,7 +48,7 @@ def network_key(policy: Policy) -> str:
     if isinstance(policy, ForeignPolicy):
         return digest(policy.vocabulary, policy.output, policy.content)
     weights = [array.tobytes() for layer in policy.layers for array in layer]
-    about = policy.skips_c, policy.cautious, policy.vocabulary, *policy.features
+    about = policy.skips_c, *policy.use, *policy.features
     return digest(*about, *weights) if weights else ""
 
 

@@ -22,6 +22,7 @@ from mlcompopt.toolchains.policy_file import (
     format_policy,
     parse_policy,
 )
+from mlcompopt.toolchains.scripts import NetworkUse
 
 Floats = NDArray[np.float64]
 
@@ -49,6 +50,9 @@ class Policy:
     frame, and steps aside where the code's `Traits` depend on inlining."""
     vocabulary: str = ""
     """The IR2Vec vocabulary that clang is given, if the network reads embeddings."""
+    restrained: bool = False
+    """Makes up for two things that no feature tells. A public function keeps its body, so it is
+    inlined only where that costs nothing. A recursive function takes in no callee's variables."""
 
     def __post_init__(self) -> None:
         if self.config.build:  # Callers may name the kind by its string.
@@ -58,6 +62,10 @@ class Policy:
     def has_network(self) -> bool:
         """Whether it answers the inliner's questions."""
         return bool(self.layers)
+
+    @property
+    def use(self) -> NetworkUse:
+        return NetworkUse(self.cautious, self.vocabulary, self.restrained)
 
     def columns(self, offered: Iterable[str]) -> list[int]:
         """Where each of this policy's features stands among those that a compiler offers."""
@@ -149,6 +157,7 @@ class Policy:
             self.compiler, int(self.step), self.features, layers, bool(self.skips_c), self.cautious
         )
         network.vocabulary = embeddings.parsed(self.vocabulary)
+        network.restrained = self.restrained
         return format_policy(network, self.config)
 
     def save(self, folder: Path) -> None:
@@ -175,8 +184,7 @@ class Policy:
         network, config = parse_policy(stored, file)
         layers = tuple((np.array(each.weights), np.array(each.biases)) for each in network.layers)
         about = network.compiler, network.step, network.skips_c
-        vocabulary = embeddings.text_of(network.vocabulary)
-        return cls(network.features, layers, *about, config, network.cautious, vocabulary)
+        return cls(network.features, layers, *about, config, *network.use())
 
 
 def builtin_with_network(kind: Kind, target: builtin.Target) -> Policy:

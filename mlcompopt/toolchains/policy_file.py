@@ -208,10 +208,11 @@ class StoredNetwork(msgspec.Struct):
     skips_c: bool = False
     cautious: bool = False
     vocabulary: embeddings.StoredVocabulary | None = None
-    """It needs version 4."""
+    restrained: bool = False
+    """These two need version 4."""
 
     def use(self) -> NetworkUse:
-        return NetworkUse(self.cautious, embeddings.text_of(self.vocabulary))
+        return NetworkUse(self.cautious, embeddings.text_of(self.vocabulary), self.restrained)
 
 
 def file_in(path: str | os.PathLike[str]) -> Path:
@@ -250,12 +251,11 @@ def format_policy(network: StoredNetwork, config: Configuration) -> bytes:
     Logs know a policy by the digest of these very bytes.
     """
     stored = msgspec.to_builtins(network)
-    if not network.cautious:
-        del stored["cautious"]
-    if network.vocabulary:
+    for key in ("cautious", "vocabulary", "restrained"):
+        if not stored[key]:
+            del stored[key]
+    if is_fourth := network.vocabulary or network.restrained:
         config = config._replace(build=config.build or Kind.NO_LTO)
-    else:
-        del stored["vocabulary"]
     bulky = [key for key in ("vocabulary", "features", "layers") if key in stored]
     bulk = json.dumps({key: stored.pop(key) for key in bulky})
     if not config.build:
@@ -263,7 +263,7 @@ def format_policy(network: StoredNetwork, config: Configuration) -> bytes:
     own = msgspec.to_builtins(StoredConfiguration.of(config))
     scope = msgspec.to_builtins(_StoredScope.of(config))
     is_third = scope or network.cautious or not own.keys().isdisjoint(_OF_VERSION_3)
-    version = 4 if scope.keys() - {"gcc"} or network.vocabulary else 3 if is_third else 2
+    version = 4 if scope.keys() - {"gcc"} or is_fourth else 3 if is_third else 2
     if version == 3 and config.gcc:
         scope["gcc"]["sources"] = {}
     rows = {key: own.pop(key, {}) for key in _OF_VERSION_3[1:]}

@@ -22,6 +22,7 @@ class NetworkUse(NamedTuple):
     is_cautious: bool = False
     vocabulary: str = ""
     """That of IR2Vec, if the network reads embeddings."""
+    is_restrained: bool = False
 
 
 class Applied(NamedTuple):

@@ -213,6 +213,47 @@ def test_a_cautious_network_steps_aside_without_unwind_tables_by_every_route(tmp
         assert (launched == size(*argv)) == (flags is bare)
 
 
+_RESTRAINED = f"""extern "C" {{ void use(int), fill(int *);
+    inline int shared{_BODY} int open{_BODY} int tiny(int x) {{ return x + 1; }}
+    inline int buffered(int x) {{ int t[4]; fill(t); use(x); use(x + 1); use(~x); return *t; }}
+    int top(int x) {{
+      return x ? shared(x) * open(x) * tiny(x) + buffered(x) + top(x - 1) % 9 + top(x / 2) : 0; }}
+}}"""
+
+
+@pytest.mark.parametrize("clang", ["clang++-19", "clang++-22"])
+def test_a_restrained_network_spares_public_functions_and_recursions(tmp_path, clang):
+    (tmp_path / "a.c").write_text(_RESTRAINED)
+    called = []
+    for restrained in (False, True):
+        store(
+            tmp_path, "plain", dataclasses.replace(programs.cost_policy(500), restrained=restrained)
+        )
+        found = linked(tmp_path, *TRUSTING, require(clang), "-x", "c++", policy="policy")
+        called.append(found - {"top", "fill"})
+    assert called == [set(), {"open", "buffered"}]
+    assert json.loads((tmp_path / "policy" / "policy.json").read_text())["version"] == 4
+
+
+def test_so_it_does_by_every_route(tmp_path):
+    (tmp_path / "a.cpp").write_text(_RESTRAINED)
+    eager = dataclasses.replace(programs.cost_policy(500), restrained=True)
+    export(store(tmp_path, "plain", eager), "plugin", tmp_path)
+    require("llvm-config-22")
+    run(tmp_path / "build.sh", "clang-22", cwd=tmp_path)
+    argv = ["clang++-22", "-Oz", "-c", "a.cpp"]
+    run(*TRUSTING, *argv, "-o", "launched.o", cwd=tmp_path, policy="policy")
+    run(*argv, "-fpass-plugin=./plugin.so", cwd=tmp_path)
+    launched = (tmp_path / "launched.o").read_bytes()
+    assert launched == (tmp_path / "a.o").read_bytes()
+
+    entry = {"directory": str(tmp_path), "file": "a.cpp", "arguments": argv}
+    (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
+    corpus = api.extract(tmp_path, tmp_path / "corpus")
+    (scored,) = api.evaluate(corpus, tmp_path / "policy").corpora.values()
+    assert scored.policy_size == object_size(launched)
+
+
 @pytest.mark.parametrize("policy", ["policy", "builtin"])
 def test_fortifys_checks_stay(tmp_path, policy):
     (tmp_path / "a.cpp").write_text("""#include <string.h>

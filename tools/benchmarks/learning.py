@@ -1,12 +1,12 @@
-"""Held-out size against training time, by seed and by optimizer. Prints Markdown.
+"""Held-out size against training time, from cold, for each seed. Prints Markdown.
 
-The first run is the hour of training that makes the builtin policy, and gives the curve. The others
-stop at the last round that it had validated by --seconds.
+Runs that are finished in --work_dir are not repeated, so seeds can be trained side by side first.
 """
 
 import argparse
 from pathlib import Path
 
+from mlcompopt.measure.report import Report
 from mlcompopt.run.reporting.record import RunRecord
 from mlcompopt.toolchains.configuration import Kind
 from tools.builtin.make import Maker, described
@@ -16,33 +16,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work_dir", type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--kind", type=Kind, default=Kind.NO_LTO)
+    parser.add_argument("--optimizer", choices=["imitation", "gradient"], default="imitation")
     parser.add_argument("--num_workers", type=int, default=1)
-    parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2])
-    parser.add_argument("--optimizers", nargs="*", default=["gradient"])
-    parser.add_argument("--seconds", type=float, default=900)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--minutes", type=int, default=60)
     flags = parser.parse_args()
-    maker = Maker(flags.work_dir, flags.num_workers)
+    maker = Maker(flags.work_dir, flags.num_workers, 60 * flags.minutes)
+    for seed in flags.seeds:
+        name = f"-{flags.optimizer}-{flags.minutes}-{seed}"
+        root = maker.train(flags.kind, name, f"--optimizer={flags.optimizer}", f"--seed={seed}")
+        print(f"\nSeed {seed}:\n")
+        print_curve(RunRecord.read(root))
 
-    run = RunRecord.read(maker.train(flags.kind))
-    seconds = {each.step: each.elapsed_seconds for each in run.rounds}
-    print("| minutes | round | saved | by the worst program |\n| --: | --: | --: | --: |")
-    for report in run.reports:
-        worst = min(sizes.linked_reduction for sizes in report.corpora.values())
-        minutes = seconds[report.step] / 60
-        print(f"| {minutes:.0f} | {report.step} | {report.linked_reduction:.2%} | {worst:.2%} |")
 
-    first = [report for report in run.reports if seconds[report.step] <= flags.seconds][-1]
-    print(f"\nAt round {first.step}, that run saves {described(first)}.", flush=True)
-    others = [("seed", seed) for seed in flags.seeds] + [("optimizer", o) for o in flags.optimizers]
-    for flag, value in others:
-        more = [f"--{flag}={value}", f"--gin_bindings=Collection.rounds = {first.step}"]
-        more.append("--gin_bindings=ValidationRunner.cpu_share = 0")
-        other = RunRecord.read(maker.train(flags.kind, f"-{flag}-{value}", *more))
-        print(
-            f"With --{flag}={value}, after {other.rounds[-1].compiles:,} compiles: "
-            f"{described(other.reports[-1])}.",
-            flush=True,
-        )
+def print_curve(run: RunRecord) -> None:
+    minutes = {each.step: each.elapsed_seconds / 60 for each in run.rounds}
+    print("| minutes | round | saved | breaks a guard in |\n| --: | --: | --- | --- |")
+    for report in (each for each in run.reports if each.is_snapshot):
+        cells = f"{minutes[report.step]:.1f}", report.step, described(report), breaking(report)
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+def breaking(report: Report) -> str:
+    return ", ".join(name for name, program in report.programs.items() if program.violations)
 
 
 if __name__ == "__main__":

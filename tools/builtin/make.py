@@ -178,8 +178,9 @@ def _leaning(policy: Policy, margin: float) -> Policy:
 
 
 def _with(policy: Policy, config: Configuration) -> Policy:
+    """Restraint would make every build parse its C++ twice."""
     return dataclasses.replace(
-        policy, compiler=COMPILERS, config=config, cautious=bool(policy.layers)
+        policy, compiler=COMPILERS, config=config, cautious=bool(policy.layers), restrained=False
     )
 
 

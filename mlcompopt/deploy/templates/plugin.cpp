@@ -120,9 +120,13 @@ bool keepToSource(Module &M) {
                 });
   if (InlinerModel::Cautious && (IsAtStake || IsBare))
     return false;
-  for (Function &F : M)
+  bool Magnifies = InlinerModel::Magnifier && StringRef(InlinerModel::Build) == "plain";
+  for (Function &F : M) {
     if (isPlaced(F))
       F.addFnAttr("function-inline-cost", std::to_string(InlinerModel::ForcedCost));
+    if (Magnifies && !F.isDeclaration() && F.hasExternalLinkage())
+      F.addFnAttr("function-inline-cost-multiplier", std::to_string(InlinerModel::Magnifier));
+  }
   static std::once_flag Set;
   std::call_once(Set, [] {
     for (const char *const *Limit = InlinerModel::Limits; *Limit; ++Limit) {

@@ -40,7 +40,7 @@ class BuildWorker:
         if network is None:
             return run_job(job, None)
         policy = self._load(network.path)
-        return run_job(job, greedy(policy.bind), NetworkUse(policy.cautious, policy.vocabulary))
+        return run_job(job, greedy(policy.bind), policy.use)
 
     def demonstrate(self, job: Job, vocabulary: str = "") -> Decisions:
         is_sound, use = job.tools.found_clang.labels_are_sound, NetworkUse(vocabulary=vocabulary)
@@ -55,6 +55,7 @@ class BuildWorker:
     ) -> Episode:
         policy, logits = self._load(network.path), list[float]()
         decider = advising.exploring(policy, exploration, logits)
+        # Unrestrained, the network learns to do well in an LLVM that has nothing but the model.
         made, decisions = run_job(job, decider, NetworkUse(vocabulary=policy.vocabulary))
         objects, binary = [*(made.code or made.outputs.values())], None
         if job.linked:

@@ -89,7 +89,7 @@ class Learner:
         (weights, biases), *rest = layers
         weights = np.pad(weights, ((0, len(self.features) - len(shared)), (0, 0)))
         self._averaged = [(weights * self._spread[:, None], biases + self._centre @ weights), *rest]
-        self.network.assign(self._averaged)
+        self.network.start_from(self._averaged)
         self._age = _ADOPTED_AGE
         return True
 

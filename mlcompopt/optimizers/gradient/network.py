@@ -30,6 +30,7 @@ class Network:
         self._means = [_variable(np.zeros(weight.shape)) for weight in self._weights]
         self._squares = [_variable(np.zeros(weight.shape)) for weight in self._weights]
         self._steps = _variable(0.0)
+        self._anchors = [_variable(np.zeros(weight.shape)) for weight in self._weights]
         table, column, number = (tf.TensorSpec(s) for s in ([None, sizes[0]], [None], []))
         batches = tf.TensorSpec([None, None], tf.int32)
         self._fit = tf.function(
@@ -68,16 +69,22 @@ class Network:
         values = [weight.numpy().astype(np.float64) for weight in self._weights]
         return list(zip(values[::2], values[1::2], strict=True))
 
-    def assign(self, layers: Sequence[tuple[Floats, Floats]]) -> None:
-        for variable, value in zip(self._weights, itertools.chain(*layers), strict=True):
-            variable.assign(value.astype(np.float32))
+    def start_from(self, layers: Sequence[tuple[Floats, Floats]]) -> None:
+        """From then on the weights decay towards these, and not towards zero."""
+        for variables in (self._weights, self._anchors):
+            for variable, value in zip(variables, itertools.chain(*layers), strict=True):
+                variable.assign(value.astype(np.float32))
 
     def state(self) -> Arrays:
-        return {str(number): np.asarray(v.numpy()) for number, v in enumerate(self._variables())}
+        named = {str(number): each for number, each in enumerate(self._variables())}
+        named |= {f"anchor{number}": each for number, each in enumerate(self._anchors)}
+        return {name: np.asarray(each.numpy()) for name, each in named.items()}
 
     def restore(self, state: Arrays) -> None:
         for number, variable in enumerate(self._variables()):
             variable.assign(state[str(number)])
+        for number, anchor in enumerate(self._anchors):  # The first checkpoints had none.
+            anchor.assign(state.get(f"anchor{number}", np.zeros(anchor.shape, np.float32)))
 
     def _variables(self) -> list[Any]:
         return [*self._weights, *self._means, *self._squares, self._steps]
@@ -121,11 +128,11 @@ class Network:
 
     def _apply(self, gradients: list[Any], rate: Any, decay: Any) -> None:
         steps = self._steps.assign_add(1.0)
-        for weight, mean, square, gradient in zip(
-            self._weights, self._means, self._squares, gradients, strict=True
+        for weight, anchor, mean, square, gradient in zip(
+            self._weights, self._anchors, self._means, self._squares, gradients, strict=True
         ):
             if weight.shape.rank == 2:
-                weight.assign(weight * (1 - rate * decay))
+                weight.assign_sub((weight - anchor) * (rate * decay))
             tf.raw_ops.ResourceApplyAdam(
                 var=weight.handle,
                 m=mean.handle,

@@ -113,8 +113,13 @@ class CostSensitiveTrainer(InRounds):
         return Round(self._step, self._compiles, metrics)
 
     def _snapshot(self) -> Policy:
-        policy = self._learner.policy(self._step, self._data.mostly_c)
-        return dataclasses.replace(policy, skips_c=self._data.skips_c, config=self.config)
+        data = self._data
+        # In a link the features tell what is public, and C has little else to inline.
+        restrained = self._learning.restrained and not (data.kind.has_lto or data.mostly_c)
+        policy = self._learner.policy(self._step, data.mostly_c)
+        return dataclasses.replace(
+            policy, skips_c=data.skips_c, config=self.config, restrained=restrained
+        )
 
     def _start(self) -> Steps[Mapping[str, float | None]]:
         rival, data = self._rival(), self._data

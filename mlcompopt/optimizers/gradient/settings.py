@@ -68,8 +68,9 @@ class Learning:
     batch_size: int
     epochs: float
     max_steps: int
-    averaging: float = 0.1
+    averaging: float = 0.2
     vocabulary: str | None = None
+    restrained: bool = True
 
     def __post_init__(self) -> None:
         _check_list(self, "hidden_layers", int)
@@ -80,11 +81,13 @@ class Learning:
             raise _refusal(self, "ignored_features", f"names other than {rules.FEATURES}")
         if not isinstance(self.vocabulary, str | None):
             raise _refusal(self, "vocabulary", "the path of a file in quotes, or None")
+        if not isinstance(self.restrained, bool):
+            raise _refusal(self, "restrained", "True or False")
         if not isinstance(self.skip_c, bool | None):
             raise _refusal(self, "skip_c", "True, False or None")
         _check_numbers(self, int, 1, math.inf, "window", "batch_size", "max_steps")
-        _check_numbers(self, float, 0, 1, "learning_rate", "weight_decay", "averaging")
-        _check_numbers(self, float, 0, 10, "sharing", "c_margin", "module_jitter")
+        _check_numbers(self, float, 0, 1, "learning_rate", "averaging")
+        _check_numbers(self, float, 0, 10, "weight_decay", "sharing", "c_margin", "module_jitter")
         _check_numbers(self, float, 0, 0.9, "dropout")
         _check_numbers(self, float, 0.001, 1e9, "max_advantage", "clip", "halving_rounds", "epochs")
         _check_numbers(self, float, 1, 1e18, "max_cost")

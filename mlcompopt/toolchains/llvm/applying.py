@@ -30,7 +30,8 @@ def apply(
 ) -> Applied:
     """The two parts come from `for_units` and `for_link`."""
     words, table, decides_in_link = list[str](), b"", request.links and of_link.has_lto
-    advised, scanner = False, Scanner(argv, directory)
+    is_restrained = bool(network and network.is_restrained and not of_compile.has_lto)
+    advised, scanner = False, Scanner(argv, directory, finds_public=is_restrained)
     decides_in_link = decides_in_link and not link_obstacle(of_link, request, scanner, directory)
     if request.sources:
         decides = request.is_back_end or not of_compile.has_lto
@@ -99,9 +100,8 @@ def _restricted(
 ) -> tuple[list[str], bool]:
     if not network and (part.is_guarded or not traits.matter_to(flags)):
         return flags, False
-    limits = traits.stack_limits(is_link) if network and network.is_cautious else []
     found = scanner.of_link() if is_link else scanner.of_compile()
-    return traits.restricted(flags, found, bool(network), limits)
+    return traits.restricted(flags, found, network, is_link)
 
 
 def _reading(table: bytes, store: Store) -> list[str]:

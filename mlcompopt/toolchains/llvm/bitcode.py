@@ -38,9 +38,13 @@ class BitcodeSymbol(NamedTuple):
         return not self.flags & _UNDEFINED
 
     @property
+    def is_public(self) -> bool:
+        """Whether it is global and not weak, so that its object keeps it, called or not."""
+        return self.flags & (_GLOBAL | _WEAK) == _GLOBAL
+
+    @property
     def is_exported(self) -> bool:
-        """Whether it is global, not weak, and of default visibility."""
-        return self.flags & (_GLOBAL | _WEAK | _VISIBILITY) == _GLOBAL
+        return self.is_public and not self.flags & _VISIBILITY
 
 
 def is_bitcode(path: Path) -> bool:

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 FORCED = 99991
 """The cost of a callee to leave as a call, and negated, of one to inline. A prime, so that it is
 still known after LLVM has multiplied it, as it does within a recursive cycle."""
+MAGNIFIER = 1000
+"""So many times its cost puts a call past a network's veto, unless it costs nothing."""
 NOISE = rb"(?m)^(Function in CSV file at line |[0-9]+| does not exist\.)+\n"
 """A line that LLVM prints for a symbol that a module lacks. Threads can mix the pieces."""
 
@@ -30,6 +32,10 @@ def option(symbol: str, inline: bool) -> str:
 
 def attribute(symbol: str, name: str) -> str:
     return f"{_ROW}{symbol},{name}"
+
+
+def magnified(symbol: str) -> str:
+    return attribute(symbol, f"function-inline-cost-multiplier={MAGNIFIER}")
 
 
 def answer_in(word: str) -> tuple[str, bool] | None:

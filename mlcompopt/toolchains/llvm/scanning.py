@@ -29,8 +29,11 @@ _ACTIONS = ("-emit-obj", "-S", "-emit-llvm", "-emit-llvm-bc")
 class Scanner:
     """For one command of clang or lld, which runs in `directory`."""
 
-    def __init__(self, argv: Sequence[str], directory: str = ".") -> None:
-        self._argv, self._directory = argv, directory
+    def __init__(
+        self, argv: Sequence[str], directory: str = ".", finds_public: bool = False
+    ) -> None:
+        """Unless `finds_public` is set, `Traits.public` may lack the functions of C++ sources."""
+        self._argv, self._directory, self._finds_public = argv, directory, finds_public
 
     def of_compile(self) -> Traits:
         found = traits_of(self._front_ends, any(map(is_for_shared_library, self._jobs)))
@@ -85,7 +88,7 @@ class Scanner:
             start = program_of(self._argv) if is_wheels else job[: job.index("-cc1")]
             command = [*start, *words, "-w", "-o", "-"]
             # Parsing C++ takes long and few sources have traits, so there a quick look comes first.
-            is_due = "c++" not in job or is_for_shared_library(job)
+            is_due = self._finds_public or "c++" not in job or is_for_shared_library(job)
             if is_due or HINTS.search(self._output([*command, "-E", "-P"])):
                 found.append(self._output([*command, "-emit-llvm-bc", "-disable-llvm-passes"]))
         return found

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlcompopt.toolchains.llvm import bitcode, costs
+from mlcompopt.toolchains.scripts import NetworkUse
 
 _STACK_BYTES, _STACK_BYTES_IN_LINK = 64, 256
 
@@ -35,6 +36,8 @@ class Traits(NamedTuple):
     """Whether it has FORTIFY checks whose limits depend on what is yet to be inlined."""
     has_unwind_tables: bool = True
     """False only for a compile whose flags say so. Without them, far less inlining pays."""
+    public: frozenset[str] = frozenset()
+    """The functions that are neither static nor templates nor inline."""
 
     @property
     def depends_on_inlining(self) -> bool:
@@ -49,6 +52,7 @@ def traits_of(modules: Iterable[bytes], is_shared: bool) -> Traits:
         frozenset(each.name for each in functions if each.section not in _USUAL_SECTIONS),
         frozenset(each.name for each in functions if is_shared and each.is_exported),
         any(each.name.startswith("llvm.objectsize.") for each in symbols),
+        public=frozenset(each.name for each in functions if each.is_public),
     )
 
 
@@ -90,16 +94,16 @@ def matter_to(flags: Iterable[str]) -> bool:
 
 
 def restricted(
-    flags: Sequence[str], traits: Traits, advised: bool, limits: Sequence[str] = ()
+    flags: Sequence[str], traits: Traits, network: NetworkUse | None, in_link: bool = False
 ) -> tuple[list[str], bool]:
     """The flags less what would override the source, and whether the network still decides.
 
-    `advised` says that the policy has a network for this step, and `limits` are the
-    `stack_limits` of one that is cautious.
+    `network` is given if the policy has one for this step.
     """
-    if advised and limits and (traits.depends_on_inlining or not traits.has_unwind_tables):
+    is_delicate = traits.depends_on_inlining or not traits.has_unwind_tables
+    if network and network.is_cautious and is_delicate:
         own = [word for word in flags if not word.startswith("--lto-newpm-passes=")]
-        return restricted(own, traits, advised=False)
+        return restricted(own, traits, None)
     kept = list[str]()
     for word in flags:
         # FORTIFY's limits are fixed before the link gets to inline.
@@ -107,20 +111,25 @@ def restricted(
             kept.pop()  # Its `-mllvm`.
         else:
             kept.append(word)
-    if advised:
+    if network:
         placed = filter(costs.can_name, sorted(traits.placed))
         kept += costs.for_llvm(costs.option(symbol, inline=False) for symbol in placed)
-        kept += costs.for_llvm(limits)
-    return kept, advised
+        public = traits.public if network.is_restrained and not in_link else ()
+        kept += costs.for_llvm(map(costs.magnified, filter(costs.can_name, sorted(public))))
+        kept += costs.for_llvm(stack_limits(network, in_link))
+    return kept, bool(network)
 
 
-def stack_limits(in_link: bool) -> list[str]:
+def stack_limits(network: NetworkUse, in_link: bool) -> list[str]:
     """A network can't tell a recursion, which would hold a callee's variables many times over.
 
     LLVM knows only a function that calls itself. In a link, so low a limit for all the others
     would also stop the inlining that LTO gains by.
     """
-    return [
-        f"-recursive-inline-max-stacksize={_STACK_BYTES}",
-        f"-inline-max-stacksize={_STACK_BYTES_IN_LINK if in_link else _STACK_BYTES}",
-    ]
+    limits = []
+    if network.is_cautious or network.is_restrained:
+        allowed = 0 if network.is_restrained else _STACK_BYTES
+        limits.append(f"-recursive-inline-max-stacksize={allowed}")
+    if network.is_cautious:
+        limits.append(f"-inline-max-stacksize={_STACK_BYTES_IN_LINK if in_link else _STACK_BYTES}")
+    return limits

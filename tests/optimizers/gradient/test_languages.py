@@ -44,6 +44,7 @@ def test_skipping_everything_is_refused(c_corpus):
 def test_a_policy_from_cpp_leaves_c_as_it_is(train_corpus, c_corpus, tmp_path):
     done = train(tmp_path, train_corpus, f"--data_path={c_corpus}", rounds=1)
     assert "training skips 6 of the modules" in done.stderr
+    assert Policy.load(tmp_path / "latest_policy").restrained
     flags = [f"--policy_path={tmp_path / 'best_policy'}", f"--output_path={tmp_path / 'c.json'}"]
     done = mlcompopt("evaluate", f"--data_path={c_corpus}", "--clang_path=wheel", *flags)
     assert "leaves C to clang" in done.stderr
@@ -53,4 +54,5 @@ def test_a_policy_from_cpp_leaves_c_as_it_is(train_corpus, c_corpus, tmp_path):
 
 def test_a_policy_from_c_decides_for_c(c_corpus, tmp_path):
     train(tmp_path, c_corpus, rounds=1)
-    assert not Policy.load(tmp_path / "best_policy").skips_c
+    policy = Policy.load(tmp_path / "best_policy")
+    assert not policy.skips_c and not policy.restrained

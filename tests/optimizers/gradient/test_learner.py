@@ -37,6 +37,24 @@ def test_the_warm_start_clones_the_heuristic(clone, shown):
     assert np.concatenate(same).mean() > 0.95
 
 
+def test_an_adopted_network_keeps_what_no_example_contradicts(clone, shown, wheel):
+    """Also after a resume. These examples are all one call, and a strong decay has long to act."""
+    settings = dataclasses.replace(
+        default_settings(Learning),
+        ignored_features=["num_loops"],
+        max_cost=1e18,
+        weight_decay=10,
+        epochs=1e6,
+    )
+    rows, names = np.concatenate([each.observations for each in shown]), shown[0].features
+    before = clone.policy(0).logits(rows, names)
+    first, resumed = Learner(settings, wheel, seed=0), Learner(settings, wheel, seed=0)
+    assert first.adopt(clone.policy(0), rows)
+    resumed.restore(first.state())
+    resumed.update(np.arcsinh(rows[[before.argmax()]]), np.array([10.0]), step=1)
+    assert np.abs(resumed.logits(np.arcsinh(rows)) - before).mean() < np.abs(before).mean() / 3
+
+
 def test_numpy_agrees_with_tensorflow(clone, shown):
     policy, rows, names = clone.policy(0), shown[0].observations, shown[0].features
     expected = clone.logits(np.arcsinh(rows))
